@@ -1,0 +1,1 @@
+"""The rule engine, its rule files, and the passes for what is not a pattern."""
