@@ -27,9 +27,10 @@ class Device:
             ) from error
         self._metal, self._pool = Metal, objc.autorelease_pool
         # Without a window server, as over ssh, there may be a GPU and yet no default one.
-        self._device = Metal.MTLCreateSystemDefaultDevice() or next(iter(Metal.MTLCopyAllDevices()), None)
-        if self._device is None:
+        device = Metal.MTLCreateSystemDefaultDevice() or next(iter(Metal.MTLCopyAllDevices()), None)
+        if device is None:
             raise CannotVerifyError("no Metal device (macOS lists no GPU)")
+        self._device: Any = device
         self.name = str(self._device.name())
         self._queue = _made("a command queue", self._device.newCommandQueue())
         self._libraries: dict[tuple[Kernel, ...], Any] = {}

@@ -76,4 +76,4 @@ def _call(function: str, *arguments: object) -> list[Any]:
         raise CannotVerifyError(f"NVRTC cannot be loaded; {INSTALL_HINT}") from error
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise CannotVerifyError(f"{function} failed with {status.name}")
-    return results
+    return list(results)

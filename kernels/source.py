@@ -39,4 +39,4 @@ def _definition(kernel: Kernel) -> str:
         arguments.append(f"{kernel.dtype.largest!r}f")
     reads_gradient = "false" if kernel.is_forward else "true"
     call = f"{formula}({', '.join(arguments)})"
-    return f"KERNEL({kernel.symbol}, {kernel.dtype.name}, {reads_gradient}, {call})\n"
+    return f"KERNEL({kernel.symbol}, {kernel.dtype.name.capitalize()}, {reads_gradient}, {call})\n"

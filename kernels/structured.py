@@ -178,5 +178,5 @@ def _overlaps_itself(array: Array) -> bool:
 
 
 def _flat(array: Array) -> Bytes:
-    flat: Bytes = np.require(array, requirements="CAE").reshape(-1).view(np.uint8)
+    flat: Bytes = np.require(array, requirements=("C", "A", "E")).reshape(-1).view(np.uint8)
     return flat

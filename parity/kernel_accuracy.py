@@ -22,8 +22,8 @@ CANCELLATION = 2.0**-23
 CANCELLING = frozenset({"silu", "mish", "gelu", "gelu_tanh"})
 """Their slopes cross zero, between these two inputs."""
 CANCELLING_INPUTS = (-2.0, -0.25)
-UNDERFLOW_FACTOR = 256
-"""A factor such as exp(x) underflows while its product with x is still up to this many times larger."""
+UNDERFLOW, FLUSHED_UNDERFLOW = 2.0**-138, 2.0**-118
+"""The absolute error where exp(x) has lost its digits, or is flushed, and is then multiplied by up to 300."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Accuracy:
     worst_ulp: float
     """The largest finite distance from the rounded reference, beyond any absolute allowance."""
     inexact_share: float
-    """The share of results that are not the rounded reference."""
+    """The share of results that are not the rounded reference, nor within an absolute allowance of it."""
     fault: str | None
     """A counterexample, if a result is out of bounds."""
 
@@ -55,7 +55,8 @@ def measure(
         absolute = _absolute_allowance(backend, kernel, inputs, np.abs(scale))
         bound = FLOAT32_ULPS * spacing(exact, FLOAT32) + absolute
         low, high = round_to(exact - bound, kernel.dtype), round_to(exact + bound, kernel.dtype)
-        wrong = np.flatnonzero(~((low <= got) & (got <= high)))
+        overflowed = np.isinf(got) & (np.abs(exact) <= kernel.dtype.largest)
+        wrong = np.flatnonzero(overflowed | ~((low <= got) & (got <= high)))
         steps = np.ceil((np.abs(got - nearest) - absolute) / spacing(nearest, kernel.dtype))
 
     fault = None
@@ -67,7 +68,7 @@ def measure(
             f"{given} gives {got[at]:.9g}, and should give {nearest[at]:.9g}"
         )
     worst = float(steps.max(initial=0, where=np.isfinite(steps))) + 0.0
-    return Accuracy(worst, inexact.size / x.size, fault)
+    return Accuracy(worst, np.count_nonzero(~(steps <= 0)) / x.size, fault)
 
 
 def spacing(values: Values, dtype: FloatFormat) -> Values:
@@ -85,8 +86,9 @@ def round_to(values: Values, dtype: FloatFormat) -> Values:
 
 
 def _absolute_allowance(backend: Backend, kernel: Kernel, x: Values, gradient: Values) -> Values:
-    smallest = FLOAT32.smallest_normal * (1 if backend.flushes_subnormals else 2.0**-FLOAT32.fraction_bits)
-    allowance: Values = UNDERFLOW_FACTOR * smallest * np.maximum(gradient, 1)
+    allowance: Values = (FLUSHED_UNDERFLOW if backend.flushes_subnormals else UNDERFLOW) * np.maximum(
+        gradient, 1
+    )
     if not kernel.is_forward and kernel.activation in CANCELLING:
         low, high = CANCELLING_INPUTS
         allowance += np.where((low < x) & (x < high), CANCELLATION * gradient, 0)

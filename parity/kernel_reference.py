@@ -31,7 +31,7 @@ def erfc(x: Values) -> Values:
 
 
 def _sigmoid(x: Values) -> Values:
-    return 1 / (1 + np.exp(-x))
+    return np.exp(-_softplus(-x))
 
 
 def _softplus(x: Values) -> Values:
@@ -39,7 +39,7 @@ def _softplus(x: Values) -> Values:
 
 
 def _sech_squared(x: Values) -> Values:
-    return 1 / np.cosh(x) ** 2
+    return np.reciprocal(np.square(np.cosh(x)))
 
 
 def _normal_cdf(x: Values) -> Values:

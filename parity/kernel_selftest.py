@@ -78,9 +78,9 @@ def probe_inputs(dtype: FloatFormat) -> Array:
         return np.arange(1 << 16, dtype=np.uint16).view(dtype.name)
     random = np.random.default_rng(0)
     edges = np.array([0, 0.25, 0.5, 1, 1.5, 3, 11, 15, 20, 88, 120, dtype.smallest_normal], np.float32)
-    near = [edges, np.nextafter(edges, np.inf), np.nextafter(edges, 0), [dtype.largest, np.inf, np.nan]]
-    special = np.concatenate(near, dtype=np.float32)
-    parts = [
+    ends = np.array([dtype.largest, np.inf, np.nan], np.float32)
+    special = np.concatenate([edges, np.nextafter(edges, np.inf), np.nextafter(edges, 0), ends])
+    parts: list[Array] = [
         special,
         -special,
         random.integers(1 << 32, size=1 << 14, dtype=np.uint32).view(np.float32),

@@ -6,21 +6,31 @@
 namespace graphopt {
 
 FORMULA float exponential(float x) { return expf(x); }
-// Good to 2 ULP below 2^126, at a fraction of a division's cost. Every divisor lies in [1, 2^60].
-FORMULA float reciprocal(float x) { return __fdividef(1.0f, x); }
+FORMULA float magnitude(float x) { return fabsf(x); }
 FORMULA float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 FORMULA unsigned int bits_of(float x) { return __float_as_uint(x); }
 FORMULA float from_bits(unsigned int bits) { return __uint_as_float(bits); }
 
+// One instruction, good to 1 ULP. It flushes subnormals, but every divisor lies in [1, 2^60].
+FORMULA float reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+    float r;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(r) : "f"(x));
+    return r;
+#else
+    return 1.0f / x;
+#endif
+}
+
 #include "formulas.h"
 
-struct float32 {
+struct Float32 {
     typedef float Stored;
     FORMULA float load(Stored x) { return x; }
     FORMULA Stored store(float x) { return x; }
 };
 
-struct float16 {
+struct Float16 {
     typedef unsigned short Stored;
 #ifdef __CUDA_ARCH__
     FORMULA float load(Stored bits) {
@@ -39,7 +49,7 @@ struct float16 {
 #endif
 };
 
-struct bfloat16 {
+struct Bfloat16 {
     typedef unsigned short Stored;
     FORMULA float load(Stored bits) { return widen_bfloat16(bits); }
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800

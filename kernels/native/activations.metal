@@ -7,6 +7,7 @@
 namespace graphopt {
 
 FORMULA float exponential(float x) { return metal::precise::exp(x); }
+FORMULA float magnitude(float x) { return metal::fabs(x); }
 FORMULA float reciprocal(float x) { return 1.0f / x; }
 FORMULA float multiply_add(float a, float b, float c) { return metal::fma(a, b, c); }
 FORMULA unsigned int bits_of(float x) { return as_type<unsigned int>(x); }
@@ -14,20 +15,20 @@ FORMULA float from_bits(unsigned int bits) { return as_type<float>(bits); }
 
 #include "formulas.h"
 
-struct float32 {
+struct Float32 {
     typedef float Stored;
     static float load(Stored x) { return x; }
     static Stored store(float x) { return x; }
 };
 
-struct float16 {
+struct Float16 {
     typedef half Stored;
     static float load(Stored x) { return float(x); }
     static Stored store(float x) { return half(x); }
 };
 
 // The bfloat type needs Metal 3.1.
-struct bfloat16 {
+struct Bfloat16 {
     typedef unsigned short Stored;
     static float load(Stored bits) { return widen_bfloat16(bits); }
     static Stored store(float x) { return round_to_bfloat16(x); }

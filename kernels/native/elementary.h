@@ -1,17 +1,19 @@
 // The elementary functions that the activations are made of, for CUDA and Metal alike.
 //
 // Metal has no erf, expm1, log1p or double, so all are built here from what an entry file supplies:
-// FORMULA, exponential, reciprocal, multiply_add, bits_of and from_bits.
+// FORMULA, exponential, magnitude, reciprocal, multiply_add, bits_of and from_bits.
 
 // On the bits, since fast math folds `x != x` to false.
 FORMULA bool is_nan(float x) { return (bits_of(x) & 0x7fffffffu) > 0x7f800000u; }
 FORMULA bool is_finite(float x) { return (bits_of(x) & 0x7fffffffu) < 0x7f800000u; }
-FORMULA float magnitude(float x) { return x < 0.0f ? -x : x; }
 
 // Unlike min and max on either platform, these keep a NaN in x.
 FORMULA float at_least(float x, float low) { return x < low ? low : x; }
 FORMULA float at_most(float x, float high) { return x > high ? high : x; }
 FORMULA float clamped(float x, float low, float high) { return at_most(at_least(x, low), high); }
+
+// Evaluates both sides. Neighbouring threads differ in sign, so a branch would run both and cost more.
+FORMULA float either(bool first, float a, float b) { return first ? a : b; }
 
 // A choice between two gradients. Comparisons alone would lose a NaN in x.
 FORMULA float piecewise(float x, bool first, float a, float b) { return is_nan(x) ? x : first ? a : b; }
@@ -43,7 +45,7 @@ FORMULA float exp_minus_one(float x) {
     p = multiply_add(x, p, 1.0f / 24.0f);
     p = multiply_add(x, p, 1.0f / 6.0f);
     p = multiply_add(x, p, 0.5f);
-    return magnitude(x) < 0.5f ? multiply_add(x * x, p, x) : exponential(x) - 1.0f;
+    return either(magnitude(x) < 0.5f, multiply_add(x * x, p, x), exponential(x) - 1.0f);
 }
 
 // log(1 + e) for e in [0, 1], as the series of 2 atanh(t / 2).

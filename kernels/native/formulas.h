@@ -22,8 +22,10 @@ FORMULA float leaky_relu(float x, float slope) {
 FORMULA float leaky_relu_backward(float g, float x, float slope) { return piecewise(x, x > 0.0f, g, g * slope); }
 FORMULA float leaky_relu_from_result(float g, float y, float slope) { return leaky_relu_backward(g, y, slope); }
 
-FORMULA float elu(float x, float alpha) { return x > 0.0f ? x : alpha * exp_minus_one(x); }
-FORMULA float elu_backward(float g, float x, float alpha) { return x > 0.0f ? g : g * (alpha * exponential(x)); }
+FORMULA float elu(float x, float alpha) { return either(x > 0.0f, x, alpha * exp_minus_one(x)); }
+FORMULA float elu_backward(float g, float x, float alpha) {
+    return g * either(x > 0.0f, 1.0f, alpha * exponential(x));
+}
 FORMULA float elu_from_result(float g, float y, float alpha) { return y > 0.0f ? g : g * (y + alpha); }
 
 FORMULA float selu(float x, float alpha, float scale) { return scale * elu(x, alpha); }
@@ -34,10 +36,12 @@ FORMULA float selu_from_result(float g, float y, float alpha, float scale) {
     return g * (y > 0.0f ? scale : multiply_add(alpha, scale, y));
 }
 
-FORMULA float celu(float x, float alpha) { return x > 0.0f ? x : alpha * exp_minus_one(x * (1.0f / alpha)); }
+FORMULA float celu(float x, float alpha) {
+    return either(x > 0.0f, x, alpha * exp_minus_one(x * (1.0f / alpha)));
+}
 FORMULA float celu_backward(float g, float x, float alpha) {
     float z = x * (1.0f / alpha);
-    return x > 0.0f ? g : g * exp_corrected(z, multiply_add(-z, alpha, x) * (1.0f / alpha));
+    return g * either(x > 0.0f, 1.0f, exp_corrected(z, multiply_add(-z, alpha, x) * (1.0f / alpha)));
 }
 FORMULA float celu_from_result(float g, float y, float alpha) {
     return y > 0.0f ? g : g * ((y + alpha) * (1.0f / alpha));
@@ -50,7 +54,7 @@ FORMULA float softplus(float x, float beta, float threshold) {
 }
 FORMULA float softplus_backward(float g, float x, float beta, float threshold) {
     float z = x * beta;
-    return z > threshold ? g : g * logistic(z, exp_of_product(-magnitude(x), magnitude(beta)));
+    return g * either(z > threshold, 1.0f, logistic(z, exp_of_product(-magnitude(x), magnitude(beta))));
 }
 
 FORMULA float hardsigmoid(float x, float alpha, float beta) {
@@ -103,7 +107,7 @@ FORMULA float silu_backward(float g, float x) {
 FORMULA float mish(float x) {
     float e = exponential(x);
     float n = e * (e + 2.0f);
-    return x > 20.0f ? x : at_least(x, -120.0f) * (n * reciprocal(n + 2.0f));
+    return either(x > 20.0f, x, at_least(x, -120.0f) * (n * reciprocal(n + 2.0f)));
 }
 FORMULA float mish_backward(float g, float x) {
     float c = clamped(x, -120.0f, 20.0f);

@@ -12,10 +12,10 @@ struct Dimension {
 static thread_local Dimension gridDim, blockDim, blockIdx, threadIdx;
 
 #define expf host::exp
+#define fabsf __builtin_fabsf
 #define fmaf __builtin_fmaf
 #define __float_as_uint host::bit_cast<unsigned int>
 #define __uint_as_float host::bit_cast<float>
-static inline float __fdividef(float a, float b) { return a / b; }
 
 typedef void Kernel(void*, const void*, const void*, unsigned long long, float, float);
 

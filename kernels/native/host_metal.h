@@ -5,6 +5,7 @@
 
 namespace metal {
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline float fabs(float x) { return __builtin_fabsf(x); }
 namespace precise {
 using host::exp;
 }
@@ -38,4 +39,4 @@ extern "C" void launch(Kernel* function, const host::Launch* job) {
 #define thread_position_in_grid
 
 // Types that Metal lacks, and words that it reserves.
-#pragma GCC poison double long thread threadgroup vertex fragment
+#pragma GCC poison double long float16 bfloat16 thread threadgroup vertex fragment

@@ -1,0 +1,1 @@
+from kernel_cache import kernel_cache  # noqa: F401
