@@ -138,4 +138,5 @@ def reference(kernel: Kernel, x: Values, parameters: tuple[float, ...]) -> Value
         parameters = (*parameters, kernel.dtype.largest)
     with np.errstate(all="ignore"):
         values: Values = function(np.clip(x, -_HUGE, _HUGE), *parameters)
+    values = np.where(np.isinf(x) & (np.abs(values) > math.sqrt(_HUGE)), np.copysign(np.inf, values), values)
     return values if kernel.activation == "relu_nan_to_num" else np.where(np.isnan(x), np.nan, values)
