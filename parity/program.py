@@ -1,0 +1,84 @@
+"""Turn an in-memory model into what onnxruntime loads, with its weights left in their files."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from graphopt.formats.dtypes import HALVES, NATIVE, DType
+from graphopt.formats.graph import Model, Port
+from graphopt.formats.onnx.messages import pb
+from graphopt.formats.onnx.write import embed, to_proto
+from graphopt.formats.tensor import LARGE, FileRange, Tensor
+from graphopt.parity import instrument
+
+#: Weights that lie in no file go into the message up to this many bytes, and past it into a scratch file.
+_EMBEDDED = 256 << 20
+#: onnxruntime reads shape operands while it infers shapes, and cannot do that from a file.
+_SHAPE_OPERAND = 1 << 16
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Program:
+    message: bytes
+    #: What the locations of the weights are relative to.
+    folder: str
+    #: For each result, the name that the caller knows it by and its name in the message.
+    outputs: dict[str, str]
+
+
+def compile_model(
+    model: Model,
+    observe: Iterable[str] = (),
+    *,
+    seed: int = 0,
+    rounded: bool = True,
+    spill: Callable[[Tensor], FileRange] | None = None,
+) -> Program:
+    """The model's outputs are its results, and so are the values of its main graph that `observe` names.
+
+    The model is not changed. `spill` writes a tensor to a file.
+    """
+    model = model.clone()
+    graph = model.graph
+    outputs = {port.name: port.name for port in graph.output_ports}
+    named = instrument.types_named(model) - {DType.UNKNOWN}
+    if named & HALVES or not named <= NATIVE:
+        instrument.infer_types(model)
+    if wanted := [name for name in observe if name not in outputs]:
+        values = {v.name: v for node in graph.nodes for v in (*node.inputs, *node.outputs) if v}
+        for name in dict.fromkeys(wanted):
+            outputs[name] = f"graphopt observed {len(outputs)}"
+            graph.add_output(values[name], Port(outputs[name]))
+    instrument.seed_random(model, seed)
+    if named & HALVES:
+        instrument.round_halves(model, rounded)
+    instrument.open_interface(graph)
+    weights = _Weights(spill)
+    message = to_proto(model, weights.store).SerializeToString()
+    return Program(message, weights.root, outputs)
+
+
+class _Weights:
+    """Presents each weight as external data in the file where it already lies, which onnxruntime maps."""
+
+    def __init__(self, spill: Callable[[Tensor], FileRange] | None) -> None:
+        self.spill, self.embedded, self.root = spill, 0, ""
+
+    def store(self, tensor: Tensor, proto: pb.TensorProto) -> None:
+        data = tensor.data
+        if not proto.name or tensor.nbytes < (_SHAPE_OPERAND if tensor.dtype is DType.INT64 else LARGE):
+            return embed(tensor, proto)
+        if not isinstance(data, FileRange) and self.spill and self.embedded + tensor.nbytes > _EMBEDDED:
+            data = self.spill(tensor)
+        if isinstance(data, FileRange):
+            path = Path(os.path.realpath(data.path))
+            self.root = self.root or path.anchor
+            if path.anchor == self.root:  # on Windows, another drive is out of reach
+                proto.data_location = pb.TensorProto.EXTERNAL
+                location = path.relative_to(self.root)
+                for key, value in (("location", location), ("offset", data.offset), ("length", data.length)):
+                    proto.external_data.add(key=key, value=str(value))
+                return None
+        self.embedded += tensor.nbytes
+        return embed(tensor, proto)

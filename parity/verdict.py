@@ -1,0 +1,67 @@
+"""What a check is asked to do, and what it found."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+Status: TypeAlias = Literal["verified", "unverified", "mismatch"]
+#: Values by name: an array for a tensor, a list for a sequence, None for an empty optional.
+Feed: TypeAlias = Mapping[str, Any]
+
+
+def _quiet(step: str) -> None:
+    """Report no progress."""
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    #: Input sets, or .npz files of them. With none, inputs are generated.
+    inputs: tuple[Path | Feed, ...] = ()
+    rtol: float | None = None
+    atol: float | None = None
+    seed: int = 0
+    provider: str | None = None
+    custom_ops: tuple[Path, ...] = ()
+    #: Where to save the inputs that show a mismatch.
+    save_inputs: Path | None = None
+    #: Whether to measure error and range at every node.
+    trace: bool = False
+    progress: Callable[[str], None] = _quiet
+    #: Seconds that onnxruntime may take to load a model or to run it once.
+    time_limit: float = 600.0
+
+
+@dataclass(frozen=True, slots=True)
+class TracePoint:
+    """One node of the first model, on one input set."""
+
+    node: str
+    op: str
+    #: The range of its finite results.
+    low: float
+    high: float
+    non_finite: int = 0
+    #: How far the second model's value is from it; None if that model has no such value.
+    error: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    status: Status
+    #: A whole sentence.
+    reason: str = ""
+    #: The first node at fault, in the first model.
+    node: str | None = None
+    #: Both relative to the size of the values, unless the user set a tolerance.
+    max_error: float | None = None
+    tolerance: float | None = None
+    input_sets: int = 0
+    notes: tuple[str, ...] = ()
+    #: The ordinary input sets: those without NaN, Inf or extreme values.
+    feeds: tuple[Feed, ...] = field(default=(), repr=False, compare=False)
+    trace: tuple[TracePoint, ...] = field(default=(), repr=False)
+    #: The values that the caller asked to observe, on the first input set.
+    observed: Feed = field(default_factory=dict, repr=False, compare=False)
