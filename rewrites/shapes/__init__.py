@@ -69,6 +69,8 @@ def _infer_graph(graph: Graph, opset: int, visit: Callable[[Node], None] | None)
 
 def infer_node(node: Node, opset: int) -> None:
     """Infer one node's outputs from its inputs, and from its subgraphs' outputs."""
+    if node.domain == "aten":  # an exported program states every shape, and its reader has set them
+        return
     outputs = node.outputs
     for value in outputs:
         value.shape = value.elements = None

@@ -1,0 +1,59 @@
+"""The flags that several commands share."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from graphopt.options import BACKENDS
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+#: A path that shells complete. Whether it can be read is for the code that reads it to say.
+FILE = click.Path(readable=False, allow_dash=True)
+
+
+def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def apply(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def complete_rule(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from graphopt.rewrites.catalog import everything
+
+    return sorted({w for r in everything() for w in (r.name, r.topic, *r.tags) if w.startswith(start)})
+
+
+rule_files = click.option("--rules", type=FILE, multiple=True, metavar="FILE", help="Add your own rule file.")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON on standard output.")
+
+checking = stack(
+    click.option("--inputs", type=FILE, multiple=True, metavar="FILE.npz", help="Check on these inputs."),
+    click.option("--rtol", type=float, help="Relative tolerance of the check."),
+    click.option("--atol", type=float, help="Absolute tolerance of the check."),
+    click.option("--seed", type=int, default=0, help="Seed for generated inputs."),
+    click.option(
+        "--save-inputs", type=FILE, metavar="FILE.npz", help="Save the inputs that show a mismatch."
+    ),
+    click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where native kernels run."),
+    click.option("--provider", metavar="NAME", help="Check on this onnxruntime execution provider."),
+    click.option(
+        "--custom-ops",
+        type=FILE,
+        multiple=True,
+        metavar="LIBRARY",
+        help="Load custom operators for the check.",
+    ),
+    click.option(
+        "--trust", is_flag=True, help="Let PyTorch load a .pt2 as it is, which can run code from it."
+    ),
+)
+reporting = stack(
+    as_json,
+    click.option("--html", type=FILE, metavar="FILE", help="Write a report as one web page."),
+    click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors."),
+    click.option("-v", "--verbose", is_flag=True, help="Print every step, operator and rule."),
+)

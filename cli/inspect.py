@@ -1,0 +1,8 @@
+"""`graphopt inspect`."""
+
+import click
+
+
+@click.command()
+def inspect() -> None:
+    """Describe a model."""

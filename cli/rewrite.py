@@ -1,0 +1,130 @@
+"""`graphopt rewrite`."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from graphopt.cli import flags, terminal
+from graphopt.errors import GraphoptError, UsageError
+from graphopt.options import HALF_TYPES, Options
+
+
+def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    """`name=1,3` to a mapping. The name may hold `=` and `:` itself."""
+    found: dict[str, Any] = {}
+    for item in given:
+        name, _, text = item.rpartition("=")
+        try:
+            sizes = [int(part) for part in text.strip("[]() ").replace("x", ",").split(",") if part.strip()]
+        except ValueError:
+            name = ""
+        if not name or (parameter.name == "dim" and len(sizes) != 1):
+            raise click.BadParameter(f"expected {parameter.metavar}, and got {item!r}")
+        found[name] = sizes[0] if parameter.name == "dim" else sizes
+    return found
+
+
+def _rule_names(flag: str, purpose: str) -> Callable[[flags.Command], flags.Command]:
+    return click.option(
+        flag, multiple=True, metavar="NAMES", shell_complete=flags.complete_rule, help=purpose
+    )
+
+
+@click.command()
+@click.argument("models", metavar="MODEL...", nargs=-1, required=True, type=flags.FILE)
+@click.option(
+    "-o", "--output", type=flags.FILE, metavar="OUT", help="Where to write; a folder for several models."
+)
+@click.option("--sanitize-relu", is_flag=True, help="Make every Relu nan_to_num(relu(x)).")
+@click.option("--propagate-nan", is_flag=True, help="Make max and min reductions treat NaN as PyTorch does.")
+@click.option(
+    "--dtype", type=click.Choice(HALF_TYPES), help="Convert, keeping float32 where this would fail."
+)
+@click.option(
+    "--compute-at-float", is_flag=True, help="Compute a half model's activations and norms in float32."
+)
+@click.option(
+    "--opset",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Move to this opset, and use its fused operators.",
+)
+@click.option(
+    "--shape", multiple=True, callback=_sizes, metavar="INPUT=1,3,224,224", help="Pin an input's shape."
+)
+@click.option("--dim", multiple=True, callback=_sizes, metavar="NAME=1", help="Pin a named dimension.")
+@click.option(
+    "--outputs", multiple=True, metavar="VALUE", help="Cut the model to this output; may be repeated."
+)
+@_rule_names("--select", "Run only these rules, topics or tags; `default` is the usual set.")
+@_rule_names("--ignore", "Leave out these rules, topics or tags.")
+@flags.rule_files
+@click.option("--keep", multiple=True, metavar="NAME", help="Leave this node or value untouched.")
+@click.option(
+    "--external-data/--no-external-data", default=None, help="Store weights in OUT.data, or embed them."
+)
+@click.option("--dry-run", is_flag=True, help="Rewrite and check, but write no model.")
+@click.option("--verify/--no-verify", default=True, help="Check the result with the original (the default).")
+@click.option(
+    "--require-verify", is_flag=True, help="Exit 3, and write nothing, if the check cannot be done."
+)
+@flags.checking
+@flags.reporting
+def rewrite(
+    models: tuple[str, ...], output: str | None, as_json: bool, quiet: bool, verbose: bool, **given: Any
+) -> int:
+    """Optimize a model, check the result, and write it.
+
+    MODEL is an ONNX or .pt2 file, or - for standard input. OUT is MODEL.opt.onnx or MODEL.opt.pt2 unless -o
+    says otherwise. On a mismatch nothing is written.
+    """
+    options = Options(**given)
+    outputs = _destinations(models, output, options)
+    if not options.dry_run and any((out or model) == "-" for model, out in zip(models, outputs, strict=True)):
+        if as_json:
+            raise UsageError("standard output cannot carry both the model and --json; name a file with -o")
+        if sys.stdout.isatty():
+            raise UsageError("standard output is a terminal; redirect it, or name a file with -o")
+
+    from graphopt.cli.summary import show
+    from graphopt.commands import rewrite_file
+
+    codes = []
+    for model, destination in zip(models, outputs, strict=True):
+        try:
+            with terminal.progress(quiet, verbose) as progress:
+                report = rewrite_file(model, destination, options, progress)
+        except GraphoptError as error:  # one bad model does not stop the others
+            terminal.show_error(
+                str(error) if len(models) == 1 or model in str(error) else f"{model}: {error}"
+            )
+            codes.append(error.exit_code)
+            continue
+        show(report, as_json, quiet, verbose, warn=options.verify)
+        codes.append({"mismatch": 1, "unverified": 3 * options.require_verify}.get(report.status, 0))
+    return min(filter(None, codes), default=0)
+
+
+def _destinations(models: tuple[str, ...], output: str | None, options: Options) -> list[str | None]:
+    if len(models) == 2 and output is None and os.path.exists(models[0]) and not os.path.exists(models[1]):
+        raise UsageError(f"there is no file {models[1]}; to write to it, put -o before it")
+    if len(models) > 1 and ("-" in (*models, output) or options.html or options.save_inputs):
+        raise UsageError("-, --html and --save-inputs take one model at a time")
+    if output is None or not (len(models) > 1 or os.path.isdir(output) or output.endswith(("/", os.sep))):
+        return [output] * len(models)
+    if "-" in models:
+        raise UsageError("a model from standard input has no name; give -o a file, not a folder")
+    if not os.path.isdir(output) and (os.path.exists(output) or output.lower().endswith((".onnx", ".pt2"))):
+        raise UsageError(f"with several models -o names a folder, and {output} is not one")
+    names = [Path(model).name for model in models]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(
+            f"two models are called {repeated[0]}, and one would overwrite the other in {output}"
+        )
+    if not options.dry_run:
+        os.makedirs(output, exist_ok=True)
+    return [os.path.join(output, name) for name in names]

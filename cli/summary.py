@@ -1,0 +1,110 @@
+"""Show a report: a summary on standard error, JSON on standard output."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import click
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from graphopt.cli.terminal import console, printable
+from graphopt.report import Report, RewriteReport, SelfTestReport
+
+_COLOURS = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
+_ROWS = 10
+
+
+def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool = True) -> None:
+    """When quiet, only what is not `verified` is shown, and only if it deserves a warning."""
+    if as_json:
+        click.echo(json.dumps(report.to_dict()))
+    out = console()
+    if quiet:
+        if report.status != "verified" and warn:
+            _verdict(out, report)
+        return
+    if isinstance(report, RewriteReport):
+        _changes(out, report, None if verbose else _ROWS)
+    _verdict(out, report)
+    if (kernels := report.kernels) is not None:
+        what = "kernel" if isinstance(report, SelfTestReport) else "activation"
+        done = f"{counted(kernels.checked, what)} checked on {kernels.backend}"
+        done += f", worst error {kernels.worst_ulp:.3g} ULP"
+        if kernels.checked or kernels.backend == "none":
+            _line(out, "kernels", "bold", done if kernels.checked else f"none ran: {kernels.note}")
+    for note in report.notes:
+        _line(out, "note", "cyan", note)
+    if isinstance(report, RewriteReport):
+        where = "standard output" if report.output == "-" else report.output
+        _line(out, "wrote", "bold", where or "nothing")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def size_text(size: int) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if size >= 2**power:
+            return f"{size / 2**power:.1f} {unit}"
+    return f"{size} B"
+
+
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]], limit: int | None = None) -> Table:
+    """Numbers go to the right, and rows past `limit` are counted."""
+    rows = [*rows]
+    found = Table(box=None, pad_edge=False, header_style="dim")
+    for k, header in enumerate(headers):
+        numeric = bool(rows) and isinstance(rows[0][k], int)
+        found.add_column(header, justify="right" if numeric else "left", overflow="fold")
+    for row in rows[:limit]:
+        found.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+    if limit is not None and len(rows) > limit:
+        found.add_row(Text(f"{len(rows) - limit} more (-v)", "dim"))
+    return found
+
+
+def _line(out: Console, label: str, style: str, text: str, lines: bool = False) -> None:
+    out.print(Text.assemble((f"{label}:", style), " ", printable(text, lines)), soft_wrap=True)
+
+
+def _changes(out: Console, report: RewriteReport, limit: int | None) -> None:
+    before, after = report.operators_before, report.operators_after
+    sizes = f"{size_text(report.bytes_before)} -> {size_text(report.bytes_after)}"
+    _line(
+        out,
+        printable(report.model or "model"),
+        "bold",
+        f"{report.nodes_before:,} -> {counted(report.nodes_after, 'node')}, {sizes}",
+    )
+    if not report.rules:
+        return
+    counts = [(op, before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})]
+    changed = sorted((row for row in counts if row[1] != row[2]), key=lambda row: -abs(row[1] - row[2]))
+    tables = [table(("operator", "before", "after"), changed, limit)] if changed else []
+    grid = Table.grid(padding=(0, 4))
+    grid.add_row(*tables, table(("rule", "fired"), report.rules.items(), limit))
+    out.print()
+    for line in out.render_lines(grid, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        out.print(text)
+    out.print()
+
+
+def _verdict(out: Console, report: Report) -> None:
+    if isinstance(report, SelfTestReport):
+        for name, failure in report.failures.items():
+            _line(out, name, "bold red", failure, lines=True)
+    for failure in report.kernels.failures if report.kernels else ():
+        _line(out, "kernel", "bold red", failure)
+    text = report.reason
+    if report.status == "verified" and isinstance(report, SelfTestReport):
+        text = f"all {report.rules_checked} rules pass their tests"
+    elif report.status == "verified" and report.max_error is not None:
+        text = f"largest error {report.max_error:.2g} on {counted(report.input_sets, 'input set')}"
+        text += "" if report.tolerance is None else f" (tolerance {report.tolerance:.2g})"
+    elif report.status == "verified":
+        text = f"valid, and no NaN or Inf is born on {counted(report.input_sets, 'input set')}"
+    _line(out, report.status, f"bold {_COLOURS[report.status]}", text)

@@ -1,0 +1,48 @@
+"""Standard error: messages and progress. Text from a model is shown, never interpreted."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+
+def printable(text: str, lines: bool = False) -> str:
+    """The text with control characters escaped, line breaks too unless it has `lines` of its own."""
+    return "".join(c if c.isprintable() or (lines and c == "\n") else repr(c)[1:-1] for c in text)
+
+
+def console(stderr: bool = True) -> Console:
+    from rich.console import Console
+
+    stream = sys.stderr if stderr else sys.stdout
+    # A log file has no width, so nothing is folded for it.
+    width = None if stream.isatty() else 10_000
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def show_error(message: str) -> None:
+    click.echo(f"{click.style('error:', fg='red', bold=True)} {printable(message, lines=True)}", err=True)
+
+
+@contextmanager
+def progress(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None]]:
+    """A spinner on a terminal. Elsewhere, steps are listed only when asked for."""
+    if verbose and not quiet:
+        yield lambda step: click.echo(printable(step), err=True)
+    elif quiet or not sys.stderr.isatty():
+        yield lambda step: None
+    else:
+        from rich.live import Live
+        from rich.spinner import Spinner
+        from rich.text import Text
+
+        spinner = Spinner("dots")
+        with Live(spinner, console=console(), transient=True, redirect_stdout=False, refresh_per_second=8):
+            yield lambda step: spinner.update(text=Text(printable(step)))

@@ -1,0 +1,72 @@
+"""Run the checks on ONNX models, and turn their verdicts into reports."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from graphopt.formats.graph import Model
+from graphopt.options import Options
+from graphopt.parity.activations import check_activations
+from graphopt.parity.check import check_model, compare_models
+from graphopt.parity.kernel_report import KernelReport
+from graphopt.parity.runtime import Runtime
+from graphopt.parity.verdict import Settings, Verdict
+from graphopt.report import Report
+
+
+def settings_for(options: Options, progress: Callable[[str], None]) -> Settings:
+    return Settings(
+        inputs=tuple(given if isinstance(given, Mapping) else Path(given) for given in options.inputs),
+        rtol=options.rtol,
+        atol=options.atol,
+        seed=options.seed,
+        provider=options.provider,
+        custom_ops=tuple(map(Path, options.custom_ops)),
+        save_inputs=None if options.save_inputs is None else Path(options.save_inputs),
+        trace=options.html is not None,
+        progress=progress,
+    )
+
+
+def report_of(verdict: Verdict, model: str | None = None) -> Report:
+    return Report(
+        status=verdict.status,
+        reason=verdict.reason,
+        model=model,
+        node=verdict.node,
+        max_error=verdict.max_error,
+        tolerance=verdict.tolerance,
+        input_sets=verdict.input_sets,
+        notes=verdict.notes,
+        _trace=verdict.trace,
+    )
+
+
+def with_kernels(report: Report, kernels: KernelReport, failing_status: str) -> Report:
+    """A kernel that disagrees is a finding for `verify`, and no fault of the model for `rewrite`."""
+    if kernels.failures and report.status == "verified":
+        reason = f"A native {kernels.backend} kernel disagrees: {kernels.failures[0]}"
+        report = replace(report, status=failing_status, reason=reason, node=kernels.node)
+    return replace(report, kernels=kernels)
+
+
+def check_rewrite(before: Model, after: Model, settings: Settings, runtime: Runtime, backend: str) -> Report:
+    verdict = compare_models(before, after, settings, runtime)
+    return _with_activations(verdict, after, settings, runtime, backend, "unverified")
+
+
+def check_alone(model: Model, settings: Settings, runtime: Runtime, backend: str) -> Report:
+    return _with_activations(
+        check_model(model, settings, runtime), model, settings, runtime, backend, "mismatch"
+    )
+
+
+def _with_activations(
+    verdict: Verdict, model: Model, settings: Settings, runtime: Runtime, backend: str, failing_status: str
+) -> Report:
+    if verdict.status != "verified":
+        return report_of(verdict)
+    settings.progress("Checking activations against native kernels")
+    return with_kernels(
+        report_of(verdict), check_activations(model, verdict.feeds, backend, runtime), failing_status
+    )

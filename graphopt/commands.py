@@ -1,0 +1,90 @@
+"""`rewrite` and `verify` for any kind of file. The command line and the Python API both call these."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from graphopt.errors import UsageError
+from graphopt.formats.files import STANDARD_STREAM, open_source
+from graphopt.formats.onnx.load import load
+from graphopt.options import Options, PathLike
+from graphopt.pipeline import Progress, rewrite_onnx
+from graphopt.report import Report, RewriteReport, SelfTestReport
+from graphopt.rewrites import catalog
+from graphopt.rewrites.language.syntax import Rule
+
+_SUFFIXES = (".onnx", ".pt2", ".json", ".onnxjson", ".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt")
+
+
+def default_output(model: str, is_program: bool) -> str:
+    if model == STANDARD_STREAM:
+        return STANDARD_STREAM
+    path = Path(model)
+    stem = path.stem if path.suffix.lower() in _SUFFIXES else path.name
+    return str(path.with_name(f"{stem}.opt.{'pt2' if is_program else 'onnx'}"))
+
+
+def rewrite_file(
+    model: PathLike, output: PathLike | None, options: Options, progress: Progress
+) -> RewriteReport:
+    source = open_source(model)
+    destination = default_output(os.fspath(model), source.is_zip) if output is None else os.fspath(output)
+    if source.is_zip:
+        from graphopt.programs import rewrite_program
+
+        return rewrite_program(source, destination, options, progress)
+    return rewrite_onnx(source, destination, options, progress)
+
+
+def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Progress) -> Report:
+    from graphopt import checking
+    from graphopt.parity.check import compare_models
+    from graphopt.parity.kernel_report import require_backend
+    from graphopt.parity.runtime import Runtime
+
+    if b is not None and os.fspath(a) == os.fspath(b) == STANDARD_STREAM:
+        raise UsageError("only one of the two models can come from standard input")
+    if options.rules:
+        raise UsageError("--rules goes with a bare `graphopt verify`, which tests the rules")
+    first, second = open_source(a), None if b is None else open_source(b)
+    require_backend(options.backend)
+    if first.is_zip or (second and second.is_zip):
+        from graphopt.programs import verify_programs
+
+        return verify_programs(first, second, options, progress)
+    settings = checking.settings_for(options, progress)
+    with Runtime(settings) as runtime:
+        progress("Reading")
+        if second is None:
+            report = checking.check_alone(load(first), settings, runtime, options.backend)
+        else:
+            report = checking.report_of(compare_models(load(first), load(second), settings, runtime))
+    return replace(report, model=first.name)
+
+
+def self_test(options: Options, progress: Progress) -> SelfTestReport:
+    """Test every rule, the user's too, and every native kernel."""
+    from graphopt.parity.kernel_report import require_backend
+    from graphopt.parity.kernel_selftest import check_kernels
+    from graphopt.parity.selftest import check_rule
+
+    rules = [rule for rule in catalog.everything(options.rules) if isinstance(rule, Rule)]
+    require_backend(options.backend)
+    failures = {}
+    for k, rule in enumerate(rules):
+        progress(f"Testing rule {k + 1} of {len(rules)}: {rule.name}")
+        if failure := check_rule(rule, options.seed):
+            failures[rule.name] = f"{rule.location}: {failure}"
+    progress("Testing the native kernels")
+    kernels = check_kernels(options.backend)
+    faults = [f"{len(failures)} of {len(rules)} rules fail their test."] if failures else []
+    faults += (
+        [f"{len(kernels.failures)} native kernels disagree with their reference."] if kernels.failures else []
+    )
+    return SelfTestReport(
+        status="mismatch" if faults else "verified",
+        reason=" ".join(faults),
+        kernels=kernels,
+        rules_checked=len(rules),
+        failures=failures,
+    )

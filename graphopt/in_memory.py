@@ -1,0 +1,36 @@
+"""A rewrite from one ModelProto to another."""
+
+import warnings
+
+from graphopt.errors import CannotVerifyError, MismatchError, UsageError
+from graphopt.formats.onnx.messages import pb
+from graphopt.formats.onnx.read import from_proto
+from graphopt.formats.onnx.write import to_proto
+from graphopt.options import Options
+from graphopt.pipeline import Progress, start
+from graphopt.rewrites.interface import cut_to_outputs
+
+
+def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -> pb.ModelProto:
+    if not isinstance(proto, pb.ModelProto):
+        raise TypeError(
+            f"optimize takes an onnx.ModelProto, not {type(proto).__name__}; rewrite takes a path"
+        )
+    if options.dry_run or options.external_data is not None:
+        raise UsageError("optimize writes no file, so dry_run and external_data do not apply")
+    with start(options, progress) as job:
+        original = from_proto(proto)
+        if options.outputs:
+            cut_to_outputs(original, options.outputs)
+        result = job.transform(original)
+        written = to_proto(result.model)
+        if not options.verify:
+            return written
+        _, report = job.blame(original, result.log, job.check(original, from_proto(written)))
+    if report.status == "mismatch":
+        raise MismatchError(report.reason)
+    if report.status == "unverified":
+        if options.require_verify:
+            raise CannotVerifyError(report.reason)
+        warnings.warn(f"graphopt could not check the result. {report.reason}", stacklevel=3)
+    return written

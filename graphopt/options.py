@@ -1,0 +1,91 @@
+"""What a caller may ask for. The command line's flags and the Python API's keywords are these fields."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from graphopt.errors import UsageError
+
+PathLike = str | os.PathLike[str]
+BACKENDS = ("auto", "cuda", "metal", "host")
+HALF_TYPES = ("float16", "bfloat16")
+#: The fields that mean something to `verify`.
+CHECK_FIELDS = frozenset(
+    {
+        "inputs",
+        "rtol",
+        "atol",
+        "seed",
+        "backend",
+        "provider",
+        "custom_ops",
+        "save_inputs",
+        "trust",
+        "html",
+        "rules",
+    }
+)
+_LISTS = ("select", "ignore", "rules", "keep", "outputs", "inputs", "custom_ops")
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    # What the model becomes.
+    sanitize_relu: bool = False
+    propagate_nan: bool = False
+    dtype: str | None = None
+    compute_at_float: bool = False
+    opset: int | None = None
+    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    dim: Mapping[str, int] = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    # Which rewrites run, and where not.
+    select: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    rules: Sequence[PathLike] = ()
+    keep: Sequence[str] = ()
+    # The check.
+    verify: bool = True
+    require_verify: bool = False
+    inputs: Sequence[PathLike | Mapping[str, Any]] = ()
+    rtol: float | None = None
+    atol: float | None = None
+    seed: int = 0
+    backend: str = "auto"
+    provider: str | None = None
+    custom_ops: Sequence[PathLike] = ()
+    save_inputs: PathLike | None = None
+    trust: bool = False
+    # What is written.
+    external_data: bool | None = None
+    dry_run: bool = False
+    html: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        for name in _LISTS:  # one item serves as a list of one
+            given = getattr(self, name) or ()
+            object.__setattr__(
+                self, name, (given,) if isinstance(given, str | os.PathLike | Mapping) else (*given,)
+            )
+        if self.require_verify and not self.verify:
+            raise UsageError("--require-verify and --no-verify contradict each other")
+        if self.dtype not in (None, *HALF_TYPES):
+            raise UsageError(f"--dtype is {' or '.join(HALF_TYPES)}, not {self.dtype!r}")
+        if self.backend not in BACKENDS:
+            raise UsageError(f"--backend is one of {', '.join(BACKENDS)}, not {self.backend!r}")
+        for name in ("rtol", "atol", "seed"):
+            if not 0 <= (getattr(self, name) or 0) < math.inf:
+                raise UsageError(f"--{name} must be a finite number, and not negative")
+        if not all(
+            0 < size < 2**62 for size in (*self.dim.values(), *(d for s in self.shape.values() for d in s))
+        ):
+            raise UsageError("--shape and --dim take sizes of 1 or more")
+
+
+def from_keywords(keywords: Mapping[str, Any], allowed: frozenset[str] | None = None) -> Options:
+    known = allowed or {f.name for f in fields(Options)}
+    if unknown := sorted(keywords.keys() - known):
+        raise TypeError(f"unexpected option {unknown[0]!r}; the options are {', '.join(sorted(known))}")
+    return Options(**keywords)

@@ -1,0 +1,70 @@
+"""What a command found, for people and for programs."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from graphopt.parity.kernel_report import KernelReport
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The outcome of a check. Fields that start with an underscore feed the renderers, and may change."""
+
+    #: "verified", "unverified" or "mismatch".
+    status: str
+    #: Why it is not verified, as a sentence.
+    reason: str = ""
+    model: str | None = None
+    #: The first node at fault.
+    node: str | None = None
+    #: The largest difference between outputs, relative to their size.
+    max_error: float | None = None
+    tolerance: float | None = None
+    input_sets: int = 0
+    kernels: KernelReport | None = None
+    notes: tuple[str, ...] = ()
+    _trace: Any = field(default=None, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints. A field that does not apply is left out."""
+        kernels = self.kernels and {
+            "backend": self.kernels.backend,
+            "checked": self.kernels.checked,
+            "worst_ulp": self.kernels.worst_ulp,
+            "failures": [*self.kernels.failures],
+        }
+        found = {name: value for name, value in vars(self).items() if name[0] != "_"}
+        found |= {"kernels": kernels, "reason": self.reason or None, "notes": [*self.notes]}
+        if self.max_error is not None and not abs(self.max_error) < float("inf"):  # JSON has no such numbers
+            found["max_error"] = None
+        return {name: value for name, value in found.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewriteReport(Report):
+    #: Where the model went; None if nothing was written.
+    output: str | None = None
+    #: Nodes in every graph, with a function's counted for each call, and without Constant nodes.
+    nodes_before: int
+    nodes_after: int
+    bytes_before: int
+    bytes_after: int
+    #: How often each rule and pass fired.
+    rules: Mapping[str, int]
+    operators_before: Mapping[str, int]
+    operators_after: Mapping[str, int]
+    #: On a mismatch, the rule that causes it.
+    rule: str | None = None
+    #: How many nodes each rule removed.
+    _saved: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SelfTestReport(Report):
+    rules_checked: int
+    #: For each rule that failed: why, with a counterexample where there is one.
+    failures: Mapping[str, str]

@@ -1,0 +1,135 @@
+"""Every rule and pass, and the choice among them."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from graphopt.errors import RuleError, UsageError
+from graphopt.rewrites.language.parse import read_rules
+from graphopt.rewrites.language.syntax import OPT_IN, TAGS, Rule
+from graphopt.rewrites.language.vocabulary import suggestion
+from graphopt.rewrites.passes import Pass, folding, inlining, redundancy
+
+Rewrite = Rule | Pass
+
+PROMOTE_TYPES = Pass(
+    "promote-types", "types", "Give ill-typed nodes the casts that PyTorch's promotion rules call for."
+)
+#: In the order in which they are tried at a node, before any rule.
+PASSES = (
+    inlining.INLINE_FUNCTIONS,
+    PROMOTE_TYPES,
+    redundancy.DEAD_CODE,
+    redundancy.DUPLICATE_WEIGHTS,
+    folding.FOLD_CONSTANTS,
+    redundancy.COMMON_SUBEXPRESSIONS,
+)
+#: Topics whose rules change meaning. Only the option of the same name applies them.
+OPTION_TOPICS = frozenset({"sanitize-relu", "propagate-nan"})
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    chosen: tuple[Rewrite, ...]
+    #: Opt-in rules that were neither selected nor ignored, so that the report can say if they would apply.
+    offered: tuple[Rule, ...] = ()
+
+    def __contains__(self, rewrite: Rewrite) -> bool:
+        return rewrite in self.chosen
+
+
+@cache
+def topic_rules(topic: str) -> tuple[Rule, ...]:
+    return tuple(read_rules(Path(__file__).with_name("rules") / f"{topic}.rules"))
+
+
+def everything(rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Rewrite]:
+    """The passes, then the user's rules, which so get the first try, then the built-in ones."""
+    topics = sorted(path.stem for path in Path(__file__).with_name("rules").glob("*.rules"))
+    found: dict[str, Rewrite] = {p.name: p for p in PASSES}
+    found |= {rule.name: rule for topic in topics for rule in topic_rules(topic)}
+    own: dict[str, Rule] = {}
+    for path in dict.fromkeys(map(Path, rule_files)):
+        for rule in read_rules(path):
+            if rule.name in own or isinstance(found.get(rule.name), Pass):
+                other = own[rule.name].location if rule.name in own else "a built-in pass"
+                raise RuleError(f"{rule.location}: the name {rule.name} is taken by {other}")
+            own[rule.name] = rule
+    # A user's rule takes the place of a built-in one of its name, so a new release cannot break their file.
+    rest = [r for r in found.values() if r.name not in own]
+    return [*rest[: len(PASSES)], *own.values(), *rest[len(PASSES) :]]
+
+
+def select(
+    select: Sequence[str] = (), ignore: Sequence[str] = (), rule_files: Iterable[str | os.PathLike[str]] = ()
+) -> Selection:
+    """Each word is a name, topic, tag, `default` or `all`. A topic does not select its opt-in rules."""
+    known = everything(rule_files)
+    wanted, unwanted = (
+        {w.strip() for item in items for w in item.split(",")} - {""} for items in (select, ignore)
+    )
+    _check_words(wanted | unwanted, known)
+    if options := sorted(wanted & {w for r in known if r.topic in OPTION_TOPICS for w in (r.name, r.topic)}):
+        topic = next(r.topic for r in known if options[0] in (r.name, r.topic))
+        raise UsageError(f"{options[0]} changes what the model computes; ask for it with --{topic}")
+    chosen, offered = [], []
+    for rewrite in known:
+        labels = _labels(rewrite)
+        if labels & unwanted or rewrite.topic in OPTION_TOPICS:
+            continue
+        asking = {"all", rewrite.name, *rewrite.tags & OPT_IN} if rewrite.tags & OPT_IN else labels
+        if asking & (wanted or {"default"}) or rewrite is PROMOTE_TYPES:
+            chosen.append(rewrite)
+        elif not wanted and isinstance(rewrite, Rule):
+            offered.append(rewrite)
+    return Selection(tuple(chosen), tuple(offered))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A rule or pass as `graphopt rules` and the reference describe it. A pass has no text."""
+
+    name: str
+    topic: str
+    tags: tuple[str, ...]
+    doc: str
+    text: str
+    promise: str
+    when: str
+
+
+def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Entry]:
+    """The one with this name, or those with this topic or tag, or all."""
+    known = everything(rule_files)
+    _check_words({word} if word else set(), known)
+    found = [r for r in known if r.name == word] or [r for r in known if (word or "all") in _labels(r)]
+    return [
+        Entry(
+            r.name,
+            r.topic,
+            tuple(sorted(r.tags)),
+            r.doc,
+            r.text if isinstance(r, Rule) else "",
+            "; ".join(TAGS[tag] for tag in sorted(r.tags)) or "the same bits, with any NaN counting as equal",
+            f"with --{r.topic}"
+            if r.topic in OPTION_TOPICS
+            else f"with --select default,{r.name}"
+            if r.tags & OPT_IN
+            else f"by default; --ignore {r.name} turns it off",
+        )
+        for r in found
+    ]
+
+
+def _labels(rewrite: Rewrite) -> set[str]:
+    default = not rewrite.tags & OPT_IN and rewrite.topic not in OPTION_TOPICS
+    return {"all", rewrite.name, rewrite.topic, *rewrite.tags, *["default"] * default}
+
+
+def _check_words(words: set[str], known: list[Rewrite]) -> None:
+    valid = set(TAGS).union(*map(_labels, known))
+    if unknown := sorted(words - valid):
+        hint = suggestion(unknown[0], valid) or "; `graphopt rules` lists them"
+        raise UsageError(f"there is no rule, topic or tag called {unknown[0]!r}{hint}")

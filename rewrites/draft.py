@@ -1,0 +1,167 @@
+"""A replacement under construction, which is either committed or discarded whole."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from graphopt.formats.dtypes import FLOATS, INTEGERS, DType
+from graphopt.formats.graph import Node, Value, constant
+from graphopt.formats.operators import MOVED, Schema, signature, versions
+from graphopt.formats.tensor import Tensor
+from graphopt.rewrites.attributes import is_default
+from graphopt.rewrites.evaluate import evaluate
+from graphopt.rewrites.language import values
+from graphopt.rewrites.shapes import infer_node
+from graphopt.rewrites.shapes.facts import UnknownError
+
+#: Before this opset, arithmetic did not broadcast.
+OLDEST_OPSET = 7
+
+
+class Draft:
+    """Builds the nodes that may replace `root`. What the opset cannot express raises `UnknownError`."""
+
+    __slots__ = ("constants", "later_opset", "nodes", "opset", "root")
+
+    def __init__(self, root: Node, opset: int) -> None:
+        self.root, self.opset = root, opset
+        self.nodes: list[Node] = []
+        self.constants: list[Value] = []
+        #: The opset that has an operator which was asked for, and which this one lacks.
+        self.later_opset = 0
+
+    def add(self, op: str, /, *operands: Any, **keywords: Any) -> Value:
+        """The result of a new node, or of computing it now if its inputs are constant.
+
+        An operand is a Value, None, or numbers, which take the type that the operator requires. A keyword
+        names an attribute or an input.
+        """
+        node = self.add_node(op, operands, keywords)
+        if all(v is None or v.const is not None for v in node.inputs) and (
+            folded := evaluate(node, self.opset)
+        ):
+            self.nodes.pop().graph.remove(node)
+            return self.constant(folded[0])
+        return node.output
+
+    def add_node(self, op: str, operands: Sequence[Any], keywords: dict[str, Any], outputs: int = 1) -> Node:
+        schema = signature(op, self.opset)
+        if schema is None or self.opset < OLDEST_OPSET:
+            self.later_opset = max(versions(op)[0].since, OLDEST_OPSET)
+            raise UnknownError
+        operands, attrs = list(operands), {}
+        places = {formal.name: k for k, formal in enumerate(schema.inputs)}
+        for name, given in keywords.items():
+            if given is None:
+                continue
+            if name in schema.attrs:
+                attrs[name] = _attribute(schema.attrs[name].kind, given)
+            elif name in places:
+                operands += [None] * (places[name] + 1 - len(operands))
+                operands[places[name]] = given
+            elif not is_default(schema, name, given):
+                raise UnknownError
+        while operands and operands[-1] is None:
+            operands.pop()
+        inputs = self._typed(schema, operands)
+        if op in MOVED and self.opset < MOVED[op][0]:
+            late = [
+                v
+                for k, v in enumerate(inputs)
+                if k and v and (v.const is None or k not in MOVED[op][1].values())
+            ]
+            if late:
+                raise UnknownError
+        if any(attribute.required and name not in attrs for name, attribute in schema.attrs.items()):
+            raise UnknownError
+        node = self.root.graph.add(op, inputs, attrs, outputs=outputs, near=self.root)
+        self.nodes.append(node)
+        infer_node(node, self.opset)
+        return node
+
+    def constant(self, given: Any, dtype: DType = DType.UNKNOWN) -> Value:
+        """A new constant, from a Tensor, or from numbers that `dtype` can hold."""
+        self.constants.append(constant(given if isinstance(given, Tensor) else _tensor(given, dtype)))
+        return self.constants[-1]
+
+    def discard(self) -> None:
+        while self.nodes:
+            node = self.nodes.pop()
+            node.graph.remove(node)
+        self.constants.clear()
+
+    def _typed(self, schema: Schema, operands: list[Any]) -> list[Value | None]:
+        """The operands as values, checked against the operator's type constraints."""
+        formals = [schema.formal(k) for k in range(len(operands))]
+        if any(formal.option != "?" for formal in schema.inputs[len(operands) :]):
+            raise UnknownError
+        bound: dict[str, DType] = {}
+        for formal, operand in zip(formals, operands, strict=True):
+            if formal is None or (operand is None and formal.option != "?"):
+                raise UnknownError
+            if isinstance(operand, Value) and operand.dtype:
+                agrees = bound.setdefault(formal.type, operand.dtype) is operand.dtype
+                if not agrees or operand.dtype not in schema.types[formal.type]:
+                    raise UnknownError
+        inputs: list[Value | None] = []
+        for formal, operand in zip(formals, operands, strict=True):
+            if formal is None or operand is None or isinstance(operand, Value):
+                inputs.append(operand)
+                continue
+            allowed = schema.types[formal.type]
+            if formal.type not in bound:
+                siblings = [o for f, o in zip(formals, operands, strict=True) if f and f.type == formal.type]
+                if any(isinstance(sibling, Value) for sibling in siblings):
+                    raise UnknownError  # it must have the type of a value whose type is unknown
+                result = (self.root.output.dtype,) if formal.type == schema.outputs[0].type else ()
+                first = tuple(v.dtype for v in inputs[:1] if v) if allowed & FLOATS else ()
+                bound[formal.type] = next(
+                    t for t in (*result, *first, DType.INT64, *sorted(allowed)) if t in allowed
+                )
+            inputs.append(self.constant(operand, bound[formal.type]))
+        return inputs
+
+
+def _tensor(given: Any, dtype: DType) -> Tensor:
+    numbers = tuple(map(values.number, given)) if isinstance(given, tuple) else given
+    if isinstance(numbers, str) or (wide := np.array(numbers)).dtype.kind not in "biuf":
+        raise UnknownError
+    with np.errstate(all="ignore"):
+        array = wide.astype(dtype.numpy)
+        kept = np.isfinite(array) == np.isfinite(wide) if dtype in FLOATS else array == wide
+    if dtype not in FLOATS | INTEGERS | {DType.BOOL} or not kept.all():
+        raise UnknownError
+    return Tensor(dtype, array.shape, array)
+
+
+def _attribute(kind: str, given: Any) -> Any:
+    if kind == "INTS":
+        return tuple(_attribute("INT", item) for item in values.items(given))
+    if kind == "FLOATS":
+        return tuple(_attribute("FLOAT", item) for item in values.items(given))
+    if kind == "INT" and isinstance(number := values.number(given), int) and -(2**63) <= number < 2**63:
+        return int(number)
+    if kind == "FLOAT":
+        return float(_tensor(values.number(given), DType.FLOAT32).array())
+    if kind == "TENSOR" and isinstance(given, Value) and given.const is not None:
+        return given.const
+    if (kind, type(given)) in (("STRING", str), ("STRINGS", tuple), ("TENSOR", Tensor)):
+        return given
+    raise UnknownError
+
+
+def runs_on_cpu(node: Node, opset: int) -> bool:
+    """Whether onnxruntime is known to have a kernel. It runs float16 wherever it runs float32."""
+    schema = signature(node.op, opset)
+    if schema is None:
+        return False
+    # An operator without kernels is a function, or newer than the table.
+    kernels = next((s.cpu for s in reversed(versions(node.op)) if s.cpu and s.since <= schema.since), None)
+    inputs = [(schema.formal(k), v) for k, v in enumerate(node.inputs)]
+    for formal, value in (*inputs, *zip(schema.outputs, node.outputs, strict=False)):
+        if formal and value and len(schema.types[formal.type]) > 1:
+            have = kernels.get(formal.type, DType) if kernels else {DType.FLOAT32}
+            if value.dtype not in have and (value.dtype is not DType.FLOAT16 or DType.FLOAT32 not in have):
+                return False
+    return True

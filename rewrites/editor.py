@@ -1,0 +1,239 @@
+"""The one place where a graph is changed. It keeps what no rewrite may lose, and logs what was done."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from graphopt.formats.dims import Sym
+from graphopt.formats.graph import Model, Node, Value, constant
+from graphopt.formats.operators import is_random, signature_of
+from graphopt.formats.tensor import LARGE, Deferred, Tensor
+from graphopt.rewrites.draft import Draft, runs_on_cpu
+from graphopt.rewrites.operator_groups import HEAVY
+
+#: How much one rewrite, and how much all of them together, may add to the constants.
+MAX_GROWTH_EACH = 256 * 1024
+MAX_GROWTH = 768 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a file format other than ONNX can hold."""
+
+    #: Whether a new node can be written. By default it must also keep the model loadable in onnxruntime.
+    buildable: Callable[[Node], bool] | None = None
+    #: Whether a node of another domain depends on its inputs alone and has no effects.
+    pure: Callable[[Node], bool] = lambda node: False
+
+
+@dataclass(slots=True)
+class Log:
+    fired: Counter[str] = field(default_factory=Counter)
+    #: Each rewrite in order: the rule, and the names of the nodes that it matched, the root first.
+    places: list[tuple[str, tuple[str, ...]]] = field(default_factory=list)
+    #: How many nodes each rule or pass removed, less those that it added.
+    saved: Counter[str] = field(default_factory=Counter)
+    #: For each rule that a later opset would let fire: that opset, and where.
+    later: dict[str, tuple[int, set[str]]] = field(default_factory=dict)
+    #: The opt-in rules that would have fired.
+    declined: set[str] = field(default_factory=set)
+
+    def add(self, rule: str, nodes: Iterable[Node] = (), saved: int = 0) -> None:
+        self.fired[rule] += 1
+        self.saved[rule] += saved
+        self.places.append((rule, tuple(node.name for node in nodes)))
+
+
+class Editor:
+    def __init__(self, model: Model, target: Target, log: Log, share_constants: bool = False) -> None:
+        self.model, self.opset, self.target, self.log = model, model.opset, target, log
+        #: Bytes that the file has grown by.
+        self.growth = 0
+        #: New nodes, which the caller takes and visits.
+        self.created: list[Node] = []
+        #: Whether something was refused that may be allowed once other nodes have gone.
+        self.postponed = False
+        self._share_constants = share_constants
+        self._by_head: dict[object, list[Value] | dict[bytes, Value]] = {}
+        self._canonical: dict[Value, Value] = {}
+
+    def is_pure(self, node: Node) -> bool:
+        """Whether running the node twice, or not at all, would go unnoticed."""
+        if signature_of(node, self.opset) is None:
+            return not node.pinned and self.target.pure(node)
+        inner = (n for graph in node.subgraphs() for n in graph.nodes)
+        return not node.pinned and not is_random(node) and all(map(self.is_pure, inner))
+
+    def canonical(self, value: Value) -> Value:
+        """The first constant with these bits. A weight is read only if it starts like another."""
+        tensor = value.const
+        if tensor is None or not self._share_constants or isinstance(tensor.data, Deferred):
+            return value
+        if (found := self._canonical.get(value)) is None:
+            found, key = value, (tensor.dtype, tensor.shape, head := tensor.head())
+            alike = self._by_head.setdefault(key, [value])
+            if isinstance(alike, list) and (first := alike[0]) is not value and first.const is not None:
+                if len(head) == tensor.nbytes < LARGE:
+                    found = first
+                else:
+                    alike = self._by_head[key] = {first.const.digest(): first}
+            if isinstance(alike, dict):
+                found = alike.setdefault(tensor.digest(), value)
+            self._canonical[value] = found
+        return found
+
+    def allows(self, draft: Draft, matched: Sequence[Node], old: Value, new: Value, same_shape: bool) -> bool:
+        """Whether `new` may take the place of `old`, with no more work and no much larger file."""
+        if new is old or old.pinned or (old.dtype and new.dtype and old.dtype is not new.dtype):
+            return False
+        if not _shapes_agree(old, new, same_shape) or (
+            draft.root.op == "Identity" and needs_identity(old, new)
+        ):
+            return False
+        dead = _dying(matched, old, new)
+        if not all(self._buildable(node, matched) for node in draft.nodes):
+            return False
+        if len(dead) < len(set(matched)):
+            heavier = sum(n.op in HEAVY for n in draft.nodes) > sum(n.op in HEAVY for n in dead)
+            if heavier or len(draft.nodes) > len(dead):
+                self.postponed = True
+                return False
+        return self.affords([v.const for v in draft.constants if v.const and (v.uses or v is new)], dead)
+
+    def affords(self, added: Iterable[Tensor], dead: Iterable[Node]) -> bool:
+        """Whether constants may be added as nodes go. A weight that several folds share counts in part."""
+        dead, freed = set(dead), 0.0
+        for value in {v for node in dead for v in node.inputs if v is not None}:
+            if value.const is not None and (value.const.nbytes >= LARGE or len(value.uses) == 1):
+                rest = [user for user in value.uses if user not in dead]
+                if len(rest) < 64 and all(
+                    user.op and all(v is None or v.const for v in user.inputs) for user in rest
+                ):
+                    freed += value.const.nbytes / (1 + len(rest))
+        growth = sum(tensor.nbytes for tensor in added) - freed
+        return growth <= 256 or (growth <= MAX_GROWTH_EACH and self.growth + growth <= MAX_GROWTH)
+
+    def _buildable(self, node: Node, matched: Sequence[Node]) -> bool:
+        if self.target.buildable is not None:
+            return self.target.buildable(node)
+        types = [v and v.dtype for v in node.inputs[:1]], node.output.dtype
+        return (
+            runs_on_cpu(node, self.opset)
+            or any(
+                m.op == node.op and ([v and v.dtype for v in m.inputs[:1]], m.output.dtype) == types
+                for m in matched
+            )
+            or any(m.output.dtype.name == "BFLOAT16" and not runs_on_cpu(m, self.opset) for m in matched)
+        )
+
+    def commit(
+        self,
+        rule: str,
+        matched: Sequence[Node],
+        pairs: Iterable[tuple[Value, Value]],
+        draft: Draft | None = None,
+    ) -> None:
+        """Replace each old value with its new one, and remove what that leaves unused."""
+        root, olds, added = matched[0], [], list(draft.nodes if draft else ())
+        for node in added:
+            node.set_inputs([v and self._adopt(v) for v in node.inputs])
+        for old, new in pairs:
+            olds.append(old)
+            if new.const is not None and not new.name and not new.uses:
+                new.name = old.name
+            new = self._adopt(new)
+            if new.producer in added and not new.name and (before := old.producer):
+                new.name, new.source = old.name, old.source
+                if not new.producer.name:
+                    new.producer.name, new.producer.source = before.name, before.source
+            added += self._redirect(old, new)
+        for node in added:
+            node.name = node.name or f"{root.name.removesuffix('/' + node.op)}/{node.op}"
+        removed = self.release([*olds, *(node.output for node in added)])
+        self.created += [node for node in added if node.alive]
+        self.log.add(rule, matched, removed - len(added))
+
+    def _adopt(self, value: Value) -> Value:
+        if value.const is not None:
+            value = self.canonical(value)
+            if not value.uses and value.const is not None:
+                self.growth += value.const.nbytes
+        return value
+
+    def _redirect(self, old: Value, new: Value) -> list[Node]:
+        """An output needs a value of its own to carry its name."""
+        node = old.producer
+        assert node is not None
+        sink, extra = node.graph.sink, []
+        if sink in old.uses and (
+            needs_identity(old, new) or (new.const is not None and new.const.nbytes < LARGE)
+        ):
+            if new.const is not None and new.const.nbytes < LARGE:
+                stand_in = constant(new.const, old.name)
+            else:
+                extra = [node.graph.add("Identity", [new], near=node)]
+                stand_in = extra[0].output
+                extra[0].name, stand_in.name, stand_in.dtype, stand_in.shape = (
+                    node.name,
+                    old.name,
+                    old.dtype,
+                    old.shape,
+                )
+            sink.set_inputs([stand_in if v is old else v for v in sink.inputs])
+        old.replace_with(new)
+        return extra
+
+    def release(self, values: Iterable[Value]) -> int:
+        """Remove the nodes that only these values kept alive, and return how many."""
+        pending, count = list(values), 0
+        while pending:
+            node = pending.pop().producer
+            if (
+                node is None
+                or any(v.uses for v in node.outputs)
+                or not node.alive
+                or not self._removable(node)
+            ):
+                continue
+            reads = node.reads()
+            node.graph.remove(node)
+            count += 1
+            pending += reads
+            self.growth -= sum(v.const.nbytes for v in set(reads) if v.const is not None and not v.uses)
+        return count
+
+    def _removable(self, node: Node) -> bool:
+        if signature_of(node, self.opset) is None:
+            return self.is_pure(node)
+        return not node.pinned and all(self._removable(n) for graph in node.subgraphs() for n in graph.nodes)
+
+
+def needs_identity(old: Value, new: Value) -> bool:
+    """Whether `old` is a graph's output, and `new` cannot take its name."""
+    if old.producer is None or (sink := old.producer.graph.sink) not in old.uses:
+        return False
+    if new.const is not None:
+        return new.const.nbytes >= LARGE and (sink in new.uses or sink.graph.parent is not None)
+    return new.producer is None or new.producer.graph is not sink.graph or sink in new.uses
+
+
+def _shapes_agree(old: Value, new: Value, proven: bool) -> bool:
+    if old.shape is None or new.shape is None:
+        return not proven
+    return len(old.shape) == len(new.shape) and all(
+        a == b or (not proven and (isinstance(a, Sym) or isinstance(b, Sym)))
+        for a, b in zip(old.shape, new.shape, strict=True)
+    )
+
+
+def _dying(matched: Sequence[Node], old: Value, new: Value) -> set[Node]:
+    """The matched nodes that nothing reads once `new` has replaced `old`."""
+    dead: set[Node] = set()
+    while more := [
+        node
+        for node in matched
+        if node not in dead
+        and all(v is old or (v is not new and dead.issuperset(v.uses)) for v in node.outputs)
+    ]:
+        dead.update(more)
+    return dead

@@ -1,0 +1,119 @@
+"""Helpers for lists, numbers and the model itself."""
+
+import math
+from typing import Any
+
+from graphopt.formats import dims
+from graphopt.formats.dims import Dim, Shape
+from graphopt.formats.graph import Value
+from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.language import values
+from graphopt.rewrites.shapes import MALFORMED
+
+
+def opset(draft: Draft) -> int:
+    """The model's opset."""
+    return draft.opset
+
+
+def root(draft: Draft) -> Value:
+    """The value that the rule replaces."""
+    return draft.root.output
+
+
+def default(given: Any, fallback: Any) -> Any:
+    """`given`, or `fallback` if it is an optional input or step that is not there."""
+    return fallback if given is None else given
+
+
+def is_const(x: Value | None) -> bool:
+    """Whether `x` is a constant, or is left out."""
+    return x is None or x.const is not None
+
+
+def used_once(x: Value) -> bool:
+    """Whether one node alone reads `x`."""
+    return len(x.uses) == 1
+
+
+def number(x: Any) -> Any:
+    """The one element of a constant."""
+    return values.number(x)
+
+
+def items(x: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The elements of a small constant, or of a tensor that is computed from shapes."""
+    return x
+
+
+def len_(x: tuple[Any, ...]) -> int:
+    """The length of a list."""
+    return len(x)
+
+
+def repeat(item: Any, count: int) -> tuple[Any, ...]:
+    """A list that holds `item` `count` times."""
+    return (item,) * min(count, values.MAX_LIST)
+
+
+def range_(start: int, stop: int) -> tuple[int, ...]:
+    """The integers from `start` up to, and without, `stop`."""
+    return tuple(range(start, stop)[: values.MAX_LIST])
+
+
+def sorted_(x: tuple[int, ...]) -> tuple[int, ...]:
+    """A list in rising order."""
+    return tuple(sorted(x))
+
+
+def all_equal(x: tuple[Any, ...] | None, item: Any) -> bool:
+    """Whether every element is `item`; true of a list that is left out."""
+    return all(values.equal(element, item) for element in x or ())
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether `a == b` is known to hold. Unlike the comparison, it is false and not unknown otherwise."""
+    try:
+        return values.equal(a, b)
+    except MALFORMED:
+        return False
+
+
+def disjoint(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
+    """Whether two lists have no element in common."""
+    return set(a).isdisjoint(b)
+
+
+def plus(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The sums of two lists' elements."""
+    return tuple(x + y for x, y in zip(a, b, strict=True))
+
+
+def product(x: Shape) -> Dim:
+    """The product of a list's elements."""
+    return dims.product(x)
+
+
+def least(x: tuple[int, ...]) -> int:
+    """The smallest element of a list."""
+    return min(x)
+
+
+def min_(a: float, b: float) -> float:
+    """The smaller of two numbers."""
+    return min(a, b)
+
+
+def max_(a: float, b: float) -> float:
+    """The larger of two numbers."""
+    return max(a, b)
+
+
+def abs_(a: float) -> float:
+    """A number without its sign."""
+    return abs(a)
+
+
+def sqrt(a: float) -> float:
+    """A number's square root."""
+    return math.sqrt(a)

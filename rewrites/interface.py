@@ -1,0 +1,100 @@
+"""The changes to a model's interface that options ask for."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from graphopt.errors import UsageError
+from graphopt.formats.graph import Model, Port, Value
+from graphopt.formats.onnx.write import inferred_port
+from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.language.vocabulary import suggestion
+from graphopt.rewrites.shapes import declared_shape, infer
+
+
+def pin_dimensions(model: Model, shapes: Mapping[str, Sequence[int]], sizes: Mapping[str, int]) -> None:
+    """Fix whole input shapes and named dimensions. A name that is fixed in one place is fixed everywhere."""
+    graph = model.graph
+    ports = {port.name: port for port in graph.input_ports}
+    names = {d for port in ports.values() for d in port.shape or () if isinstance(d, str)}
+    if unknown := sorted(sizes.keys() - names):
+        raise UsageError(
+            f"no input has a dimension {unknown[0]!r}; there are: {', '.join(sorted(names)) or 'none'}"
+        )
+    fixed = dict(sizes)
+    for name, shape in shapes.items():
+        if name not in ports or not ports[name].dtype:
+            raise UsageError(f"the model has no tensor input {name!r}; its inputs are {', '.join(ports)}")
+        port = ports[name]
+        declared = declared_shape(port)
+        if declared is not None and len(declared) != len(shape):
+            raise UsageError(f"input {name!r} has {len(declared)} dimensions, and --shape gives {len(shape)}")
+        for k, (dim, size) in enumerate(zip(declared or (), shape, strict=False)):
+            wanted = dim if isinstance(dim, int) else fixed.setdefault(dim.name, size) if dim.name else size
+            if wanted != size:
+                raise UsageError(
+                    f"dimension {k} of input {name!r} must be {wanted}, and --shape gives {size}"
+                )
+        ports[name] = replace(port, shape=tuple(shape))
+
+    def pinned(port: Port) -> Port:
+        return replace(
+            port, shape=port.shape and tuple(fixed.get(d, d) if isinstance(d, str) else d for d in port.shape)
+        )
+
+    graph.input_ports = [*map(pinned, ports.values())]
+    graph.output_ports = [*map(pinned, graph.output_ports)]
+
+
+def declare_output_sizes(model: Model) -> None:
+    """After dimensions are pinned, write the sizes that inference has found into the outputs."""
+    graph = model.graph
+    for k, (value, port) in enumerate(zip(graph.outputs, graph.output_ports, strict=True)):
+        if value.shape is not None and port.shape is not None and len(value.shape) == len(port.shape):
+            shape = tuple(
+                a if isinstance(a, int) else b for a, b in zip(value.shape, port.shape, strict=True)
+            )
+            graph.output_ports[k] = replace(port, shape=shape)
+
+
+def cut_to_outputs(model: Model, names: Sequence[str]) -> None:
+    """Make these values the outputs, and drop the nodes and inputs that they do not need."""
+    graph = model.graph
+    infer(model)
+    declared = {
+        port.name: (value, port) for value, port in zip(graph.outputs, graph.output_ports, strict=True)
+    }
+    values = {v.name: v for v in (*graph.inputs, *(v for node in graph.nodes for v in node.outputs))}
+    outputs = []
+    for name in dict.fromkeys(names):
+        if name not in declared and not (name and name in values):
+            raise UsageError(f"the model has no value {name!r}{suggestion(name, values)}")
+        value, port = declared.get(name) or (values[name], inferred_port(values[name]))
+        if name not in declared and port.shape is None and value.source:
+            port = replace(port, shape=value.source.shape and (None,) * len(value.source.shape))
+        if name not in declared and not port.dtype and not port.item:
+            raise UsageError(f"{name!r} cannot be an output, because its type is unknown")
+        outputs.append((value, port))
+    graph.set_outputs(outputs)
+    # What was cut off goes, even if it is an unknown operator.
+    editor = Editor(model, Target(pure=lambda node: True), Log())
+    editor.release([value for node in graph.nodes for value in node.outputs[:1]])
+    used = [pair for pair in zip(graph.inputs, graph.input_ports, strict=True) if pair[0].uses]
+    graph.inputs, graph.input_ports = [value for value, _ in used], [port for _, port in used]
+
+
+def keep(model: Model, names: Iterable[str]) -> None:
+    """Leave these nodes as they are, and these values in the model under their names."""
+    nodes = {node.name: node for node in model.graph.walk()}
+    values: dict[str, Value] = {v.name: v for v in (*model.constants(), *model.graph.inputs)}
+    values |= {v.name: v for node in nodes.values() for v in node.outputs if v.name}
+    for name in names:
+        if name not in nodes and name not in values:
+            raise UsageError(f"the model has no node or value {name!r}{suggestion(name, [*nodes, *values])}")
+        kept = [values[name]] if name in values else []
+        if node := nodes.get(name):
+            node.pinned = True
+            kept += [v for k, v in enumerate(node.outputs) if k not in node.omitted]
+            kept += [v for v in node.inputs if v is not None and v.const is not None]
+        for value in kept:
+            if not value.pinned:
+                (value.producer.graph if value.producer else model.graph).pin(value)

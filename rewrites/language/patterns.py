@@ -1,0 +1,135 @@
+"""Read a rule's left side, expanding named sub-patterns."""
+
+import ast
+from dataclasses import dataclass, field, replace
+
+from graphopt.rewrites.language.expressions import Scope, compile_expression
+from graphopt.rewrites.language.syntax import (
+    Constant,
+    Either,
+    Guarded,
+    Literal,
+    Name,
+    Operator,
+    Optional,
+    Pattern,
+    Variadic,
+    parts,
+)
+from graphopt.rewrites.language.vocabulary import (
+    CONSTANTS,
+    NOT_LITERAL,
+    check_call,
+    check_operator,
+    fault,
+    literal,
+    suggestion,
+)
+
+#: The most parts that a left side may have once its sub-patterns are expanded.
+MAX_PARTS = 5000
+FORMS = ("const", "scalar", "optional", "maybe", "near")
+
+
+@dataclass(frozen=True, slots=True)
+class SubPattern:
+    parameters: tuple[str, ...]
+    body: ast.expr
+    guards: tuple[ast.expr, ...]
+    operators: dict[str, frozenset[str]]
+
+
+@dataclass(slots=True)
+class PatternReader:
+    """Reads one rule's left side, or one use of a sub-pattern in it."""
+
+    subpatterns: dict[str, SubPattern]
+    scope: Scope
+    #: What each of the sub-pattern's parameters stands for.
+    arguments: dict[str, Pattern] = field(default_factory=dict)
+    #: Sets a sub-pattern's own names apart from those of its other uses.
+    suffix: str = ""
+    #: The count of parts so far, shared with the readers of sub-patterns.
+    size: list[int] = field(default_factory=lambda: [0])
+
+    def read(self, node: ast.expr) -> Pattern:
+        self._grow(1, node)
+        if (value := literal(node)) is not NOT_LITERAL:
+            return Literal(value)
+        match node:
+            case ast.Name(name) if name in self.arguments:
+                self._grow(len(parts(self.arguments[name])), node)
+                return self.arguments[name]
+            case ast.Name():
+                return Name(self._bind(node))
+            case ast.NamedExpr(target, inner):
+                return Name(self._bind(target), self.read(inner))
+            case ast.BinOp(left, ast.BitOr(), right):
+                return Either((self.read(left), self.read(right)))
+            case ast.Subscript(ast.Call() as call, ast.Constant(int(index))):
+                if isinstance(operator := self.read(call), Operator):
+                    return replace(operator, output=index)
+            case ast.Call(ast.Name(name)) if name[0].isupper():
+                return self._operator(name, node)
+            case ast.Call(ast.Name(name), arguments, []) if name in self.subpatterns:
+                return self._expand(name, arguments, node)
+            case ast.Call(ast.Name(name), [argument], []) if name in FORMS:
+                return self._form(name, self.read(argument), node)
+            case ast.Call(ast.Name(name)):
+                hint = suggestion(name, [*FORMS, *self.subpatterns, name.capitalize()])
+                raise fault(f"{name}(...) is no operator, sub-pattern or form of one argument{hint}", node)
+        raise fault("a left side holds only operators, names, constants, `|` and sub-patterns", node)
+
+    def _grow(self, count: int, node: ast.expr) -> None:
+        self.size[0] += count
+        if self.size[0] > MAX_PARTS:
+            raise fault(f"the left side expands to more than {MAX_PARTS} parts", node)
+
+    def _bind(self, node: ast.expr) -> str | None:
+        if not isinstance(node, ast.Name) or node.id in CONSTANTS:
+            raise fault("expected a name of your own here", node)
+        return None if node.id == "_" else self.scope.names.setdefault(node.id, node.id + self.suffix)
+
+    def _operator(self, name: str, call: ast.Call) -> Operator:
+        variable = None
+        if name in self.scope.operators:
+            ops, variable = self.scope.operators[name], self._bind(call.func)
+        else:
+            check_operator(name, call)
+            ops = frozenset((name,))
+        check_call(ops, call)
+        inputs = [
+            Variadic(self._bind(a.value)) if isinstance(a, ast.Starred) else self.read(a) for a in call.args
+        ]
+        keywords = {k.arg: self.read(k.value) for k in call.keywords if k.arg}
+        rest = next((self._bind(k.value) or "_" for k in call.keywords if not k.arg), None)
+        return Operator(ops, variable, tuple(inputs), keywords, rest)
+
+    def _form(self, form: str, inner: Pattern, node: ast.expr) -> Pattern:
+        if form == "near":
+            if not isinstance(inner, Literal) or not isinstance(inner.value, int | float):
+                raise fault("near takes a number", node)
+            return Literal(inner.value, exact=False)
+        if form == "maybe":
+            if not isinstance(inner, Operator) or not inner.inputs or isinstance(inner.inputs[0], Variadic):
+                raise fault("maybe takes an operator, and stands for it or for its first input", node)
+            self._grow(len(parts(inner)), node)
+            return Either((inner, inner.inputs[0]))
+        return Optional(inner) if form == "optional" else Constant(inner, scalar=form == "scalar")
+
+    def _expand(self, name: str, arguments: list[ast.expr], node: ast.expr) -> Pattern:
+        definition = self.subpatterns[name]
+        if len(arguments) != len(definition.parameters):
+            raise fault(f"{name} takes {len(definition.parameters)} arguments", node)
+        suffix = f".{self.size[0]}"
+        # A sub-pattern sees only those defined before it, so none can expand for ever.
+        earlier = dict([*self.subpatterns.items()][: [*self.subpatterns].index(name)])
+        inner = PatternReader(earlier, Scope({}, definition.operators), {}, suffix, self.size)
+        for parameter, argument in zip(definition.parameters, map(self.read, arguments), strict=True):
+            if not isinstance(argument, Name) or argument.name is None:
+                argument = Name(parameter + suffix, argument)  # so that each mention is the same value
+            inner.arguments[parameter], inner.scope.names[parameter] = argument, str(argument.name)
+        pattern = inner.read(definition.body)
+        for guard in definition.guards:
+            pattern = Guarded(pattern, compile_expression(guard, inner.scope))
+        return pattern

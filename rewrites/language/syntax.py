@@ -1,0 +1,143 @@
+"""What a parsed rule consists of."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from graphopt.formats.dtypes import DType
+
+if TYPE_CHECKING:
+    from graphopt.rewrites.draft import Draft
+
+Bindings: TypeAlias = dict[str, Any]
+#: Computes a guard, or builds part of a right side.
+Expression: TypeAlias = Callable[[Bindings, "Draft"], Any]
+
+#: Each tag, and the liberty that it takes. A rule without one gives the same bits.
+TAGS = {
+    "rounding": "results are close wherever no intermediate overflows or underflows",
+    "changes-nan": "results may differ where an input is NaN or infinite",
+    "unsafe": "results may differ at signed zeros, NaN, infinities, or outside a function's domain",
+}
+OPT_IN = frozenset({"changes-nan", "unsafe"})
+
+
+class RuleSyntaxError(Exception):
+    """A fault at a line and column of the text being parsed, both counted from 1."""
+
+    def __init__(self, message: str, line: int, column: int) -> None:
+        super().__init__(message)
+        self.line, self.column = line, column
+
+
+@dataclass(slots=True, eq=False)
+class Name:
+    """`x`, `x := pattern`, or with no name, `_`."""
+
+    name: str | None
+    inner: Pattern | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Literal:
+    """A number, string, type or list; `near(number)` when not `exact`."""
+
+    value: Any
+    exact: bool = True
+
+
+@dataclass(slots=True, eq=False)
+class Constant:
+    """`const(w)`, or `scalar(s)`: one number throughout, which does not broadcast the other operands."""
+
+    inner: Pattern
+    scalar: bool
+
+
+@dataclass(slots=True, eq=False)
+class Optional:
+    inner: Pattern
+
+
+@dataclass(slots=True, eq=False)
+class Variadic:
+    name: str | None
+
+
+@dataclass(slots=True, eq=False)
+class Either:
+    options: tuple[Pattern, ...]
+
+
+@dataclass(slots=True, eq=False)
+class Guarded:
+    inner: Pattern
+    guard: Expression
+
+
+@dataclass(slots=True, eq=False)
+class Operator:
+    ops: frozenset[str]
+    #: The name that a `for` clause gives the operator.
+    variable: str | None
+    inputs: tuple[Pattern, ...]
+    keywords: dict[str, Pattern]
+    #: The name of `**rest`, which takes the attributes that `keywords` leaves.
+    rest: str | None = None
+    #: The `k` of `Op(...)[k]`. Without it the node must have one output.
+    output: int | None = None
+
+
+Pattern: TypeAlias = Name | Literal | Constant | Optional | Variadic | Either | Guarded | Operator
+
+
+@dataclass(frozen=True, slots=True)
+class TensorExample:
+    """`x: f32[2, 3]` in a `given` clause, perhaps with `= values`."""
+
+    dtype: DType
+    shape: tuple[int | str, ...] | None
+    values: Any = None
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    name: str
+    topic: str
+    tags: frozenset[str]
+    pattern: Pattern
+    #: `let` and `if` clauses in order; an `if` has no name.
+    clauses: tuple[tuple[str | None, Expression], ...]
+    replacement: Expression
+    #: Whether the right side lacks an operand that the left side broadcasts, and so may lose its shape.
+    drops_operand: bool
+    #: One for each `given` clause: a name's `TensorExample`, or its value.
+    examples: tuple[dict[str, Any], ...] = field(repr=False)
+    #: The comment above the rule, the rule as written, and its file and line.
+    doc: str = ""
+    text: str = ""
+    location: str = ""
+
+
+def parts(pattern: Pattern) -> list[Pattern]:
+    """A pattern and everything in it."""
+    found = [pattern]
+    for part in found:
+        if isinstance(part, Operator):
+            found += [*part.inputs, *part.keywords.values()]
+        elif isinstance(part, Either):
+            found += part.options
+        elif not isinstance(part, Literal | Variadic) and part.inner is not None:
+            found.append(part.inner)
+    return found
+
+
+def roots(pattern: Pattern) -> list[Pattern]:
+    """The alternatives that a pattern offers for its outermost value."""
+    if isinstance(pattern, Either):
+        return [root for option in pattern.options for root in roots(option)]
+    if isinstance(pattern, Name | Guarded) and pattern.inner is not None:
+        return roots(pattern.inner)
+    return [pattern]

@@ -1,0 +1,102 @@
+"""How a rule's expressions read and compare what its left side bound.
+
+A constant tensor serves as a number or a list where one is wanted. What is not known raises `UnknownError`,
+so that neither a guard nor its negation holds.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from graphopt.formats import dims
+from graphopt.formats.dims import Sym
+from graphopt.formats.dtypes import NATIVE, DType
+from graphopt.formats.graph import Value
+from graphopt.formats.tensor import Tensor
+from graphopt.rewrites.shapes.facts import UnknownError, elements_of
+
+MAX_LIST = 1024
+
+
+def listed(tensor: Tensor) -> tuple[Any, ...]:
+    if tensor.size > MAX_LIST:
+        raise UnknownError
+    array = tensor.array() if tensor.dtype in NATIVE else tensor.array().astype(np.float64)
+    return tuple(array.ravel().tolist())
+
+
+def items(given: Any) -> tuple[Any, ...]:
+    if isinstance(given, tuple):
+        return given
+    if isinstance(given, Tensor):
+        return listed(given)
+    if not isinstance(given, Value):
+        raise UnknownError
+    return elements_of(given) if given.const is None else listed(given.const)
+
+
+def number(given: Any) -> Any:
+    """A number or a symbolic size, from itself or from a tensor with one element."""
+    if isinstance(given, Value | Tensor | tuple) and len(found := items(given)) == 1:
+        given = found[0]
+    if not isinstance(given, int | float | Sym):
+        raise UnknownError
+    return given
+
+
+def uniform(tensor: Tensor) -> Tensor | None:
+    """The one value that fills a tensor, if one does. Most weights are ruled out by their first bytes."""
+    if tensor.size == 1:
+        return Tensor(tensor.dtype, (), tensor.array().reshape(())) if tensor.shape else tensor
+    if tensor.size == 0 or tensor.dtype is DType.STRING or tensor.dtype.bits < 8:
+        return None
+    head = tensor.head()
+    first = head[: tensor.dtype.bits // 8]
+    for chunk in (chunk for chunks in ([head], tensor.chunks()) for chunk in chunks):
+        if chunk != first * (len(chunk) // len(first)):
+            return None
+    return Tensor(tensor.dtype, (), first)
+
+
+def same_tensor(a: Tensor, b: Tensor) -> bool:
+    return a is b or (
+        (a.dtype, a.shape, a.head()) == (b.dtype, b.shape, b.head()) and a.digest() == b.digest()
+    )
+
+
+def equal(a: Any, b: Any) -> bool:
+    if a is b and not isinstance(a, float):
+        return True
+    if isinstance(a, Value) and isinstance(b, Value) and a.const is not None and b.const is not None:
+        return same_tensor(a.const, b.const)
+    if a is None or b is None or isinstance(a, str | dict) or isinstance(b, str | dict):
+        return bool(a == b)
+    if isinstance(a, tuple | Value) and isinstance(b, tuple | Value):
+        a, b = items(a), items(b)
+        return len(a) == len(b) and all(map(equal, a, b))
+    a, b = number(a), number(b)
+    if isinstance(a, Sym) or isinstance(b, Sym):
+        return at_most(a, b) and at_most(b, a)
+    return bool(a == b)
+
+
+def among(item: Any, collection: Any) -> bool:
+    return any(equal(item, member) for member in items(collection))
+
+
+def at_most(a: Any, b: Any) -> bool:
+    a, b = number(a), number(b)
+    if not isinstance(a, Sym) and not isinstance(b, Sym):
+        return bool(a <= b)
+    if isinstance(a, float) or isinstance(b, float) or dims.is_datum(a) or dims.is_datum(b):
+        raise UnknownError
+    if dims.at_most(a, b):
+        return True
+    if dims.lowest(a - b) >= 1:
+        return False
+    raise UnknownError
+
+
+def less(a: Any, b: Any) -> bool:
+    a, b = number(a), number(b)
+    return not at_most(b, a) if isinstance(a, Sym) or isinstance(b, Sym) else bool(a < b)

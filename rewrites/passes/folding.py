@@ -1,0 +1,60 @@
+"""Compute now what would be the same on every run."""
+
+import numpy as np
+
+from graphopt.formats import dims
+from graphopt.formats.dtypes import FLOATS
+from graphopt.formats.graph import Node, constant
+from graphopt.formats.operators import signature_of
+from graphopt.formats.tensor import Tensor
+from graphopt.rewrites.editor import MAX_GROWTH_EACH, needs_identity
+from graphopt.rewrites.evaluate import evaluate
+from graphopt.rewrites.passes import Pass, Sweep
+from graphopt.rewrites.shapes.facts import MAX_ELEMENTS
+
+
+def _is_dequantization(node: Node) -> bool:
+    """A Cast that widens 8-bit weights, which must stay as small as they are."""
+    source = node.inputs[0]
+    if node.op != "Cast" or source is None or source.const is None or node.output.dtype not in FLOATS:
+        return False
+    return source.dtype.bits <= 8 and source.dtype.name != "BOOL" and source.const.size > MAX_ELEMENTS
+
+
+def _fold(sweep: Sweep, node: Node) -> bool:
+    editor, inputs = sweep.editor, node.inputs
+    if not inputs or not node.outputs or node.pinned:
+        return False
+    tensors = None
+    if (contents := dims.static(node.output.elements)) is not None and len(node.outputs) == 1:
+        tensors = [Tensor.of(np.reshape(contents, dims.static(node.output.shape) or ()), node.output.dtype)]
+    elif any(v is not None and v.const is None for v in inputs) or signature_of(node, editor.opset) is None:
+        return False
+    elif not _is_dequantization(node) and _bounded(node):
+        tensors = evaluate(node, editor.opset)
+    if tensors is None:
+        return False
+    pairs = [(old, constant(tensor)) for old, tensor in zip(node.outputs, tensors, strict=True) if old.uses]
+    if not pairs or any(
+        old.pinned or (node.op == "Identity" and needs_identity(old, new)) for old, new in pairs
+    ):
+        return False
+    if not editor.affords([new.const for _, new in pairs if new.const], [node]):
+        return False
+    editor.commit(FOLD_CONSTANTS.name, [node], pairs)
+    return True
+
+
+def _bounded(node: Node) -> bool:
+    """Whether the result could be small enough to keep, which is known before it is computed."""
+    count = sum(dims.product(dims.static(v.shape) or ()) for v in node.outputs)
+    return dims.at_most(count, MAX_GROWTH_EACH + 8 * sum(v.const.size for v in node.inputs if v and v.const))
+
+
+FOLD_CONSTANTS = Pass(
+    "fold-constants",
+    "folding",
+    "Replace a node with its result when its inputs are constant, or when shapes decide it. One fold adds at "
+    "most 256 KiB to the file and all of them 768 KiB. Random operators and quantized weights stay.",
+    _fold,
+)
