@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain, repeat
 
 import numpy as np
 
@@ -24,13 +26,16 @@ from graphopt.rewrites.shapes import infer
 SAMPLE_SIZE = 4096
 CAPTURE_BYTES = 256 << 20
 """onnxruntime holds every observed tensor until its run ends."""
-_ASSUMED_SIZE = 32
-"""Stands in for a dynamic dimension when that total is estimated."""
+_ASSUMED_BATCH, _ASSUMED_SIZE = 2, 32
+"""Stand in for a leading and any other unknown dimension, when that total is estimated."""
 
 
-def observed_values(model: Model) -> list[str]:
-    """The values to observe in a run that happens anyway, which spares `check_activations` its own."""
-    model, sites = _search(model)
+def observed_values(model: Model, feed: Feed | None = None) -> list[str]:
+    """The values to observe in a run that happens anyway, which spares `check_activations` its own.
+
+    Give the run's feed if it may be large. Without it, dynamic dimensions are taken to be small.
+    """
+    model, sites = _search(model, feed)
     chosen = _affordable(sites)
     return [*dict.fromkeys(site.input.name for site in chosen)] if _well_named(model, chosen) else []
 
@@ -54,14 +59,16 @@ def check_activations(
     the first feed. Raises CannotVerifyError if a named backend cannot run the kernels.
     """
     require_backend(backend)
-    model, sites = _search(model)
-    chosen = _affordable(sites)
+    model, sites = _search(model, None if captured or not feeds else feeds[0])
+    chosen = [site for site in sites if captured and site.input.name in captured]
+    if not chosen or not _well_named(model, chosen):
+        chosen, captured = _affordable(sites), None
     left_out = _left_out(model, len(sites) - len(chosen))
     if not chosen:
         return KernelReport("none", note="; ".join(left_out) or "the model has no activations with a kernel")
     try:
         on_backend(backend, lambda _: None)
-        if captured and all(site.input.name in captured for site in chosen) and _well_named(model, chosen):
+        if captured:
             inputs = [sample(captured[site.input.name]) for site in chosen]
         elif feeds:
             inputs = _capture(model, chosen, feeds[0], runtime)
@@ -76,11 +83,15 @@ def check_activations(
         return KernelReport("none", note=str(error))
 
 
-def _search(model: Model) -> tuple[Model, list[Site]]:
-    """The model, or an inferred copy if it has no types yet, and the activations of its main graph."""
+def _search(model: Model, feed: Feed | None) -> tuple[Model, list[Site]]:
+    """The activations of the main graph, in the model or in a copy that is inferred at the feed's shapes."""
     model.graph.sort()
-    if not all(v.dtype for node in model.graph.nodes if may_be_activation(node) for v in node.outputs):
+    types = [v.dtype for node in model.graph.nodes if may_be_activation(node) for v in node.outputs]
+    if types and (feed or not all(types)):
         model = model.clone()
+        shapes = {name: x.shape for name, x in (feed or {}).items() if isinstance(x, np.ndarray)}
+        ports = model.graph.input_ports
+        ports[:] = [replace(port, shape=shapes.get(port.name, port.shape)) for port in ports]
         infer(model)
     return model, find_sites(model.graph, model.opset)
 
@@ -89,8 +100,9 @@ def _affordable(sites: list[Site]) -> list[Site]:
     """All the sites if their inputs fit the budget. Otherwise one of each kernel first, and small ones."""
 
     def size(site: Site) -> int:
-        shape = site.input.shape if site.input.shape is not None else (_ASSUMED_SIZE,) * 3
-        return 4 * math.prod(d if isinstance(d, int) else _ASSUMED_SIZE for d in shape)
+        shape = site.input.shape if site.input.shape is not None else (None,) * 4
+        assumed = chain([_ASSUMED_BATCH], repeat(_ASSUMED_SIZE))
+        return 4 * math.prod(d if isinstance(d, int) else n for d, n in zip(shape, assumed, strict=False))
 
     order = sorted(range(len(sites)), key=lambda index: size(sites[index]))
     smallest = {sites[index].kernel: index for index in reversed(order)}

@@ -90,10 +90,10 @@ def test_a_sample_is_bounded_and_keeps_the_extremes():
 
 
 def test_over_the_memory_budget_each_kernel_is_still_checked(runtime, monkeypatch):
-    monkeypatch.setattr(activations, "CAPTURE_BYTES", 3 * 4 * 32)
+    monkeypatch.setattr(activations, "CAPTURE_BYTES", 3 * FEED["x"].nbytes)
     model = model_of("a = Tanh(x) b = Tanh(a) c = Tanh(b) d = Tanh(c) y = Elu(d)")
     report = check_activations(model, [FEED], "host", runtime)
-    assert observed_values(model) == ["x", "a", "d"]
+    assert observed_values(model, FEED) == ["x", "a", "d"]
     assert report.checked == 3 and "2 more activations were skipped" in report.note
 
 
