@@ -1,0 +1,1 @@
+"""Explicit type promotion: the lattice, the operator table, and the casts that they call for."""
