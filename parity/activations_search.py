@@ -139,8 +139,14 @@ def _decomposed(anchor: Node, start: Value, opset: int) -> tuple[Site, set[Node]
     """The longest activation of several nodes that goes through `anchor`, and those nodes."""
     for x in _upstream(start, _REACH.get(_qualified(anchor), -1)):
         dtype = FORMATS[str(x.dtype)]
-        for values, nodes in reversed([*_downstream(x, opset)]):
-            if anchor in nodes and len(nodes) > 1 and (name := _recognize(values, nodes, dtype)):
+        # A later step that changes nothing, such as a Relu after a hardsigmoid, is not part of it.
+        matches: dict[str, frozenset[Node]] = {}
+        for values, nodes in _downstream(x, opset):
+            if anchor in nodes and (name := _recognize(values, nodes, dtype)):
+                matches.setdefault(name, nodes)
+        if matches:
+            name, nodes = matches.popitem()
+            if len(nodes) > 1:
                 return Site(anchor, x, Kernel(name, "forward", dtype), {}), set(nodes)
     return None
 

@@ -98,6 +98,7 @@ def test_constants_may_be_rounded_to_half(name, body, element):
         ("s = Sigmoid(x) m = Mul(x, s) y = Tanh(m)", [("silu", "x"), ("tanh", "m")]),
         (POW_GELU.replace("cubic", "sixth"), [("tanh", "r")]),
         (GELU.replace("root2", "two"), []),
+        ("h = HardSigmoid<alpha=0.16666667>(x) y = Elu(h)", [("hardsigmoid", "x"), ("elu", "h")]),
         ("y = Shrink(x)", []),
         ("y = Swish<alpha=2.0>(x)", []),
         ("y = Clip(x, zero)", []),
