@@ -49,7 +49,7 @@ def compile_model(
         values = {v.name: v for node in graph.nodes for v in (*node.inputs, *node.outputs) if v}
         for name in dict.fromkeys(wanted):
             outputs[name] = f"graphopt observed {len(outputs)}"
-            graph.add_output(values[name], Port(outputs[name]))
+            graph.add_output(values[name], Port(outputs[name], values[name].dtype))
     instrument.seed_random(model, seed)
     if named & HALVES:
         instrument.round_halves(model, rounded)

@@ -19,7 +19,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from graphopt.formats.graph import Model
 from graphopt.formats.tensor import FileRange, Tensor
 from graphopt.parity.program import Program, compile_model
-from graphopt.parity.session import LoadError, RunError
+from graphopt.parity.session import RunError
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.parity.worker import Worker, read_messages
 
@@ -45,6 +45,8 @@ class Runtime:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
+        #: How many runs of whole models were started.
+        self.runs = 0
         self._process: subprocess.Popen[bytes] | None = None
         self._loaded: Program | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -78,15 +80,13 @@ class Runtime:
 
     def run(self, program: Program, feed: Feed) -> dict[str, Any]:
         self.load(program)
+        self.runs += 1
         return self.call(Worker.run, dict(feed))
 
     def load(self, program: Program) -> None:
         if self._loaded is not program:
             self._loaded = None
-            try:
-                self.call(Worker.load, program, self.settings.provider, self.settings.custom_ops)
-            except CrashError as error:
-                raise LoadError(str(error)) from None
+            self.call(Worker.load, program, self.settings.provider, self.settings.custom_ops)
             self._loaded = program
 
     def unload(self) -> None:

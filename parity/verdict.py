@@ -33,6 +33,10 @@ class Settings:
     #: Seconds that onnxruntime may take to load a model or to run it once.
     time_limit: float = 600.0
 
+    @property
+    def sets_tolerance(self) -> bool:
+        return self.rtol is not None or self.atol is not None
+
 
 @dataclass(frozen=True, slots=True)
 class TracePoint:

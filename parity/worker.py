@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 class Worker:
     session: Session | None = None
     #: Values that stay here between requests, by input set and name.
-    values: dict[int, dict[str, Any]] = field(default_factory=dict)
+    values: list[dict[str, Any]] = field(default_factory=list)
 
     def load(self, program: Program, provider: str | None, custom_ops: tuple[Path, ...]) -> None:
         self.unload()

@@ -1,0 +1,139 @@
+"""The two checks: do two models agree, and is one model sound?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graphopt.errors import CannotVerifyError
+from graphopt.formats.graph import Model
+from graphopt.formats.meaning import Meaning, recorded
+from graphopt.parity.births import births
+from graphopt.parity.comparison import Comparison
+from graphopt.parity.inputs import Inputs
+from graphopt.parity.inputs.given import save_feed
+from graphopt.parity.inputs.probes import Kind
+from graphopt.parity.instrument import random_nodes
+from graphopt.parity.reference import reference_model
+from graphopt.parity.runtime import Runtime
+from graphopt.parity.session import LoadError, RunError
+from graphopt.parity.stepper import Stepper, prepared
+from graphopt.parity.summary import summarize_steps
+from graphopt.parity.trace import trace
+from graphopt.parity.validity import interface_difference, invalidity, pinned_inputs
+from graphopt.parity.verdict import Feed, Settings, Verdict
+
+
+def compare_models(
+    a: Model, b: Model, settings: Settings, runtime: Runtime, observe: Sequence[str] = ()
+) -> Verdict:
+    """Whether `b` computes what `a` does. `observe` names values of `b` to return in the verdict."""
+    if reason := interface_difference(a, b):
+        return Verdict("mismatch", reason)
+    meanings = recorded(a), recorded(b)
+    notes = [f"In the second model {pin}; no other size was compared." for pin in pinned_inputs(a, b)]
+    references = []
+    for model, own, other, which in ((a, *meanings, "second"), (b, *meanings[::-1], "first")):
+        lacking = [name for name in other.names() if name not in own.names()]
+        notes += [f"Taken from the {which} model's metadata: {name.replace('_', '-')}." for name in lacking]
+        meaning = Meaning(**dict.fromkeys(lacking, True))
+        references.append(reference_model(model, meaning) if model is a or lacking else model)
+    kinds = set(Kind)
+    if meanings[0].edge_values_change or meanings[1].edge_values_change:
+        kinds -= {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
+    first, second = _with_paired_randomness(*references, notes)
+    comparison = Comparison(first, second, settings, runtime, kinds, observe, notes)
+    try:
+        verdict = comparison.judge()
+    except CannotVerifyError as error:
+        verdict = Verdict("unverified", _sentence(error))
+    feeds = tuple(trial.feed for trial in comparison.trials if trial.kind is Kind.ORDINARY)
+    verdict = replace(verdict, input_sets=len(comparison.trials), observed=comparison.observed)
+    return _finished(verdict, (first, second), feeds, comparison.failing, notes, settings, runtime)
+
+
+def check_model(model: Model, settings: Settings, runtime: Runtime, observe: Sequence[str] = ()) -> Verdict:
+    """Whether a model is valid and keeps its numbers finite. A finding has the status "mismatch"."""
+    settings.progress("checking the model's structure and types")
+    if (invalid := invalidity(model)) and invalid.status == "mismatch":
+        return invalid
+    model = reference_model(model, Meaning())
+    notes = [invalid.reason] if invalid else []
+    settings.progress("running the model")
+    try:
+        trials = Inputs(model, settings, notes=notes).ordinary(runtime.compile(model, observe), runtime)
+        feeds = tuple(trial.feed for trial in trials)
+        verdict, failing = _search_for_births(model, feeds, notes, settings, runtime)
+    except LoadError as error:
+        return Verdict("unverified", f"onnxruntime cannot load the model: {error}.", notes=tuple(notes))
+    except RunError as error:
+        reason = f"The model does not run: {error}." + " Give --inputs." * (not settings.inputs)
+        return Verdict("unverified", reason, notes=tuple(notes))
+    except CannotVerifyError as error:
+        return Verdict("unverified", _sentence(error), notes=tuple(notes))
+    verdict = replace(verdict, input_sets=len(feeds), observed={n: trials[0].results[n] for n in observe})
+    return _finished(verdict, (model, None), feeds, failing, notes, settings, runtime)
+
+
+def _search_for_births(
+    model: Model, feeds: Sequence[Feed], notes: list[str], settings: Settings, runtime: Runtime
+) -> tuple[Verdict, Feed | None]:
+    settings.progress("looking for NaN and Inf at every node")
+    groups: dict[frozenset[str], list[Feed]] = {}
+    for feed in feeds:  # they may override different defaults
+        groups.setdefault(frozenset(feed), []).append(feed)
+    for fed, group in groups.items():
+        stepper = Stepper(prepared(model, fed), group, runtime)
+        summaries = summarize_steps(stepper)
+        for error in stepper.broken.values():
+            raise error
+        for index, feed in enumerate(group):
+            found = births([*stepper.model.graph.nodes], {value: s[index] for value, s in summaries.items()})
+            if found and found[-1].harmful:
+                return Verdict("mismatch", found[-1].sentence, found[-1].node.name), feed
+            if found:
+                notes.append(f"NaN or Inf arises at {found[0].node}, but is masked before it can do harm.")
+    return Verdict("verified", "The model is valid, and no NaN or Inf is born in it."), None
+
+
+def _with_paired_randomness(a: Model, b: Model, notes: list[str]) -> tuple[Model, Model]:
+    """Seeds follow from node names, so each random node of `b` takes the name of its counterpart."""
+    if not random_nodes(a) or {n.name for n in random_nodes(b)} <= {n.name for n in random_nodes(a)} - {""}:
+        return a, b
+    a, b = a.clone(), b.clone()
+    if any(node.graph not in {*model.graph.graphs()} for model in (a, b) for node in random_nodes(model)):
+        notes.append("Random nodes in functions cannot be paired, so all random nodes got one seed.")
+        for model in (a, b):
+            model.functions = {key: replace(f, body=f.body.clone()) for key, f in model.functions.items()}
+            for node in random_nodes(model):
+                node.attrs.setdefault("seed", 0 if node.op == "Dropout" else 0.0)
+        return a, b
+    shared = {node.name for node in random_nodes(a)} & {node.name for node in random_nodes(b)}
+    mine, theirs = ([node for node in random_nodes(m) if node.name not in shared] for m in (a, b))
+    for node, counterpart in zip(theirs, mine, strict=False):
+        node.name = counterpart.name
+    return a, b
+
+
+def _finished(
+    verdict: Verdict,
+    models: tuple[Model, Model | None],
+    feeds: tuple[Feed, ...],
+    failing: Feed | None,
+    notes: list[str],
+    settings: Settings,
+    runtime: Runtime,
+) -> Verdict:
+    if failing is not None and settings.save_inputs:
+        save_feed(failing, settings.save_inputs)
+        notes.append(f"The inputs that show it are in {settings.save_inputs}.")
+    if settings.trace and feeds:
+        settings.progress("measuring error and range at every node")
+        try:
+            verdict = replace(verdict, trace=trace(*models, failing or feeds[0], runtime))
+        except RunError as error:
+            notes.append(f"The values along the graph could not be measured: {error}.")
+    runtime.unload()
+    return replace(verdict, feeds=feeds, notes=tuple(dict.fromkeys(notes)))
+
+
+def _sentence(error: Exception) -> str:
+    return f"The check could not be done: {error}. Give --inputs."
