@@ -6,7 +6,7 @@ from pathlib import Path
 
 from graphopt.formats.graph import Model
 from graphopt.options import Options
-from graphopt.parity.activations import check_activations
+from graphopt.parity.activations import check_activations, observed_values
 from graphopt.parity.check import check_model, compare_models
 from graphopt.parity.kernel_report import KernelReport
 from graphopt.parity.runtime import Runtime
@@ -51,7 +51,8 @@ def with_kernels(report: Report, kernels: KernelReport, failing_status: str) -> 
 
 
 def check_rewrite(before: Model, after: Model, settings: Settings, runtime: Runtime, backend: str) -> Report:
-    verdict = compare_models(before, after, settings, runtime)
+    observe = () if settings.inputs else observed_values(after)  # the user's inputs may be of any size
+    verdict = compare_models(before, after, settings, runtime, observe)
     return _with_activations(verdict, after, settings, runtime, backend, "unverified")
 
 
@@ -68,5 +69,7 @@ def _with_activations(
         return report_of(verdict)
     settings.progress("Checking activations against native kernels")
     return with_kernels(
-        report_of(verdict), check_activations(model, verdict.feeds, backend, runtime), failing_status
+        report_of(verdict),
+        check_activations(model, verdict.feeds, backend, runtime, verdict.observed),
+        failing_status,
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning, recorded
+from graphopt.formats.onnx.read import name_nodes
 from graphopt.parity.births import births
 from graphopt.parity.comparison import Comparison
 from graphopt.parity.inputs import Inputs
@@ -13,13 +14,15 @@ from graphopt.parity.inputs.given import save_feed
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.instrument import random_nodes
 from graphopt.parity.reference import reference_model
-from graphopt.parity.runtime import Runtime
+from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.session import LoadError, RunError
 from graphopt.parity.stepper import Stepper, prepared
 from graphopt.parity.summary import summarize_steps
 from graphopt.parity.trace import trace
-from graphopt.parity.validity import interface_difference, invalidity, pinned_inputs
+from graphopt.parity.validity import complaint_about, interface_difference, pinned_inputs
 from graphopt.parity.verdict import Feed, Settings, Verdict
+from graphopt.rewrites.editor import Log
+from graphopt.rewrites.passes.inlining import inline_functions
 
 
 def compare_models(
@@ -39,44 +42,72 @@ def compare_models(
     kinds = set(Kind)
     if meanings[0].edge_values_change or meanings[1].edge_values_change:
         kinds -= {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
-    first, second = _with_paired_randomness(*references, notes)
-    comparison = Comparison(first, second, settings, runtime, kinds, observe, notes)
+    first, second = _with_paired_randomness(*references)
+    comparison = Comparison(first, second, settings, runtime, kinds, _present(observe, second), [*notes])
     try:
         verdict = comparison.judge()
+        if (error := comparison.unloadable) and not _loads(a, runtime):
+            # Neither loads as it is, so the second is no worse than the first.
+            second = reference_model(second, Meaning())
+            notes.append(f"onnxruntime loads neither model as it is ({error}), so equivalents of both ran.")
+            comparison = Comparison(first, second, settings, runtime, kinds, (), [*notes])
+            verdict = comparison.judge()
+            if comparison.unloadable or (verdict.status == "verified" and not error.lacks_kernel):
+                verdict = Verdict("unverified", f"onnxruntime loads neither model: {error}.")
     except CannotVerifyError as error:
         verdict = Verdict("unverified", _sentence(error))
     feeds = tuple(trial.feed for trial in comparison.trials if trial.kind is Kind.ORDINARY)
     verdict = replace(verdict, input_sets=len(comparison.trials), observed=comparison.observed)
-    return _finished(verdict, (first, second), feeds, comparison.failing, notes, settings, runtime)
+    return _finished(verdict, (first, second), feeds, comparison.failing, comparison.notes, settings, runtime)
 
 
-def check_model(model: Model, settings: Settings, runtime: Runtime, observe: Sequence[str] = ()) -> Verdict:
+def check_model(model: Model, settings: Settings, runtime: Runtime) -> Verdict:
     """Whether a model is valid and keeps its numbers finite. A finding has the status "mismatch"."""
-    settings.progress("checking the model's structure and types")
-    if (invalid := invalidity(model)) and invalid.status == "mismatch":
-        return invalid
+    settings.progress("Checking the model's structure and types")
+    complaint = complaint_about(model)
+    if complaint and complaint.weight == "fault":
+        return Verdict("mismatch", complaint.sentence, complaint.node)
     model = reference_model(model, Meaning())
-    notes = [invalid.reason] if invalid else []
-    settings.progress("running the model")
+    notes: list[str] = []
+    settings.progress("Running the model")
     try:
-        trials = Inputs(model, settings, notes=notes).ordinary(runtime.compile(model, observe), runtime)
-        feeds = tuple(trial.feed for trial in trials)
+        feeds = tuple(
+            trial.feed for trial in Inputs(model, settings).ordinary(runtime.compile(model), runtime)
+        )
         verdict, failing = _search_for_births(model, feeds, notes, settings, runtime)
-    except LoadError as error:
-        return Verdict("unverified", f"onnxruntime cannot load the model: {error}.", notes=tuple(notes))
     except RunError as error:
-        reason = f"The model does not run: {error}." + " Give --inputs." * (not settings.inputs)
-        return Verdict("unverified", reason, notes=tuple(notes))
+        if complaint and complaint.weight == "doubt":
+            return Verdict("mismatch", complaint.sentence, complaint.node)
+        how = (
+            "onnxruntime cannot load the model" if isinstance(error, LoadError) else "The model does not run"
+        )
+        hopeless = settings.inputs or isinstance(error, LoadError | CrashError)
+        return Verdict("unverified", f"{how}: {error}." + ("" if hopeless else " Give --inputs."))
     except CannotVerifyError as error:
-        return Verdict("unverified", _sentence(error), notes=tuple(notes))
-    verdict = replace(verdict, input_sets=len(feeds), observed={n: trials[0].results[n] for n in observe})
+        return Verdict("unverified", _sentence(error))
+    if complaint:
+        notes.append(f"onnxruntime runs the model, though ONNX's checker objects: {complaint.phrase}.")
+    verdict = replace(verdict, input_sets=len(feeds))
     return _finished(verdict, (model, None), feeds, failing, notes, settings, runtime)
+
+
+def _present(names: Sequence[str], model: Model) -> list[str]:
+    values = {value.name for node in model.graph.nodes for value in (*node.inputs, *node.outputs) if value}
+    return [name for name in names if name in values]
+
+
+def _loads(model: Model, runtime: Runtime) -> bool:
+    try:
+        runtime.load(runtime.compile(model))
+    except RunError:
+        return False
+    return True
 
 
 def _search_for_births(
     model: Model, feeds: Sequence[Feed], notes: list[str], settings: Settings, runtime: Runtime
 ) -> tuple[Verdict, Feed | None]:
-    settings.progress("looking for NaN and Inf at every node")
+    settings.progress("Looking for NaN and Inf at every node")
     groups: dict[frozenset[str], list[Feed]] = {}
     for feed in feeds:  # they may override different defaults
         groups.setdefault(frozenset(feed), []).append(feed)
@@ -94,18 +125,15 @@ def _search_for_births(
     return Verdict("verified", "The model is valid, and no NaN or Inf is born in it."), None
 
 
-def _with_paired_randomness(a: Model, b: Model, notes: list[str]) -> tuple[Model, Model]:
+def _with_paired_randomness(a: Model, b: Model) -> tuple[Model, Model]:
     """Seeds follow from node names, so each random node of `b` takes the name of its counterpart."""
-    if not random_nodes(a) or {n.name for n in random_nodes(b)} <= {n.name for n in random_nodes(a)} - {""}:
+    if not random_nodes(a):
         return a, b
     a, b = a.clone(), b.clone()
-    if any(node.graph not in {*model.graph.graphs()} for model in (a, b) for node in random_nodes(model)):
-        notes.append("Random nodes in functions cannot be paired, so all random nodes got one seed.")
-        for model in (a, b):
-            model.functions = {key: replace(f, body=f.body.clone()) for key, f in model.functions.items()}
-            for node in random_nodes(model):
-                node.attrs.setdefault("seed", 0 if node.op == "Dropout" else 0.0)
-        return a, b
+    for model in (a, b):
+        inline_functions(model, Log())
+        model.functions = {key: replace(f, body=f.body.clone()) for key, f in model.functions.items()}
+        name_nodes(model.graph)
     shared = {node.name for node in random_nodes(a)} & {node.name for node in random_nodes(b)}
     mine, theirs = ([node for node in random_nodes(m) if node.name not in shared] for m in (a, b))
     for node, counterpart in zip(theirs, mine, strict=False):
@@ -122,11 +150,11 @@ def _finished(
     settings: Settings,
     runtime: Runtime,
 ) -> Verdict:
-    if failing is not None and settings.save_inputs:
+    if failing is not None and verdict.status == "mismatch" and settings.save_inputs:
         save_feed(failing, settings.save_inputs)
         notes.append(f"The inputs that show it are in {settings.save_inputs}.")
     if settings.trace and feeds:
-        settings.progress("measuring error and range at every node")
+        settings.progress("Measuring error and range at every node")
         try:
             verdict = replace(verdict, trace=trace(*models, failing or feeds[0], runtime))
         except RunError as error:

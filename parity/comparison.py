@@ -11,7 +11,8 @@ from graphopt.errors import CannotVerifyError
 from graphopt.formats.dtypes import HALVES, DType
 from graphopt.formats.graph import Model
 from graphopt.parity import instrument
-from graphopt.parity.difference import Difference, Tolerance, difference
+from graphopt.parity.activations import sample
+from graphopt.parity.difference import CONVERTED, Difference, Tolerance, difference
 from graphopt.parity.inputs import Inputs, Trial
 from graphopt.parity.inputs.generator import shapes_of
 from graphopt.parity.inputs.probes import Kind
@@ -20,18 +21,25 @@ from graphopt.parity.regions import SMALL_REGION, Region, Survey, survey
 from graphopt.parity.runtime import CrashError, HangError, Runtime
 from graphopt.parity.session import LoadError, RunError
 from graphopt.parity.verdict import Feed, Settings, Status, Verdict
+from graphopt.parity.worker import Worker
 
 #: Regions whose errors are under this share of their tolerance differ by rounding alone.
 _ROUNDING = 0.1
 #: A difference is noise if it is at most this many times what nudging the first model makes.
 _NOISE_MARGIN, _NUDGES = 4, 3
+#: Two ways of rounding one model are about equally far from its exact result.
+_AS_CLOSE = 1.5
 
 
 @dataclass(frozen=True, slots=True)
-class _Failure:
+class _Outcome:
+    """One output on one input set."""
+
     trial: Trial
     output: str
     difference: Difference
+    #: The second model's result, if it differs.
+    got: Any
 
     def __str__(self) -> str:
         shapes = ", ".join(str(list(shape)) for shape in shapes_of(self.trial.feed)[:4])
@@ -56,9 +64,13 @@ class Comparison:
     observed: Feed = field(default_factory=dict)
     #: The inputs that show a mismatch.
     failing: Feed | None = None
+    #: Why `b` does not load.
+    unloadable: LoadError | None = None
 
     def judge(self) -> Verdict:
-        self._tolerances = _tolerances(self.a, self.b, self.settings)
+        first, second = _output_types(self.a), _output_types(self.b)
+        self._tolerances = {n: Tolerance.fit_for(first[n], second[n], self.settings) for n in first}
+        self._halves = {name: dtype for name, dtype in first.items() if dtype in HALVES}
         if any(tolerance.whole for tolerance in self._tolerances.values()):
             self.kinds = self.kinds - {Kind.LARGE, Kind.HUGE, Kind.ZEROS}  # a narrower type has other corners
         inputs = Inputs(self.a, self.settings, self.b.graph.input_ports, self.notes)
@@ -66,39 +78,39 @@ class Comparison:
             self._run_first(inputs)
         except RunError as error:
             return self._without_reference(inputs, error)
-        self.settings.progress("running the second model")
+        self.settings.progress("Running the second model")
         program = self.runtime.compile(self.b, self.observe)
-        totals = dict.fromkeys(self._tolerances, Difference())
-        failures: list[_Failure] = []
+        outcomes = []
         for trial in self.trials:
             try:
-                results = self.runtime.run(program, trial.feed)
+                self.runtime.load(program)
+                observe = () if outcomes else self.observe
+                results, seen = self.runtime.call(run_observing, trial.feed, [*self._tolerances], observe)
             except RunError as error:
                 return self._second_fails(trial, error)
-            self.observed = self.observed or {name: results[name] for name in self.observe}
-            found = self._differences(trial.results, results, trial.kind)
-            if any(d.fault for d in found.values()):
-                found = self._allowing_for_overflow(trial, results, found)
-            failures += [_Failure(trial, name, d) for name, d in found.items() if d.fault]
-            totals = {name: totals[name] | d for name, d in found.items()}
+            self.observed = self.observed or seen
+            found = {
+                n: difference(trial.results[n], results[n], fit, trial.kind)
+                for n, fit in self._tolerances.items()
+            }
+            outcomes += [
+                _Outcome(trial, name, d, results[name] if d.fault else None) for name, d in found.items()
+            ]
         self.runtime.unload()
-        if failures:
+        outcomes = self._allowing_for_fusion(outcomes)
+        if failures := [outcome for outcome in outcomes if outcome.difference.fault]:
             return self._explain(failures)
-        blind = [name for name, total in totals.items() if not total.telling and self._varies(name)]
-        total = reduce(or_, totals.values(), Difference())
-        if blind or not totals:
-            what = (
-                f"the output {blind[0]!r} is empty or not finite on every input set"
-                if blind
-                else "it has no output"
-            )
+        told = {outcome.output for outcome in outcomes if outcome.difference.telling}
+        blind = [name for name in self._tolerances if name not in told and self._varies(name)]
+        if blind or not outcomes:
+            what = f"the output {blind[0]!r} is always empty or not finite" if blind else "there is no output"
             return self._from_regions(
                 f"The comparison could not have failed: {what}. Give --inputs.", self._sets()
             )
-        return _verdict("verified", "The outputs agree.", total)
+        return _verdict("verified", "The outputs agree.", reduce(or_, (o.difference for o in outcomes)))
 
     def _run_first(self, inputs: Inputs) -> None:
-        self.settings.progress("running the first model")
+        self.settings.progress("Running the first model")
         program = self.runtime.compile(self.a)
         runs = self.runtime.runs
         self.trials = inputs.ordinary(program, self.runtime)
@@ -107,30 +119,33 @@ class Comparison:
             self.runtime.unload()  # the attempts that failed drew numbers that the second model will not
             self.trials = [replace(t, results=self.runtime.run(program, t.feed)) for t in self.trials]
 
-    def _differences(self, want: dict[str, Any], got: dict[str, Any], kind: Kind) -> dict[str, Difference]:
-        return {name: difference(want[name], got[name], fit, kind) for name, fit in self._tolerances.items()}
-
-    def _allowing_for_overflow(
-        self, trial: Trial, results: dict[str, Any], found: dict[str, Difference]
-    ) -> dict[str, Difference]:
-        """A fused node skips the roundings between its steps, and any overflow in them."""
-        if (
-            self.settings.sets_tolerance
-            or not instrument.types_named(self.a) & HALVES
-            or instrument.random_nodes(self.a)
-        ):
-            return found
-        try:
-            exact = self.runtime.run(self.runtime.compile(self.a, rounded=False), trial.feed)
-        except RunError:
-            return found
-        closer = self._differences(exact, results, trial.kind)
-        mended = {name: d for name, d in closer.items() if found[name].fault and not d.fault and d.telling}
-        if mended:
-            self.notes.append(
-                "The second model agrees with the first as computed without rounding between nodes."
+    def _allowing_for_fusion(self, outcomes: list[_Outcome]) -> list[_Outcome]:
+        """A fused half-precision node skips the roundings between its steps, and any overflow in them."""
+        failed = [o for o in outcomes if o.difference.fault and self._halves.get(o.output)]
+        if not failed or self.settings.sets_tolerance or instrument.random_nodes(self.a):
+            return outcomes
+        program, exact, better = self.runtime.compile(self.a, rounded=False), {}, {}
+        for outcome in failed:
+            trial, name = outcome.trial, outcome.output
+            try:
+                if id(trial) not in exact:
+                    exact[id(trial)] = self.runtime.run(program, trial.feed)
+            except RunError:
+                continue
+            fit = Tolerance(CONVERTED[self._halves[name]], whole=True)
+            first, second = (
+                difference(exact[id(trial)][name], x, fit, trial.kind)
+                for x in (trial.results[name], outcome.got)
             )
-        return found | mended
+            if not second.fault and second.error <= _AS_CLOSE * first.error:
+                better[id(outcome)] = replace(outcome, difference=second)
+        self.runtime.unload()
+        if better:
+            self.notes.append(
+                "The models round to half precision at different places; "
+                "the second is as close as the first to the result without that rounding."
+            )
+        return [better.get(id(outcome), outcome) for outcome in outcomes]
 
     def _varies(self, name: str) -> bool:
         """Whether other inputs could give an output something to compare."""
@@ -146,7 +161,7 @@ class Comparison:
         return [(t.kind, t.feed) for t in trials or self.trials if trials or t.kind is Kind.ORDINARY]
 
     def _survey(self, sets: list[tuple[Kind, Feed]], improvise: bool = False) -> Survey | None:
-        self.settings.progress("checking region by region")
+        self.settings.progress("Checking region by region")
         try:
             return survey(self.a, self.b, sets, self.settings, self.runtime, improvise)
         except CrashError as error:
@@ -159,9 +174,8 @@ class Comparison:
             if "not a registered" in reason or "No Op registered" in reason:
                 reason += " A library of custom operators can be given with --custom-ops."
         else:
-            reason = f"The first model does not run: {error}." + " Give --inputs." * (
-                not self.settings.inputs
-            )
+            advice = "" if self.settings.inputs or isinstance(error, CrashError) else " Give --inputs."
+            reason = f"The first model does not run: {error}.{advice}"
         if isinstance(error, CrashError) or (isinstance(error, LoadError) and error.too_new):
             return Verdict("unverified", reason)
         try:
@@ -172,7 +186,7 @@ class Comparison:
             return Verdict("unverified", reason)
 
     def _from_regions(self, reason: str, sets: list[tuple[Kind, Feed]], improvise: bool = False) -> Verdict:
-        """The models cannot be compared whole. Regions can still show a fault, but not prove there is none."""
+        """Where the whole cannot be compared, regions can show a fault but cannot prove there is none."""
         found = self._survey(sets, improvise)
         if found and (culprit := found.culprit):
             self.failing = sets[0][1]
@@ -187,7 +201,7 @@ class Comparison:
     def _second_fails(self, trial: Trial, error: RunError) -> Verdict:
         if isinstance(error, LoadError) and error.too_new:
             return Verdict("unverified", f"The second model is too new for this onnxruntime: {error}.")
-        self.failing = trial.feed
+        self.failing, self.unloadable = trial.feed, error if isinstance(error, LoadError) else None
         how = "does not load" if isinstance(error, LoadError) else f"fails on {trial.kind.value}"
         reason = f"The first model runs, but the second {how}: {error}."
         found = None if isinstance(error, HangError) else self._survey(self._sets([trial]))
@@ -196,7 +210,7 @@ class Comparison:
             "mismatch", reason + (f" They first part at {node}." if node else ""), node.name if node else None
         )
 
-    def _explain(self, failures: list[_Failure]) -> Verdict:
+    def _explain(self, failures: list[_Outcome]) -> Verdict:
         """Tell a fault from amplified rounding, and find where it lies."""
         # A corner that shows a new NaN or Inf is a fault, whatever else rounding does.
         first = next((f for f in failures if f.difference.at_edge), failures[0])
@@ -211,10 +225,11 @@ class Comparison:
                     f"so each of the {len(found.regions)} changed regions was checked by itself."
                 )
                 return _verdict("verified", "Every changed region agrees.", worst)
-        elif excusable and (not found or not found.culprit or len(found.culprit.nodes) > SMALL_REGION):
-            if self._is_noise(first):
-                reason = "The model amplifies rounding as much as the two differ, and cannot be checked in regions."
-                return _verdict("unverified", reason, first.difference)
+        elif excusable and _is_coarse(found) and self._is_noise(first):
+            reason = (
+                "The two differ by no more than the model amplifies rounding, and have too little in common"
+            )
+            return _verdict("unverified", f"{reason} to be checked in regions.", first.difference)
         self.failing = first.trial.feed
         if found and found.culprit:
             return _blaming(found.culprit, f"{first} ", first.difference)
@@ -226,7 +241,7 @@ class Comparison:
             return replace(verdict, reason=reason, node=node.name)
         return verdict
 
-    def _is_rounding(self, failures: list[_Failure], worst: Difference, changed: bool) -> bool:
+    def _is_rounding(self, failures: list[_Outcome], worst: Difference, changed: bool) -> bool:
         """Every region agrees. Is the difference at the outputs no more than their rounding, amplified?"""
         slight = changed and worst.error <= _ROUNDING * worst.tolerance
         for failure in {(f.trial.kind, f.output): f for f in reversed(failures)}.values():
@@ -238,8 +253,8 @@ class Comparison:
                 return False
         return True
 
-    def _is_noise(self, failure: _Failure) -> bool:
-        self.settings.progress("measuring the first model's rounding noise")
+    def _is_noise(self, failure: _Outcome) -> bool:
+        self.settings.progress("Measuring the first model's rounding noise")
         trial, name = failure.trial, failure.output
         try:
             still = (
@@ -257,16 +272,25 @@ class Comparison:
         return False
 
 
-def _tolerances(a: Model, b: Model, settings: Settings) -> dict[str, Tolerance]:
-    types = []
-    for model in (a, b):
-        found = {}
-        if instrument.types_named(model) & (HALVES | {DType.FLOAT64}):
-            instrument.infer_types(model := model.clone())
-            found = working_types(model)
-        types.append([found.get(value, DType.FLOAT32) for value in model.graph.outputs])
-    ports = a.graph.output_ports
-    return {port.name: Tolerance.fit_for(m, n, settings) for port, m, n in zip(ports, *types, strict=True)}
+def run_observing(
+    worker: Worker, feed: Feed, outputs: Sequence[str], observe: Sequence[str]
+) -> tuple[Feed, Feed]:
+    """The outputs, and a sample of each observed value."""
+    results = worker.run(feed, [*outputs, *observe])
+    return {name: results[name] for name in outputs}, {name: sample(results[name]) for name in observe}
+
+
+def _output_types(model: Model) -> dict[str, DType]:
+    found = {}
+    if instrument.types_named(model) & (HALVES | {DType.FLOAT64}):
+        instrument.infer_types(model := model.clone())
+        found = working_types(model)
+    outputs = zip(model.graph.output_ports, model.graph.outputs, strict=True)
+    return {port.name: found.get(value, DType.FLOAT32) for port, value in outputs}
+
+
+def _is_coarse(found: Survey | None) -> bool:
+    return not found or not found.culprit or len(found.culprit.nodes) > SMALL_REGION
 
 
 def _verdict(status: Status, reason: str, found: Difference | None) -> Verdict:

@@ -1,4 +1,4 @@
-"""The rounding that a model is entitled to: the types it computes in, and how it amplifies their last bits."""
+"""A model's own rounding: the types that it computes in, and how it amplifies their last bits."""
 
 import random
 

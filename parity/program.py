@@ -11,6 +11,8 @@ from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.write import embed, to_proto
 from graphopt.formats.tensor import LARGE, FileRange, Tensor
 from graphopt.parity import instrument
+from graphopt.rewrites.editor import Log
+from graphopt.rewrites.passes.inlining import inline_functions
 
 #: Weights that lie in no file go into the message up to this many bytes, and past it into a scratch file.
 _EMBEDDED = 256 << 20
@@ -43,6 +45,8 @@ def compile_model(
     graph = model.graph
     outputs = {port.name: port.name for port in graph.output_ports}
     named = instrument.types_named(model) - {DType.UNKNOWN}
+    if named & HALVES:  # rounding needs the types in each call of a function
+        inline_functions(model, Log())
     if named & HALVES or not named <= NATIVE:
         instrument.infer_types(model)
     if wanted := [name for name in observe if name not in outputs]:

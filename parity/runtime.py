@@ -70,7 +70,7 @@ class Runtime:
     ) -> list[dict[str, Any]]:
         """The outputs and the observed values by name, for each feed. Raises `RunError`.
 
-        Half-precision nodes round truly and random nodes are seeded. A type that numpy lacks comes as float32.
+        Half-precision nodes round truly, random ones are seeded, and types that numpy lacks come as float32.
         """
         program = self.compile(model, observe)
         try:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,7 +19,8 @@ CPU = "CPUExecutionProvider"
 _TOO_NEW = re.compile(r"Unsupported model IR version|official support for domain|under development")
 # A status code, or a place in onnxruntime's source with the C++ signature that follows it.
 _CLUTTER = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |"
+    r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?"
 )
 
 
@@ -32,6 +34,10 @@ class LoadError(RunError):
     @property
     def too_new(self) -> bool:
         return bool(_TOO_NEW.search(str(self)))
+
+    @property
+    def lacks_kernel(self) -> bool:
+        return "Could not find an implementation" in str(self)
 
 
 class Session:
@@ -76,12 +82,14 @@ class Session:
             raise UsageError(f"onnxruntime could not start {chosen}; check its drivers and libraries")
         self._outputs = program.outputs
 
-    def run(self, feed: Feed) -> dict[str, Any]:
+    def run(self, feed: Feed, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """All the program's results, or those named."""
+        outputs = self._outputs if names is None else {name: self._outputs[name] for name in names}
         try:
-            results = self._session.run([*self._outputs.values()], {k: _plain(v) for k, v in feed.items()})
+            results = self._session.run([*outputs.values()], {k: _plain(v) for k, v in feed.items()})
         except Exception as error:
             raise RunError(_phrase(error)) from None
-        return dict(zip(self._outputs, results, strict=True))
+        return dict(zip(outputs, results, strict=True))
 
 
 def _provider(name: str, available: list[str]) -> str:

@@ -43,7 +43,7 @@ def key(value: Value) -> str:
 def excerpt(
     model: Model, nodes: Iterable[Node], results: Iterable[Value], sources: Mapping[Value, Port]
 ) -> Model:
-    """A model of some sorted nodes. They read each value in `sources` from that input, even one they compute."""
+    """A model of sorted nodes, which read each value in `sources` from that input even if they compute it."""
     graph, copies = Graph(), dict[Value, Value]()
     graph.source = model.graph.source
     inputs: dict[str, Value] = {}

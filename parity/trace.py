@@ -12,7 +12,7 @@ from graphopt.parity.verdict import Feed, TracePoint
 
 
 def trace(a: Model, b: Model | None, feed: Feed, runtime: Runtime) -> tuple[TracePoint, ...]:
-    """Each model runs by itself, so errors build up as they do in use. They come from a sample of elements."""
+    """Each model runs by itself, so errors build up as in use. They are measured on a sample of elements."""
     a = prepared(a, feed)
     first = summarize_steps(Stepper(a, [feed], runtime))
     second = {}

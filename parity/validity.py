@@ -1,20 +1,37 @@
 """Whether a model obeys the ONNX specification, and whether two models have one interface."""
 
 import re
+from dataclasses import dataclass
+from typing import Literal
 
 from graphopt.formats.graph import Model, Port
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.write import embed, to_proto
 from graphopt.formats.tensor import LARGE, Tensor
-from graphopt.parity.verdict import Verdict
 
 # onnx's checker takes a location that starts so for memory, and looks for no file.
 _IN_MEMORY = "#"
+_DECLARED = re.compile(
+    r"differs? from existing|existing shape differ|TypeInferenceError.*(?:type mismatch|Type mismatch)"
+)
 _BEYOND_CHECKER = re.compile(r"No Op registered|ir_version \d+ is higher")
 
 
-def invalidity(model: Model) -> Verdict | None:
-    """What ONNX's full checker finds: a mismatch, or `unverified` for an operator or version it lacks."""
+@dataclass(frozen=True, slots=True)
+class Complaint:
+    #: A "fault" makes the model invalid. A "doubt" does unless onnxruntime, which is laxer about some
+    #: operators' shapes, runs it. "ignorance" is of an operator or version that the checker lacks.
+    weight: Literal["fault", "doubt", "ignorance"]
+    phrase: str
+    node: str | None
+
+    @property
+    def sentence(self) -> str:
+        return f"The model is not valid ONNX: {self.phrase}."
+
+
+def complaint_about(model: Model) -> Complaint | None:
+    """What ONNX's full checker finds, types first."""
     import onnx
 
     def store(tensor: Tensor, proto: pb.TensorProto) -> None:
@@ -30,19 +47,24 @@ def invalidity(model: Model) -> Verdict | None:
         for dim in info.type.tensor_type.shape.dim:
             if dim.HasField("dim_value") and dim.dim_value <= 0:
                 dim.ClearField("dim_value")
+    shaped = pb.ModelProto.FromString(proto.SerializeToString())
+    for info in (*shaped.graph.input, *shaped.graph.output):
+        if info.type.HasField("tensor_type"):
+            info.type.tensor_type.shape.SetInParent()
+    strict = False
     try:
+        onnx.shape_inference.infer_shapes(proto, check_type=True)
+        onnx.checker.check_model(shaped)
+        strict = True
         onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True)
-        for info in (*proto.graph.input, *proto.graph.output):
-            if info.type.HasField("tensor_type"):
-                info.type.tensor_type.shape.SetInParent()
-        onnx.checker.check_model(proto)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        text = " ".join(str(error).split())
+        # Later errors follow from the first.
+        text = " ".join(re.split(r"\n(?=\(op_type)", str(error))[0].split())
         named = re.search(r"(?:node name|Name): (.+?)(?:\)[:,]| OpType:)", text)
         phrase = re.sub(r"\[\w+Error\] |Inference error\(s\): ", "", text)[:400].rstrip(". ")
-        if _BEYOND_CHECKER.search(text):
-            return Verdict("unverified", f"ONNX's checker cannot judge the model: {phrase}.")
-        return Verdict("mismatch", f"The model is not valid ONNX: {phrase}.", named[1] if named else None)
+        doubt = strict and not _DECLARED.search(text)
+        weight = "ignorance" if _BEYOND_CHECKER.search(text) else "doubt" if doubt else "fault"
+        return Complaint(weight, phrase, named[1] if named else None)
     return None
 
 
@@ -78,22 +100,14 @@ def _is_fixed(size: int | str | None) -> bool:
 
 
 def _compatible(one: Port, other: Port, is_input: bool) -> bool:
-    if (
-        (one.dtype or one.item)
-        and (other.dtype or other.item)
-        and (one.dtype, one.item) != (other.dtype, other.item)
-    ):
+    types = [(port.dtype, port.item) for port in (one, other) if port.dtype or port.item]
+    if len(set(types)) > 1 or (one.default is not None and other.default is None):
         return False
-    if one.default is not None and other.default is None:
-        return False
-    if (
-        not is_input or one.shape is None or other.shape is None
-    ):  # an output's shape shows when it is computed
+    # An output's shape shows when it is computed.
+    if not is_input or one.shape is None or other.shape is None:
         return True
-    pairs = zip(one.shape, other.shape, strict=False)
-    return len(one.shape) == len(other.shape) and all(
-        m == n or not (_is_fixed(m) and _is_fixed(n)) for m, n in pairs
-    )
+    fixed = [(m, n) for m, n in zip(one.shape, other.shape, strict=False) if _is_fixed(m) and _is_fixed(n)]
+    return len(one.shape) == len(other.shape) and all(m == n for m, n in fixed)
 
 
 def _declaration(port: Port) -> str:

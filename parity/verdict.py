@@ -67,5 +67,5 @@ class Verdict:
     #: The ordinary input sets: those without NaN, Inf or extreme values.
     feeds: tuple[Feed, ...] = field(default=(), repr=False, compare=False)
     trace: tuple[TracePoint, ...] = field(default=(), repr=False)
-    #: The values that the caller asked to observe, on the first input set.
+    #: A sample of each value that the caller asked to observe, on the first input set.
     observed: Feed = field(default_factory=dict, repr=False, compare=False)

@@ -10,6 +10,7 @@ import pickle
 import queue
 import sys
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -35,9 +36,9 @@ class Worker:
     def unload(self) -> None:
         self.session = None
 
-    def run(self, feed: Feed) -> dict[str, Any]:
+    def run(self, feed: Feed, names: Iterable[str] | None = None) -> dict[str, Any]:
         assert self.session is not None
-        return self.session.run(feed)
+        return self.session.run(feed, names)
 
 
 def _threads() -> int:

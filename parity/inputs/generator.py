@@ -88,7 +88,7 @@ class Generator:
     def attempts(
         self, recipe: Recipe, turn: int, first: Recipe | None = None
     ) -> Iterator[tuple[Recipe, Feed]]:
-        """The recipe and its fallbacks, without repeats. `first` is one that has worked, whose ways go first."""
+        """The recipe and its fallbacks, without repeats; or, given one that has worked, others like that."""
         recipes = [replace(recipe, **changes) for changes in _FALLBACKS]  # type: ignore[arg-type]
         if first is not None:
             alike = replace(first, batch=recipe.batch, length=recipe.length)
