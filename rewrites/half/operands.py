@@ -1,0 +1,147 @@
+"""Which of a node's values change type with it, and walks along them."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from graphopt.formats.dtypes import FLOATS, DType
+from graphopt.formats.graph import Node, Value
+from graphopt.formats.operators import is_random, signature_of
+from graphopt.formats.tensor import Tensor
+from graphopt.rewrites.operator_groups import HEAVY, VIEWS
+
+#: Every element of the result is an element of the first operand, and all of those are there.
+REARRANGING = VIEWS | {"DepthToSpace", "Expand", "Identity", "SpaceToDepth", "Tile", "Transpose"}
+#: Every element of the result is an element of an operand, or zero.
+MOVING = REARRANGING | {
+    *(
+        "Compress",
+        "Concat",
+        "Gather",
+        "GatherElements",
+        "GatherND",
+        "Pad",
+        "ReverseSequence",
+        "ScatterElements",
+    ),
+    *("ScatterND", "Slice", "Split", "TensorScatter", "Trilu", "Where"),
+}
+#: They round nothing.
+EXACT = MOVING | {"Abs", "Clip", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Sign"}
+
+#: Their first operand may have any float type, whatever the node's other values have.
+_INDIFFERENT = {"Cast", "CastLike", "Shape", "Size"}
+#: Operands that are settings, and have a type of their own.
+_SETTINGS = {("Dropout", 1), ("Resize", 1)}
+#: Their results' types are tied to subgraphs, containers, attributes or bit patterns.
+_RIGID = {
+    *(
+        "BitCast",
+        "BlackmanWindow",
+        "ConcatFromSequence",
+        "EyeLike",
+        "HammingWindow",
+        "HannWindow",
+        "If",
+        "Loop",
+    ),
+    *("MelWeightMatrix", "Scan", "SplitToSequence"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Slots:
+    """The places of the inputs and outputs that share a node's working type."""
+
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+def slots_of(node: Node, opset: int, source: DType, target: DType) -> Slots | None:
+    """None if the node does not work in `source`, or cannot work in `target`."""
+    schema = signature_of(node, opset)
+    if schema is None or node.pinned or is_rigid(node) or any(value.pinned for value in node.outputs):
+        return None
+    inputs = []
+    for index, value in enumerate(node.inputs):
+        if value is None or is_indifferent(node, index) or (node.op, index) in _SETTINGS:
+            continue
+        if (formal := schema.formal(index)) is None:
+            return None
+        allowed = schema.types[formal.type]
+        if target in allowed and not value.dtype:
+            return None
+        if value.dtype is source and target in allowed:
+            inputs.append(index)
+        elif value.dtype is source and not index:
+            return None
+    outputs = []
+    for index, value in enumerate(node.outputs):
+        allowed = schema.types[schema.outputs[min(index, len(schema.outputs) - 1)].type]
+        if value.dtype is source and target in allowed:
+            outputs.append(index)
+        elif value.dtype is source and not index:
+            return None
+    return Slots(tuple(inputs), tuple(outputs)) if inputs or outputs else None
+
+
+def is_rigid(node: Node) -> bool:
+    """A random operator would draw other numbers in another type."""
+    return node.op in _RIGID or node.op.startswith(("Sequence", "Optional")) or is_random(node)
+
+
+def is_indifferent(node: Node, index: int) -> bool:
+    return not index and node.op in _INDIFFERENT and not node.domain and not node.pinned
+
+
+def operator(node: Node | None) -> str:
+    """The name of a standard operator, and otherwise nothing."""
+    return "" if node is None or node.domain else node.op
+
+
+def floats_read(node: Node) -> list[Value]:
+    """The float operands whose elements matter."""
+    if operator(node) in ("Shape", "Size"):
+        return []
+    operands = node.inputs[:1] if operator(node) == "CastLike" else node.inputs
+    return [value for value in operands if value is not None and value.dtype in FLOATS]
+
+
+def floats_made(node: Node) -> list[Value]:
+    return [value for value in node.outputs if value.dtype in FLOATS]
+
+
+def stored(value: Value | None) -> Tensor | None:
+    """A constant, or what a ConstantOfShape fills its result with."""
+    if value is None or value.producer is None:
+        return value and value.const
+    fill = value.producer.attrs.get("value") if operator(value.producer) == "ConstantOfShape" else None
+    return fill if isinstance(fill, Tensor) else None
+
+
+def is_layer(node: Node) -> bool:
+    """Whether a node applies learned weights, as opposed to a vector of frequencies, say."""
+    shapes = [value.shape or () for value in floats_read(node) if value.producer is None]
+    weighted = any(sum(size != 1 for size in shape) > 1 for shape in shapes)
+    return weighted and (node.op in HEAVY or node.op == "Gather")
+
+
+def downstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
+    """The seeds, and the floats computed from them by nodes that `through` accepts."""
+    return _closure(
+        seeds, lambda v: (r for n in v.uses if through(n) and v in floats_read(n) for r in floats_made(n))
+    )
+
+
+def upstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
+    """The seeds, and the floats that they are computed from by nodes that `through` accepts."""
+    return _closure(seeds, lambda v: floats_read(v.producer) if v.producer and through(v.producer) else ())
+
+
+def _closure(seeds: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
+    found = set(seeds)
+    pending = [*found]
+    while pending:
+        fresh = set(step(pending.pop())) - found
+        found |= fresh
+        pending += fresh
+    return found
