@@ -31,6 +31,7 @@ class Described:
     table: str
     json: Json
     shape: Shape | None = None
+    #: None where a rewrite may have changed them.
     strides: Shape | None = None
 
 
@@ -138,12 +139,17 @@ def _encode(given: Any, slot: Callable[[Value], int]) -> Json:
             return {{bool: "as_bool", int: "as_int", str: "as_string"}[type(given)]: given}
         case float():  # JSON has no word for these, so torch writes strings
             return {"as_float": given if math.isfinite(given) else json.dumps(given)}
+        case complex():
+            parts = {"real": given.real, "imag": given.imag}
+            return {"as_complex": {name: _encode(part, slot)["as_float"] for name, part in parts.items()}}
         case Tagged(tag, content):
             return {tag: content}
     if any(map(is_tensor, given)):
         return {"as_tensors": [{"name": slot(value)} for value in given]}
     if any(isinstance(item, Value) for item in given):
         return {"as_sym_ints": [{"as_name": slot(n)} if isinstance(n, Value) else {"as_int": n} for n in given]}
+    if any(isinstance(item, float) for item in given):
+        return {"as_floats": [_encode(float(item), slot)["as_float"] for item in given]}
     return {"as_ints": [*given]}
 
 
@@ -164,10 +170,39 @@ def set_call(node: Node, op: str, positional: Mapping[str, Any], keywords: Mappi
     node.set_inputs(inputs)
 
 
-def add_call(near: Node, op: str, positional: Mapping[str, Any], dtype: DType, shape: Shape | None) -> Value:
-    """Add a call that gives one tensor. It takes its place, and its origin in the source, from `near`."""
-    node = near.graph.add(op, near=near)
-    set_call(node, op, positional)
-    node.source = {"metadata": near.source["metadata"] if isinstance(near.source, dict) else {}}
-    node.output.dtype, node.output.shape = dtype, shape
+def edit_call(node: Node, op: str, changes: Mapping[str, Any]) -> None:
+    """Change a call's operator and some of its arguments."""
+    given = arguments(node) | dict(changes)
+    keywords = {name for name, text in node.attrs.items() if parsed(text).get("kind") == KEYWORD}
+    positional = {name: value for name, value in given.items() if name not in keywords}
+    set_call(node, op, positional, {name: value for name, value in given.items() if name in keywords})
+
+
+def origin(node: Node) -> Json:
+    """The `source` for a call that stands in for this one: its stack trace and its module."""
+    return {"metadata": node.source.get("metadata", {}) if node.source else {}}
+
+
+def add_call(
+    near: Node,
+    op: str,
+    positional: Mapping[str, Any],
+    keywords: Mapping[str, Any] = {},
+    *,
+    like: Value,
+    dtype: DType | None = None,
+) -> Value:
+    """Add a call that gives one tensor, with the shape and by default the type of `like`."""
+    node = near.graph.add(op, near=None if near is near.graph.sink else near)
+    set_call(node, op, positional, keywords)
+    node.source = origin(near)
+    node.output.dtype, node.output.shape = dtype or like.dtype, like.shape
     return node.output
+
+
+def succeed(old: Value, new: Value) -> None:
+    """Let a value that is computed straight from `old` take over its name and its other readers."""
+    for node in [node for node in old.uses if node is not new.producer]:
+        node.set_inputs([new if value is old else value for value in node.inputs])
+    new.name, new.source, new.pinned = old.name, old.source, old.pinned
+    old.name, old.source, old.pinned = "", None, False

@@ -151,7 +151,6 @@ class _GraphReader:
                 raise ModelError(f"it is damaged: the value {name!r} has impossible sizes or strides")
         elif table in _NUMBERS:
             value.dtype, value.shape = _NUMBERS[table], ()
-            value.elements = (symbols.read(meta),) if value.dtype is DType.INT64 else None
         shape = None if value.shape is None else tuple(map(symbols.declare, value.shape))
         value.source = Port(name, value.dtype, shape, source=Described(table, meta, value.shape, strides))
         return value

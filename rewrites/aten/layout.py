@@ -1,0 +1,190 @@
+"""Keep what the rule language cannot see: strides, and which outputs are tensors of their own.
+
+A rule may hand a reader the same elements in another order in memory. `view` then fails, and a caller who
+writes to an output could overwrite a weight.
+"""
+
+from dataclasses import dataclass
+
+from graphopt.formats.dims import Dim, Shape
+from graphopt.formats.graph import Graph, Node, Port, Value
+from graphopt.formats.pt2.calls import Described, add_call, arguments, described, is_tensor, set_call
+from graphopt.formats.pt2.operators import effects_of
+from graphopt.formats.pt2.program import Program
+from graphopt.formats.pt2.save import contiguous_strides, tensor_meta
+from graphopt.formats.pt2.schema import CPU, Json
+from graphopt.formats.pt2.symbols import InexpressibleError
+from graphopt.rewrites.aten.memory import Memory, family
+from graphopt.rewrites.aten.promotion import KINDS
+from graphopt.rewrites.aten.table import ROWS
+
+_VIEWS = {"view.default", "_unsafe_view.default"}
+_READS_STRIDES = ("as_strided", "view", "sym_stride", "sym_is_contiguous", "is_contiguous", "_reshape_alias")
+_KEEPS_ORDER = {"to", "_to_copy", "clone", "nan_to_num", "isnan", "relu"}
+#: From contiguous operands they make a contiguous result.
+_KEEPS_CONTIGUITY = (
+    {row.aten.partition(".")[0] for row in ROWS} | set(KINDS) | {"embedding", "max_pool2d"}
+) - {"expand", "permute", "slice", "t", "transpose"}
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How a graph stood before it was rewritten."""
+
+    #: Each call's operator, and the layouts of its inputs.
+    calls: dict[Node, tuple[str, list[Value | None]]]
+    #: For each output: its storage, or None if that is an input's or a weight's.
+    storages: list[Value | None]
+
+
+def survey(graph: Graph, program: Program) -> Layout:
+    memory = Memory(graph, program)
+    storages = [None if s in memory.external else s for s in map(memory.storage, graph.outputs)]
+    return Layout({n: (n.op, [*map(_frozen, n.inputs)]) for n in (*graph.nodes, graph.sink)}, storages)
+
+
+def _frozen(value: Value | None) -> Value | None:
+    if value is None:
+        return None
+    twin = Value()
+    twin.source = value.source
+    return twin
+
+
+def _layout(value: Value | None) -> tuple[Shape, Shape] | None:
+    """The sizes and strides, where they are known. An axis of one element has no stride to speak of."""
+    found = described(value) if value else None
+    if found is None or found.shape is None or found.strides is None:
+        return None
+    return found.shape, tuple(0 if n == 1 else s for n, s in zip(found.shape, found.strides, strict=True))
+
+
+def _is_contiguous(value: Value | None) -> bool:
+    if (layout := _layout(value)) is None:
+        return False
+    return all(n == 1 or a == b for n, a, b in zip(*layout, contiguous_strides(layout[0]), strict=True))
+
+
+def _is_dense(shape: Shape, strides: Shape) -> bool:
+    """Whether some order of the axes is contiguous."""
+    sizes = {stride: size for size, stride in zip(shape, strides, strict=True) if size != 1}
+    step: Dim = 1
+    for _ in range(sum(size != 1 for size in shape)):
+        if step not in sizes:
+            return False
+        step = step * sizes.pop(step)
+    return True
+
+
+def _same(old: Value | None, new: Value | None) -> bool:
+    if old is None or new is None or not is_tensor(new):
+        return True
+    if old.source is new.source or (_is_contiguous(old) and _is_contiguous(new)):
+        return True
+    return _layout(old) is not None and _layout(old) == _layout(new)
+
+
+def _strides_of(node: Node, result: Value) -> Shape | None:
+    """The strides of a call's result, where they follow from those of its operands."""
+    operands = [value for value in node.inputs if is_tensor(value)]
+    name, given = family(node), arguments(node)
+    first = _layout(operands[0]) if operands else None
+    if first and name == "permute":
+        return tuple(first[1][axis] for axis in given["dims"])
+    if (effects := effects_of(node.op)) and effects.writes == ("self",) and first and first[0] == result.shape:
+        return first[1]
+    if given.get("memory_format") is not None or result.shape is None:
+        return None
+    if first and name in _KEEPS_ORDER and _is_dense(*first):
+        return first[1]
+    plain = name == "contiguous" or (name in _KEEPS_CONTIGUITY and all(map(_is_contiguous, operands)))
+    return contiguous_strides(result.shape) if plain else None
+
+
+def device_of(value: Value | None) -> Json | None:
+    found = described(value) if value else None
+    device: Json | None = found.json.get("device") if found else None
+    return device
+
+
+def _describe(value: Value, strides: Shape | None, device: Json, program: Program) -> None:
+    before = described(value)
+    meta = tensor_meta(value, strides, device, program.symbols)
+    if before:  # the file's own spelling of the sizes, with their hints
+        meta = before.json | ({"strides": meta["strides"]} if strides else {})
+    shape = None if value.shape is None else tuple(map(program.symbols.declare, value.shape))
+    value.source = Port(value.name, value.dtype, shape, source=Described("tensor_values", meta, value.shape, strides))
+
+
+def _nearby_device(node: Node) -> Json:
+    """A 0-dim tensor on the CPU may mix with tensors on any device, and the result is on that one."""
+    devices = [device for value in (*node.outputs, *node.inputs) if (device := device_of(value))]
+    return next((device for device in devices if device["type"] != "cpu"), CPU)
+
+
+def describe_new(graph: Graph, program: Program) -> None:
+    """Give each new tensor the description that an exported program must hold."""
+    graph.sort()
+    for node in (*graph.nodes, graph.sink):
+        _describe_constants(node, _nearby_device(node), program)
+        for value in node.outputs:
+            if value.source is None:
+                _describe(value, _strides_of(node, value), _nearby_device(node), program)
+
+
+def _describe_constants(node: Node, device: Json, program: Program) -> None:
+    for value in node.inputs:
+        if value and value.const and value.source is None:
+            _describe(value, contiguous_strides(value.const.shape), device, program)
+
+
+def mend(graph: Graph, program: Program, before: Layout, frozen: set[Node], device: Json) -> None:
+    """Describe what is new, and see that each call and the caller still get what they rely on.
+
+    `frozen` holds the calls that touch memory which is written to.
+    """
+    _separate_outputs(graph, program, before)
+    graph.sort()
+    for node in [*graph.nodes, graph.sink]:
+        _describe_constants(node, device, program)
+        op, inputs = before.calls.get(node, ("", []))
+        survives = op == node.op and len(inputs) == len(node.inputs)
+        moved = [k for k, old in enumerate(inputs) if not _same(old, node.inputs[k])] if survives else []
+        if survives and not moved:
+            continue
+        if node in frozen:
+            raise InexpressibleError(f"{node.name!r} writes to or reads memory whose layout would change")
+        if node.op in _VIEWS and not _is_contiguous(node.inputs[0]):
+            given = arguments(node)
+            set_call(node, "reshape.default", {"self": given["self"], "shape": given["size"]})
+        elif node.op not in _VIEWS and _reads_strides(node):
+            for index in moved:
+                _make_contiguous(node, index, inputs[index], program)
+        for value in filter(is_tensor, node.outputs):
+            _describe(value, _strides_of(node, value), device_of(value) or device, program)
+
+
+def _reads_strides(node: Node) -> bool:
+    """So may any operator that is not known, a nested graph, and the graph's caller."""
+    return node.op.startswith(_READS_STRIDES) or effects_of(node.op) is None
+
+
+def _make_contiguous(node: Node, index: int, old: Value | None, program: Program) -> None:
+    value = node.inputs[index]
+    assert value is not None
+    if _is_contiguous(old) and not value.pinned:
+        packed = add_call(node, "contiguous.default", {"self": value}, like=value)
+        _describe(packed, contiguous_strides(value.shape or ()), device_of(value) or CPU, program)
+        node.set_input(index, packed)
+    elif node is not node.graph.sink:  # a caller can expect no more of an output that was not contiguous
+        raise InexpressibleError(f"{node.name!r} depends on strides that would change")
+
+
+def _separate_outputs(graph: Graph, program: Program, before: Layout) -> None:
+    """Copy an output that has come to share memory with an input, a weight or another output."""
+    graph.sort()
+    memory = Memory(graph, program)
+    owners: dict[Value, Value | None] = dict.fromkeys(memory.external)
+    for index, (value, was) in enumerate(zip(graph.outputs, before.storages, strict=True)):
+        if is_tensor(value) and was is not None and owners.setdefault(memory.storage(value), was) is not was:
+            graph.sink.set_input(index, add_call(graph.sink, "clone.default", {"self": value}, like=value))

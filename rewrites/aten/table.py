@@ -1,0 +1,310 @@
+"""Which ATen calls mean the same as which operators of the rule language.
+
+A call goes up by the first row of its overload that fits. A node that a rule built comes down by the first
+row of its operator that fits. Both directions also check types, as ONNX constrains them, so a row describes
+only calls whose operands have been promoted.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphopt.formats import dims
+from graphopt.formats.dtypes import DType
+from graphopt.formats.graph import Node
+from graphopt.formats.pt2.calls import Tagged
+from graphopt.formats.pt2.schema import STRIDED
+from graphopt.formats.tensor import Tensor
+from graphopt.rewrites.aten.codecs import (
+    Codec,
+    Form,
+    absent,
+    attribute,
+    attribute_of,
+    axis,
+    derived,
+    exact,
+    fixed,
+    ignored,
+    integers,
+    integers_of,
+    need,
+    number,
+    refuse,
+    shape_of,
+    sizes,
+    tensor,
+    tensors,
+    window,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    op: str
+    aten: str
+    #: In the order of the ATen schema.
+    arguments: dict[str, Codec]
+    #: The attributes that the operator has for every such call.
+    attrs: dict[str, Any] = field(default_factory=dict)
+    #: On integers the two sides differ.
+    floats_only: bool = False
+
+
+def row(op: str, aten: str, /, attrs: Any = (), floats_only: bool = False, **arguments: Codec) -> Row:
+    return Row(op, aten if "." in aten else f"{aten}.default", arguments, dict(attrs), floats_only)
+
+
+def _swap_axes(form: Form) -> None:
+    order = [*range(len(form.shape))]
+    a, b = form.arguments.get("dim0", 0), form.arguments.get("dim1", -1)
+    order[a], order[b] = order[b], order[a]
+    form.attrs["perm"] = tuple(order)
+
+
+def _permutation(form: Form, given: list[int]) -> None:
+    form.attrs["perm"] = tuple(range(len(form.shape))[k] for k in need(given, given))
+
+
+def _result_shape(form: Form) -> None:
+    shape = [size if isinstance(size, int) else -1 for size in need(form.result.shape)]
+    form.inputs[1] = Tensor.of(need(shape, shape.count(-1) < 2 and 0 not in shape), DType.INT64)
+
+
+def _result_type(form: Form) -> None:
+    form.attrs["to"] = int(form.result.dtype)
+
+
+def _squeezed(form: Form) -> None:
+    """torch leaves an axis alone unless its size is 1."""
+    given = form.arguments["dim"]
+    axes = [given] if isinstance(given, int) else given
+    form.inputs[1] = Tensor.of(need(axes, axes and all(form.shape[k] == 1 for k in axes)), DType.INT64)
+
+
+def _bound(index: int, default: int) -> Codec:
+    """One of Slice's four vectors. Both sides clamp the same way, as long as the step is positive."""
+
+    def up(form: Form, given: Any) -> None:
+        given = default if given is None else given
+        form.inputs[index] = Tensor.of([need(given, type(given) is int)], DType.INT64)
+
+    def down(node: Node) -> int:
+        listed = integers_of(node, index) if node.input(index) else [default]
+        return need(listed[0], len(listed) == 1 and (index != 4 or listed[0] > 0))
+
+    return Codec(up, down, (index,))
+
+
+def _statistic(index: int, fill: float) -> Codec:
+    """A norm's scale or bias, which torch lets a call leave out."""
+    given = tensor(index)
+
+    def up(form: Form, value: Any) -> None:
+        if value is not None:
+            return given.up(form, value)
+        shape = form.arguments.get("normalized_shape") or need(dims.static(form.shape[1:2]))
+        need(shape, np.prod(shape, dtype=float) <= 1 << 20)
+        form.inputs[index] = Tensor.of(np.full(shape, fill), form.result.dtype)
+
+    def down(node: Node) -> Any:
+        if node.op != "BatchNormalization":  # ONNX broadcasts them, and torch does not
+            need(True, shape_of(node, index) == shape_of(node)[attribute_of(node, "axis") :])
+        return node.input(index)
+
+    return Codec(up, down, (index,))
+
+
+def _last_axes(form: Form, given: list[int]) -> None:
+    form.attrs["axis"] = -len(need(given, given))
+
+
+def _fill(value: float | None) -> Codec:
+    def enter(form: Form) -> None:
+        given = form.arguments.get("fill_value", form.arguments.get("s")) if value is None else value
+        form.inputs[0] = exact(given, form.result.dtype)
+        form.inputs[1] = Tensor.of(need(dims.static(form.result.shape)), DType.INT64)
+
+    return derived(enter)
+
+
+def _count(form: Form) -> None:
+    bounds = form.arguments.get("start", 0), form.arguments["end"], form.arguments.get("step", 1)
+    need(bounds, {*map(type, bounds)} == {int} and form.result.dtype is DType.INT64)
+    form.inputs |= {k: Tensor.of(bound, DType.INT64) for k, bound in enumerate(bounds)}
+
+
+X, A, B = tensor(0), tensor(0), tensor(1)
+UP_ONLY = Codec(lambda form, given: None, refuse)
+#: Where a tensor lies is checked apart: a call goes up only if all its tensors are on one device.
+_PLACEMENT = {
+    "dtype": ignored(),
+    "layout": absent(None, Tagged("as_layout", STRIDED)),
+    "device": ignored(),
+    "pin_memory": absent(None, False),
+    "non_blocking": ignored(),
+    "memory_format": absent(None, Tagged("as_memory_format", 4)),
+}
+_CAST = _PLACEMENT | {"copy": ignored(), "other": ignored(), "": derived(_result_type)}
+_TO = Codec(
+    lambda form, _: _result_type(form), lambda node: node.output.dtype, ("to", "saturate"), keyword=True
+)
+_CONVOLUTION = {"stride": window("strides", 1), "padding": window("pads", 0)}
+_DILATION, _GROUPS = window("dilations", 1), attribute("group", int, 1)
+_NORMALIZED = Codec(
+    _last_axes, lambda node: [*need(dims.static(shape_of(node)[attribute_of(node, "axis") :]))], ("axis",)
+)
+_NORM = {"input": X, "weight": _statistic(1, 1), "bias": _statistic(2, 0)}
+_NORM |= {"running_mean": tensor(3), "running_var": tensor(4)}
+_REDUCTION = {"self": X, "dim": integers(1), "keepdim": attribute("keepdims", bool, False), "dtype": absent()}
+_BOUNDS = {"self": X, "min": number(1), "max": number(2)}
+
+_UNARY = {
+    "Abs": "abs", "Acos": "acos", "Acosh": "acosh", "Asin": "asin", "Asinh": "asinh", "Atan": "atan",
+    "Atanh": "atanh", "BitwiseNot": "bitwise_not", "Ceil": "ceil", "Cos": "cos", "Cosh": "cosh", "Erf": "erf",
+    "Exp": "exp", "Floor": "floor", "HardSwish": "hardswish", "IsInf": "isinf", "IsNaN": "isnan", "Log": "log",
+    "Mish": "mish", "Neg": "neg", "Not": "logical_not", "Reciprocal": "reciprocal", "Relu": "relu",
+    "Round": "round", "Selu": "selu", "Sigmoid": "sigmoid", "Sin": "sin", "Sinh": "sinh", "Sqrt": "sqrt",
+    "Swish": "silu", "Tan": "tan", "Tanh": "tanh",
+}  # fmt: skip
+_BINARY = {
+    "And": "logical_and bitwise_and.Tensor __and__.Tensor", "Or": "logical_or bitwise_or.Tensor __or__.Tensor",
+    "Xor": "logical_xor bitwise_xor.Tensor", "Max": "maximum max.other", "Min": "minimum min.other",
+    "BitwiseAnd": "bitwise_and.Tensor", "BitwiseOr": "bitwise_or.Tensor", "MatMul": "matmul",
+}  # fmt: skip
+_COMPARISONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
+_REDUCTIONS = {
+    "ReduceSum": "sum.dim_IntList", "ReduceMean": "mean.dim", "ReduceMax": "amax", "ReduceMin": "amin"
+}  # fmt: skip
+
+# fmt: off
+ROWS = (
+    # Elementwise. A row with a Python number comes before the one that would need a constant tensor.
+    *(row(op, aten, self=X) for op, aten in _UNARY.items()),
+    row("Not", "bitwise_not", self=X),
+    row("Gelu", "gelu", self=X, approximate=attribute("approximate", str, "none", keyword=True)),
+    row("LeakyRelu", "leaky_relu", self=X, negative_slope=attribute("alpha", float, 0.01)),
+    row("Elu", "elu", self=X, alpha=attribute("alpha", float, 1), scale=absent(1), input_scale=absent(1)),
+    row("Celu", "celu", self=X, alpha=attribute("alpha", float, 1)),
+    row("HardSigmoid", "hardsigmoid", {"alpha": 1 / 6, "beta": 0.5}, self=X),
+    # With one bound, ONNX also clips the other side's infinity.
+    row("Clip", "clamp", **_BOUNDS),
+    row("Clip", "hardtanh", self=X, min_val=number(1, default=-1), max_val=number(2, default=1)),
+    *(
+        row(op, f"{name}.{overload}", floats_only=op == "Div", self=A, other=other, **alpha)
+        for op, name in (("Add", "add"), ("Sub", "sub"), ("Mul", "mul"), ("Div", "div"))
+        for alpha in [{"alpha": absent(1)} if op in ("Add", "Sub") else {}]
+        for overload, other in (("Tensor", number(1)), ("Scalar", number(1)))
+    ),
+    row("Add", "add.Tensor", self=B, other=number(0), alpha=absent(1)),
+    row("Mul", "mul.Tensor", self=B, other=number(0)),
+    row("Sub", "rsub.Scalar", self=B, other=number(0), alpha=absent(1)),
+    row("Add", "add.Tensor", self=A, other=B, alpha=absent(1)),
+    row("Sub", "sub.Tensor", self=A, other=B, alpha=absent(1)),
+    row("Mul", "mul.Tensor", self=A, other=B),
+    row("Div", "div.Tensor", floats_only=True, self=A, other=B),
+    row("Pow", "pow.Tensor_Scalar", floats_only=True, self=A, exponent=number(1)),
+    row("Pow", "pow.Tensor_Tensor", floats_only=True, self=A, exponent=B),
+    *(row(op, f"{name}.Scalar", self=A, other=number(1, like=0)) for op, name in _COMPARISONS.items()),
+    *(row(op, f"{name}.Tensor", self=A, other=B) for op, name in _COMPARISONS.items()),
+    *(row(op, aten, self=A, other=B) for op, names in _BINARY.items() for aten in names.split()),
+    row("Where", "masked_fill.Scalar", self=tensor(2), mask=A, value=number(1), _=UP_ONLY),
+    row("Where", "where.ScalarOther", condition=A, self=B, other=number(2)),
+    row("Where", "where.ScalarSelf", condition=A, self=number(1), other=tensor(2)),
+    row("Where", "where.self", condition=A, self=B, other=tensor(2)),
+
+    # Casts, and calls that do nothing
+    row("Cast", "_to_copy", self=X, **_PLACEMENT | {"dtype": _TO}),
+    *(row("Cast", aten, self=X, **_CAST) for aten in ("to.dtype", "to.dtype_layout", "to.device", "type_as")),
+    *(row("Identity", aten, self=X) for aten in ("alias", "lift_fresh_copy")),
+    row("Identity", "clone", self=X, memory_format=_PLACEMENT["memory_format"]),
+    *(
+        row("Identity", f"{kind}dropout", input=X, p=ignored(0.0), train=fixed(False))
+        for kind in ("", "alpha_", "feature_", "feature_alpha_")
+    ),
+
+    # Layout. A new `view` becomes `reshape` unless its operand is known to be contiguous.
+    row("Reshape", "view", self=X, size=sizes(1)),
+    row("Reshape", "reshape", self=X, shape=sizes(1)),
+    row("Reshape", "_unsafe_view", self=X, size=sizes(1)),
+    row("Reshape", "flatten.using_ints", self=X, start_dim=derived(_result_shape), end_dim=ignored()),
+    row("Reshape", "unflatten.int", self=X, dim=derived(_result_shape), sizes=ignored()),
+    row("Expand", "expand", self=X, size=sizes(1), implicit=absent(False)),
+    row("Unsqueeze", "unsqueeze", self=X, dim=integers(1, single=True)),
+    row("Squeeze", "squeeze.dims", self=X, dim=Codec(lambda f, _: _squeezed(f), integers(1).down, (1,))),
+    row("Squeeze", "squeeze.dim", self=X, dim=derived(_squeezed)),
+    row("Transpose", "permute", self=X, dims=Codec(_permutation, lambda n: [*n.attrs["perm"]], ("perm",))),
+    row("Transpose", "transpose.int", self=X, dim0=derived(_swap_axes), dim1=ignored()),
+    row("Transpose", "t", self=X, _=derived(_swap_axes)),
+    row("Concat", "cat", tensors=tensors(), dim=axis("axis", 0)),
+    row(
+        "Slice", "slice.Tensor",
+        self=X, dim=_bound(3, 0), start=_bound(1, 0), end=_bound(2, 2**63 - 1), step=_bound(4, 1),
+    ),
+
+    # Constants
+    *(row("Expand", aten, size=_fill(k), **_PLACEMENT) for aten, k in (("zeros", 0), ("ones", 1))),
+    row("Expand", "full", size=_fill(None), fill_value=ignored(), **_PLACEMENT),
+    row("Expand", "scalar_tensor", s=_fill(None), **_PLACEMENT),
+    *(
+        row("Range", f"arange.{overload}", start=ignored(), end=derived(_count), step=ignored(), **_PLACEMENT)
+        for overload in ("default", "start", "start_step")
+    ),
+
+    # Reductions and norms
+    *(row(op, aten, **_REDUCTION) for op, aten in _REDUCTIONS.items()),
+    *(
+        entry
+        for op, name in (("Softmax", "softmax"), ("LogSoftmax", "log_softmax"))
+        for entry in (
+            row(op, f"_{name}", self=X, dim=axis("axis"), half_to_float=fixed(False)),
+            row(op, f"{name}.int", self=X, dim=axis("axis"), dtype=ignored()),
+        )
+    ),
+    row(
+        "BatchNormalization", "batch_norm", **_NORM, training=fixed(False), momentum=ignored(0.1),
+        eps=attribute("epsilon", float), cudnn_enabled=ignored(True),
+    ),
+    row(
+        "BatchNormalization", "_native_batch_norm_legit_no_training", **_NORM, momentum=UP_ONLY,
+        eps=attribute("epsilon", float),
+    ),
+    row(
+        "LayerNormalization", "layer_norm", input=X, normalized_shape=_NORMALIZED, weight=_statistic(1, 1),
+        bias=Codec(tensor(2, optional=True).up, lambda n: n.input(2) and need(_statistic(2, 0).down)(n), (2,)),
+        eps=attribute("epsilon", float, 1e-5), cudnn_enable=ignored(),
+    ),
+    row(
+        "RMSNormalization", "rms_norm", input=X, normalized_shape=_NORMALIZED, weight=_statistic(1, 1),
+        eps=attribute("epsilon", float),
+    ),
+
+    # Products
+    row("MatMul", "mm", self=tensor(0, 2), mat2=tensor(1, 2)),
+    row("MatMul", "bmm", self=tensor(0, 3), mat2=tensor(1, 3), _=UP_ONLY),
+    row("Gemm", "linear", {"transB": 1}, input=tensor(0, 2), weight=tensor(1, 2), bias=tensor(2, 1, True)),
+    row("Gemm", "addmm", self=tensor(2), mat1=A, mat2=B, beta=absent(1), alpha=absent(1)),
+    *(
+        row(
+            "Conv", f"conv{n}d", input=tensor(0, n + 2), weight=B, bias=tensor(2, optional=True), **_CONVOLUTION,
+            dilation=_DILATION, groups=_GROUPS,
+        )
+        for n in (1, 2, 3)
+    ),
+    *(
+        row(
+            "ConvTranspose", aten, input=tensor(0, n + 2), weight=B, bias=tensor(2, optional=True),
+            **_CONVOLUTION, output_padding=window("output_padding", 0), groups=_GROUPS, dilation=_DILATION,
+        )
+        for n, aten in enumerate(("conv_transpose1d", "conv_transpose2d.input", "conv_transpose3d.input"), 1)
+    ),
+    *(
+        row(
+            op, "convolution", input=X, weight=B, bias=tensor(2, optional=True), **_CONVOLUTION,
+            dilation=_DILATION, transposed=fixed(op != "Conv"), output_padding=padding, groups=_GROUPS,
+        )
+        for op, padding in (("Conv", ignored([0])), ("ConvTranspose", window("output_padding", 0)))
+    ),
+)
+# fmt: on
