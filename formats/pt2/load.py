@@ -14,7 +14,7 @@ from graphopt.formats.pt2.archive import Archive, open_archive
 from graphopt.formats.pt2.calls import DOMAIN, Described, map_names, names_in, operator_of
 from graphopt.formats.pt2.program import FOLDERS, LIFTED, Program, config_entry, document_entry, read_weight
 from graphopt.formats.pt2.schema import Json, only
-from graphopt.formats.pt2.symbols import Symbols
+from graphopt.formats.pt2.symbols import Symbols, declared
 
 _NUMBERS = {"sym_int_values": DType.INT64, "sym_bool_values": DType.BOOL, "sym_float_values": DType.FLOAT64}
 
@@ -151,6 +151,6 @@ class _GraphReader:
                 raise ModelError(f"it is damaged: the value {name!r} has impossible sizes or strides")
         elif table in _NUMBERS:
             value.dtype, value.shape = _NUMBERS[table], ()
-        shape = None if value.shape is None else tuple(map(symbols.declare, value.shape))
-        value.source = Port(name, value.dtype, shape, source=Described(table, meta, value.shape, strides))
+        description = Described(table, meta, value.shape, strides)
+        value.source = Port(name, value.dtype, declared(value.shape), source=description)
         return value

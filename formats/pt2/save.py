@@ -157,7 +157,7 @@ class _GraphWriter:
         wishes += [(v, port.name) for v, port in zip(graph.outputs, graph.output_ports, strict=True)]
         wishes += [(value, value.name) for value in results if value.source and value.source.name == value.name]
         for value, name in wishes:
-            if value.producer and value not in self.names and name not in self.taken:
+            if name and value.producer and value not in self.names and name not in self.taken:
                 self.names[value] = name
                 self.taken.add(name)
         self.taken.update(node.name for node in graph.nodes if not _named_by_output(node))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from graphopt.formats import dims
-from graphopt.formats.dims import Atom, Dim, Sym
+from graphopt.formats.dims import Atom, Dim, Shape, Sym
 from graphopt.formats.pt2.schema import Json, only
 
 MAX_EXPRESSION = 20_000
@@ -75,6 +75,11 @@ def symbol_names(text: str) -> list[str]:
     return re.findall(r"Symbol\('(\w+)'", text)
 
 
+def declared(shape: Shape | None) -> tuple[int | str, ...] | None:
+    """The shape as a port declares it."""
+    return None if shape is None else tuple(size if isinstance(size, int) else repr(size) for size in shape)
+
+
 class Symbols:
     """A program's dimensions, to and from their JSON."""
 
@@ -121,19 +126,6 @@ class Symbols:
                 dim = dims.symbol("expression", ast.unparse(tree), low=-float("inf"))
         self._texts.setdefault(dim, ast.unparse(tree))
         return dim
-
-    def declare(self, dim: Dim) -> int | str:
-        """The dimension as a port declares it: a number, or a name that `write` will know again."""
-        if isinstance(dim, int):
-            return dim
-        if dim.name:
-            return dim.name
-        name = repr(dim)
-        if any(atom.op != "named" for atom in dims.atoms([dim])):
-            name = f"size{[*self._texts].index(dim)}" if dim in self._texts else "?"
-        if dim in self._texts:
-            self._texts.setdefault(dims.symbol("named", name), self._texts[dim])
-        return name
 
     def write(self, dim: Dim) -> Json:
         if isinstance(dim, int):

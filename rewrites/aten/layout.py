@@ -13,7 +13,7 @@ from graphopt.formats.pt2.operators import effects_of
 from graphopt.formats.pt2.program import Program
 from graphopt.formats.pt2.save import contiguous_strides, tensor_meta
 from graphopt.formats.pt2.schema import CPU, Json
-from graphopt.formats.pt2.symbols import InexpressibleError
+from graphopt.formats.pt2.symbols import InexpressibleError, declared
 from graphopt.rewrites.aten.memory import Memory, family
 from graphopt.rewrites.aten.promotion import KINDS
 from graphopt.rewrites.aten.table import ROWS
@@ -112,8 +112,8 @@ def _describe(value: Value, strides: Shape | None, device: Json, program: Progra
     meta = tensor_meta(value, strides, device, program.symbols)
     if before:  # the file's own spelling of the sizes, with their hints
         meta = before.json | ({"strides": meta["strides"]} if strides else {})
-    shape = None if value.shape is None else tuple(map(program.symbols.declare, value.shape))
-    value.source = Port(value.name, value.dtype, shape, source=Described("tensor_values", meta, value.shape, strides))
+    description = Described("tensor_values", meta, value.shape, strides)
+    value.source = Port(value.name, value.dtype, declared(value.shape), source=description)
 
 
 def _nearby_device(node: Node) -> Json:
