@@ -46,7 +46,9 @@ def main() -> None:
             groups[json.dumps(effects(name, operator))].append(
                 op if space == "aten" else f"::torch.ops.prims.{op}"
             )
-    lines = (json.dumps(json.loads(key) | {"operators": " ".join(ops)}) for key, ops in sorted(groups.items()))
+    lines = (
+        json.dumps(json.loads(key) | {"operators": " ".join(ops)}) for key, ops in sorted(groups.items())
+    )
     Path(__file__).parents[1].joinpath("formats/pt2/operators.jsonl").write_text("\n".join(lines) + "\n")
 
 

@@ -37,7 +37,7 @@ _FOREIGN = (
     (r".*\.npy", "a numpy archive; to use it as the model's inputs, pass it to --inputs"),
     (r".*", "a zip archive with no exported program at its top; unpack it first"),
 )
-BAD_ZIP = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, OSError, ValueError)
+_BAD_ZIP = (zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError, OSError, ValueError)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,7 +84,7 @@ def open_archive(source: Source) -> Archive:
             if sum(m.file_size for m in members) > MAX_EXPANSION * source.size + EXPANSION_ALLOWANCE:
                 raise ModelError(f"it expands to more than the limit of {MAX_EXPANSION} times its size")
             entries: dict[str, Entry] = {}
-            inflated = _Inflated()
+            inflated, whole = _Inflated(), FileRange(source.path, 0, source.size, source.owner)
             for member in members:
                 top, _, name = member.filename.partition("/")
                 if top != folder:  # such as the __MACOSX folder of an archive that was zipped again
@@ -94,15 +94,17 @@ def open_archive(source: Source) -> Archive:
                 if member.flag_bits & 0x41:
                     raise ModelError("it is encrypted")
                 stored = member.compress_type == zipfile.ZIP_STORED
-                data = _locate(file, member, source) if stored else inflated.add(zipped, member)
+                data = locate(file, member, whole) if stored else inflated.add(zipped, member)
                 entries[name] = Entry(data, member.CRC)
-    except BAD_ZIP as error:
+    except _BAD_ZIP as error:
         raise ModelError(f"it is a truncated or damaged zip archive ({error}); download it again") from None
     archive = Archive(source, folder, entries)
     if archive.read("archive_format") != b"pt2":
         raise ModelError("it is not in the pt2 archive format")
     if (version := archive.read("archive_version")) != b"0":
-        raise ModelError(f"its archive version is {version[:8]!r}, newer than graphopt knows; upgrade graphopt")
+        raise ModelError(
+            f"its archive version is {version[:8]!r}, newer than graphopt knows; upgrade graphopt"
+        )
     if "byteorder" in entries and archive.read("byteorder") != b"little":
         raise ModelError("its weights are big-endian; save it on a little-endian machine")
     return archive
@@ -117,15 +119,16 @@ def _top_folder(names: list[str]) -> str:
     raise ModelError("it is an empty zip archive")
 
 
-def _locate(file: IO[bytes], member: zipfile.ZipInfo, source: Source) -> FileRange:
-    if not 0 <= member.header_offset < source.size:
+def locate(file: IO[bytes], member: zipfile.ZipInfo, whole: FileRange) -> FileRange:
+    """Where an uncompressed member lies. `file` holds the zip, and `whole` says where that lies."""
+    if not 0 <= member.header_offset < whole.length:
         raise zipfile.BadZipFile(f"{member.filename!r} lies outside the file")
     file.seek(member.header_offset)
     magic, name_length, extra_length = _LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size))
     start = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-    if magic != b"PK\x03\x04" or start + member.file_size > source.size:
+    if magic != b"PK\x03\x04" or start + member.file_size > whole.length:
         raise zipfile.BadZipFile(f"{member.filename!r} is not where the index says")
-    return FileRange(source.path, start, member.file_size, source.owner)
+    return FileRange(whole.path, whole.offset + start, member.file_size, whole.owner)
 
 
 class _Inflated:

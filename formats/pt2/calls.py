@@ -147,7 +147,9 @@ def _encode(given: Any, slot: Callable[[Value], int]) -> Json:
     if any(map(is_tensor, given)):
         return {"as_tensors": [{"name": slot(value)} for value in given]}
     if any(isinstance(item, Value) for item in given):
-        return {"as_sym_ints": [{"as_name": slot(n)} if isinstance(n, Value) else {"as_int": n} for n in given]}
+        return {
+            "as_sym_ints": [{"as_name": slot(n)} if isinstance(n, Value) else {"as_int": n} for n in given]
+        }
     if any(isinstance(item, float) for item in given):
         return {"as_floats": [_encode(float(item), slot)["as_float"] for item in given]}
     return {"as_ints": [*given]}

@@ -100,7 +100,9 @@ class _GraphReader:
         weight = None if self.depth else self.program.weights.get(name)
         if weight and weight.tensor:
             if (weight.tensor.dtype, weight.tensor.shape) != (value.dtype, value.shape):
-                raise ModelError(f"its weight {weight.path!r} is {weight.tensor}, but the graph expects {value}")
+                raise ModelError(
+                    f"its weight {weight.path!r} is {weight.tensor}, but the graph expects {value}"
+                )
             value.const = weight.tensor
         else:
             self.graph.inputs.append(value)

@@ -110,7 +110,9 @@ def read_weight(archive: Archive, configs: dict[str, Json], kind: str, spec: Jso
         sizes, strides = ([size.get("as_int", -1) for size in meta[key]] for key in ("sizes", "strides"))
         offset = meta["storage_offset"].get("as_int", -1)
         if entry.data.length or 0 in sizes:
-            tensor = strided(entry.data, DTYPES[meta["dtype"]], sizes, strides, offset, f"its weight {path!r}")
+            tensor = strided(
+                entry.data, DTYPES[meta["dtype"]], sizes, strides, offset, f"its weight {path!r}"
+            )
     return Weight(kind, spec["arg"]["name"], path, folder, payload, tensor)
 
 

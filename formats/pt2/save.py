@@ -155,7 +155,9 @@ class _GraphWriter:
         # Values keep their names. An output that another value now stands for hands its name over.
         wishes = [(value, value.name) for value in results if value.pinned]
         wishes += [(v, port.name) for v, port in zip(graph.outputs, graph.output_ports, strict=True)]
-        wishes += [(value, value.name) for value in results if value.source and value.source.name == value.name]
+        wishes += [
+            (value, value.name) for value in results if value.source and value.source.name == value.name
+        ]
         for value, name in wishes:
             if name and value.producer and value not in self.names and name not in self.taken:
                 self.names[value] = name

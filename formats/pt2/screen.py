@@ -70,7 +70,11 @@ def write_screened(program: Program, path: Path, trust: bool = False) -> None:
         if weight.tensor is None and not trust:
             raise UntrustedError(f"its weight {weight.path!r} is a pickled object")
         # torch tells from the start of a constant's file name whether to unpickle it.
-        stem = _FILE_STEMS[weight.folder] if weight.tensor else re.sub(r"[^a-z_]", "", weight.payload["path_name"])
+        stem = (
+            _FILE_STEMS[weight.folder]
+            if weight.tensor
+            else re.sub(r"[^a-z_]", "", weight.payload["path_name"])
+        )
         file = files.setdefault(weight.entry, f"{stem.rstrip('_')}_{len(files)}")
         payload = schema.conform(weight.payload, "PayloadMeta", edits) | {"path_name": file}
         configs[weight.folder][edits["Path"](weight.path)] = {"tensor_meta": None} | payload
@@ -98,7 +102,9 @@ def _is_plain(name: str) -> bool:
 
 def _flat_call(signature: Json) -> Json:
     inputs = [kind for kind, _ in map(only, signature["input_specs"]) if kind not in (*LIFTED, "token")]
-    outputs = [kind for kind, _ in map(only, signature["output_specs"]) if kind in ("user_output", "loss_output")]
+    outputs = [
+        kind for kind, _ in map(only, signature["output_specs"]) if kind in ("user_output", "loss_output")
+    ]
     in_spec = _tuple([_tuple([_LEAF] * len(inputs)), _NO_KEYWORDS])
     specs = {"in_spec": json.dumps([1, in_spec]), "out_spec": json.dumps([1, _tuple([_LEAF] * len(outputs))])}
     return {"fqn": "", "signature": {"inputs": [], "outputs": []} | specs}
@@ -118,7 +124,9 @@ def _name(name: str) -> str:
 def _target(target: str) -> str:
     op = operator_of(target)
     if effects_of(op) is None and op not in WRAPPERS | LOOPS:
-        raise UntrustedError(f"it calls {target[:80]!r}, which is not among the operators known to be harmless")
+        raise UntrustedError(
+            f"it calls {target[:80]!r}, which is not among the operators known to be harmless"
+        )
     return target
 
 

@@ -150,7 +150,11 @@ class Symbols:
             raise InexpressibleError("a value's shape is not known")
         operands = atom.args[0] if isinstance(atom.args[0], frozenset) else atom.args
         spelled = [self._spell(operand) for operand in operands if isinstance(operand, int | Sym)]
-        return f"FloorDiv({', '.join(spelled)})" if atom.op == "floordiv" else _call(_SPELLINGS[atom.op], spelled)
+        return (
+            f"FloorDiv({', '.join(spelled)})"
+            if atom.op == "floordiv"
+            else _call(_SPELLINGS[atom.op], spelled)
+        )
 
 
 def _call(commutative: str, operands: list[str]) -> str:

@@ -197,7 +197,9 @@ def window(name: str, default: int) -> Codec:
     def up(form: Form, given: Any) -> None:
         count = len(form.shape) - 2
         listed = given * count if len(given) == 1 else given
-        form.attrs[name] = tuple(need(listed, len(listed) == count and {*map(type, listed)} == {int})) * repeats
+        form.attrs[name] = (
+            tuple(need(listed, len(listed) == count and {*map(type, listed)} == {int})) * repeats
+        )
 
     def down(node: Node) -> list[int]:
         count = len(shape_of(node)) - 2

@@ -28,7 +28,9 @@ def sanitize_relu(graph: Graph, log: Log) -> None:
 
 
 def _is_guard(node: Node, guards: tuple[str, ...]) -> bool:
-    return node.op in guards and all(given is None for name, given in arguments(node).items() if name != "self")
+    return node.op in guards and all(
+        given is None for name, given in arguments(node).items() if name != "self"
+    )
 
 
 def propagate_nan(graph: Graph, log: Log) -> None:
@@ -41,7 +43,9 @@ def propagate_nan(graph: Graph, log: Log) -> None:
             continue
         a, b, mask = *node.inputs, node.output
         if a and b and a.dtype in FLOATS and (_is_extreme(a, b) or _is_extreme(b, a)) and _is_counted(mask):
-            left, right = (add_call(node, "isnan.default", {"self": v}, like=v, dtype=mask.dtype) for v in (a, b))
+            left, right = (
+                add_call(node, "isnan.default", {"self": v}, like=v, dtype=mask.dtype) for v in (a, b)
+            )
             both = add_call(node, "logical_and.default", {"self": left, "other": right}, like=mask)
             succeed(mask, add_call(node, "logical_or.default", {"self": mask, "other": both}, like=mask))
             log.add("propagate-nan-tie-mask", [node], -4)
@@ -56,7 +60,9 @@ def _unwrapped(value: Value | None) -> Value | None:
 def _is_extreme(result: Value, x: Value) -> bool:
     source = _unwrapped(result)
     node = source.producer if source else None
-    return node is not None and family(node) in ("amax", "amin") and _unwrapped(node.input(0)) is _unwrapped(x)
+    return (
+        node is not None and family(node) in ("amax", "amin") and _unwrapped(node.input(0)) is _unwrapped(x)
+    )
 
 
 def _readers(value: Value) -> list[Node]:

@@ -91,7 +91,12 @@ def _strides_of(node: Node, result: Value) -> Shape | None:
     first = _layout(operands[0]) if operands else None
     if first and name == "permute":
         return tuple(first[1][axis] for axis in given["dims"])
-    if (effects := effects_of(node.op)) and effects.writes == ("self",) and first and first[0] == result.shape:
+    if (
+        (effects := effects_of(node.op))
+        and effects.writes == ("self",)
+        and first
+        and first[0] == result.shape
+    ):
         return first[1]
     if given.get("memory_format") is not None or result.shape is None:
         return None

@@ -83,7 +83,9 @@ def computed_in(node: Node) -> DType | None:
     if kind is Kind.FIRST or _functional(node) in ("masked_fill", "fill"):
         # A reduction that is asked for a narrower float may still accumulate in the wider one.
         first = node.input(0)
-        narrows = first and node.output.dtype in HALVES and first.dtype.bits > 16 and "FLOAT" in first.dtype.name
+        narrows = (
+            first and node.output.dtype in HALVES and first.dtype.bits > 16 and "FLOAT" in first.dtype.name
+        )
         return None if narrows else node.output.dtype
     if kind is Kind.RESULT and not in_place:
         return node.output.dtype

@@ -191,6 +191,7 @@ ROWS = (
     # With one bound, ONNX also clips the other side's infinity.
     row("Clip", "clamp", **_BOUNDS),
     row("Clip", "hardtanh", self=X, min_val=number(1, default=-1), max_val=number(2, default=1)),
+    row("Clip", "relu6", self=X, _min=number(1, default=0), _max=number(2, default=6), _=UP_ONLY),
     *(
         row(op, f"{name}.{overload}", floats_only=op == "Div", self=A, other=other, **alpha)
         for op, name in (("Add", "add"), ("Sub", "sub"), ("Mul", "mul"), ("Div", "div"))

@@ -72,7 +72,9 @@ def plain_graphs(model: Model) -> list[Graph]:
 
 
 def _switches_mode(node: Node) -> bool:
-    return node.op.startswith("::torch.") and not node.op.startswith("::torch.ops.") and node.op not in SYMBOLIC
+    return (
+        node.op.startswith("::torch.") and not node.op.startswith("::torch.ops.") and node.op not in SYMBOLIC
+    )
 
 
 def _plain_graphs(graph: Graph, autocast: bool) -> Iterator[Graph]:

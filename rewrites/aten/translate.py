@@ -9,7 +9,16 @@ from graphopt.formats.dims import Dim
 from graphopt.formats.dtypes import FLOATS, DType
 from graphopt.formats.graph import Graph, Node, Port, Value, constant
 from graphopt.formats.operators import NEWEST_OPSET, signature
-from graphopt.formats.pt2.calls import DOMAIN, Described, Tagged, add_call, arguments, described, origin, set_call
+from graphopt.formats.pt2.calls import (
+    DOMAIN,
+    Described,
+    Tagged,
+    add_call,
+    arguments,
+    described,
+    origin,
+    set_call,
+)
 from graphopt.formats.pt2.schema import Json
 from graphopt.formats.pt2.symbols import InexpressibleError, Symbols
 from graphopt.formats.tensor import Tensor
@@ -83,11 +92,13 @@ class Translation:
         symbolic = [size for size in listed if isinstance(size, Value)]
         if not symbolic:
             return self._value(Tensor.of(listed, DType.INT64), near)
-        attrs = {"sizes": tuple(None if isinstance(size, Value) else size for size in listed)}
-        vector = self.graph.add(SIZE_LIST, symbolic, attrs, domain=DOMAIN, near=near).output
-        vector.dtype, vector.shape = DType.INT64, (len(listed),)
-        vector.elements = tuple(map(self._dim, listed))
-        return vector
+        if (key := tuple(listed)) not in self._literals:
+            attrs = {"sizes": tuple(None if isinstance(size, Value) else size for size in listed)}
+            vector = self.graph.add(SIZE_LIST, symbolic, attrs, domain=DOMAIN, near=near).output
+            vector.dtype, vector.shape = DType.INT64, (len(listed),)
+            vector.elements = tuple(map(self._dim, listed))
+            self._literals[key] = vector
+        return self._literals[key]
 
     def _dim(self, size: int | Value) -> Dim:
         return size if isinstance(size, int) else self.symbols.read(need(described(size)).json)

@@ -1,0 +1,1 @@
+"""Checks on exported programs, which torch runs in the worker process."""

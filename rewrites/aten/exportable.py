@@ -1,0 +1,118 @@
+"""Respell the promoted calls that torch's ONNX exporter would get wrong, or refuse."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from graphopt.errors import UsageError
+from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, DType
+from graphopt.formats.graph import Model, Node, Value, constant
+from graphopt.formats.pt2.calls import add_call, arguments, edit_call, is_tensor, set_call
+from graphopt.formats.pt2.operators import out_of_place
+from graphopt.formats.pt2.program import program_of
+from graphopt.formats.pt2.schema import CPU
+from graphopt.formats.tensor import Tensor
+from graphopt.rewrites.aten import layout, promotion
+from graphopt.rewrites.aten.memory import Memory, family
+from graphopt.rewrites.aten.transform import plain_graphs
+from graphopt.rewrites.aten.translate import filled
+
+#: ONNX has no arithmetic on bools.
+_ON_BOOLS = dict.fromkeys(("add", "max", "maximum"), "logical_or") | dict.fromkeys(
+    ("mul", "min", "minimum"), "logical_and"
+)
+#: The overload that takes a tensor where this one takes a Python number.
+_WITH_TENSORS = {
+    f"{name}{suffix}.{overload}": f"{name}{suffix}.Tensor"
+    for name in "add sub rsub mul div eq ne lt le gt ge remainder fmod masked_fill".split()  # noqa: SIM905
+    for suffix in ("", "_")
+    for overload in ("Tensor", "Scalar")
+} | {
+    "div.Tensor_mode": "div.Tensor_mode",
+    "div.Scalar_mode": "div.Tensor_mode",
+    "floor_divide.default": "floor_divide.default",
+    "pow.Tensor_Scalar": "pow.Tensor_Tensor",
+    "pow.Scalar": "pow.Tensor_Tensor",
+    "clamp.default": "clamp.Tensor",
+    "clamp_min.default": "clamp_min.Tensor",
+    "clamp_max.default": "clamp_max.Tensor",
+    "where.Scalar": "where.self",
+    "where.ScalarSelf": "where.self",
+    "where.ScalarOther": "where.self",
+}
+_NUMBERS = ("self", "other", "exponent", "min", "max", "value")
+
+
+def make_exportable(model: Model) -> None:
+    """The model's types are promoted already. Its gradients become plain outputs."""
+    _refuse_updates(model)
+    program = program_of(model)
+    for graph in plain_graphs(model):
+        for node in [*graph.nodes]:
+            if dtype := promotion.computed_in(node):
+                _respell(node, dtype)
+        layout.describe_new(graph, program)
+    module = program.document["graph_module"]
+    outputs = [{"user_output": {"arg": output}} for output in module["graph"]["outputs"]]
+    module = module | {"signature": module["signature"] | {"output_specs": outputs}}
+    model.source = replace(program, document=program.document | {"graph_module": module})
+
+
+def _refuse_updates(model: Model) -> None:
+    program = program_of(model)
+    memory = Memory(model.graph, program)
+    known = [
+        v
+        for node, values in memory.writes.items()
+        if not node.op.startswith("::") or node.subgraphs()
+        for v in values
+    ]
+    given = (*model.graph.inputs, *model.constants())
+    updated = [v.name for v in given if memory.storage(v) in {*map(memory.storage, known)}]
+    updated += [spec["arg"]["name"] for kind, spec in program.specs("output") if kind.endswith("mutation")]
+    if updated:
+        raise UsageError(
+            f"the program updates {updated[0]!r} in place, and an ONNX model would lose that; "
+            "export it in eval mode, or have it return the new value"
+        )
+
+
+def _respell(node: Node, dtype: DType) -> None:
+    name, given = (out_of_place(node.op) or family(node)).partition(".")[0], arguments(node)
+    numbers = {key: given[key] for key in _NUMBERS if type(given.get(key)) in (bool, int, float)}
+    factor = given.get("other")
+    if dtype in HALVES and name in promotion.KEEPS_FACTOR_WIDE and not is_tensor(factor):
+        promotion.compute_wide(node, dtype)
+        dtype = DType.FLOAT32
+    if node.op in _WITH_TENSORS and numbers and dtype in FLOATS | INTEGERS | {DType.BOOL}:
+        # The exporter rounds a number through float32, and may give it another type than its neighbour's.
+        edit_call(node, _WITH_TENSORS[node.op], {key: _tensor(n, dtype, node) for key, n in numbers.items()})
+    given = arguments(node)
+    if (
+        dtype is DType.BOOL
+        and name in _ON_BOOLS
+        and is_tensor(given.get("other"))
+        and given.get("alpha", 1) == 1
+    ):
+        op = _ON_BOOLS[name] + "_" * bool(out_of_place(node.op))
+        set_call(node, f"{op}.default", {"self": given["self"], "other": given["other"]})
+    elif node.op == "rsub.Tensor":
+        set_call(node, "sub.Tensor", {"self": given["other"], "other": given["self"]}, _alpha(given))
+    given = arguments(node)
+    if dtype is DType.FLOAT64 and name in ("add", "sub", "rsub") and is_tensor(other := given.get("other")):
+        if type(alpha := given.get("alpha")) is float:
+            scaled = add_call(
+                node, "mul.Tensor", {"self": other, "other": _tensor(alpha, dtype, node)}, like=other
+            )
+            set_call(node, node.op, {"self": given["self"], "other": scaled})
+
+
+def _alpha(given: dict[str, Any]) -> dict[str, Any]:
+    return {"alpha": given["alpha"]} if "alpha" in given else {}
+
+
+def _tensor(number: float, dtype: DType, near: Node) -> Value:
+    with np.errstate(all="ignore"):
+        value = constant(Tensor.of(np.array(number).astype(dtype.numpy)))
+    return filled(value, near, CPU) if near.graph.parent else value
