@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import tempfile
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -125,7 +126,7 @@ def verify_programs(a: Source, b: Source | None, options: Options, progress: Pro
     settings = settings_for(options, progress)
     progress("Reading")
     program, other = (a, b) if a.is_zip or b is None else (b, a)
-    first, second = load(program), other and (load if other.is_zip else load_onnx)(other)
+    first, second = load(program), (load if other.is_zip else load_onnx)(other) if other else None
     with Runtime(settings) as runtime:
         report = _check(first, second, options, settings, runtime, None if second else "mismatch")
     notes = ["The exported program is the reference, and so is called the first model."] * (program is not a)
@@ -142,7 +143,7 @@ def _convert(source: Source, destination: str, options: Options, progress: Progr
         raise UsageError("--outputs cannot cut a program while it is converted; convert it first")
     with (
         start(options, progress) as job,
-        Runtime(settings_for(options, progress)) as exporter,
+        nullcontext(job.runtime) if job.runtime else Runtime(settings_for(options, progress)) as runtime,
         files.staging(os.devnull if options.dry_run else destination) as path,
         tempfile.TemporaryDirectory(prefix="graphopt-") as folder,
     ):
@@ -151,7 +152,7 @@ def _convert(source: Source, destination: str, options: Options, progress: Progr
         # In ONNX a relu has a better guard than the exporter makes of nan_to_num.
         promoted, log = repaired(original, Meaning(propagate_nan=options.propagate_nan), job.selection)
         progress("Converting with torch")
-        exported = _exported(promoted, source, Path(folder), options.trust, job.runtime or exporter)
+        exported = _exported(promoted, source, Path(folder), options.trust, runtime)
         record(exported, recorded(original))
         result = job.transform(exported)
         result.log.fired.update(log.fired)
@@ -161,12 +162,12 @@ def _convert(source: Source, destination: str, options: Options, progress: Progr
             replace(result.model, weight_files=frozenset()), path, options.external_data, weights
         )
         checked = SKIPPED
-        if options.verify and job.settings and job.runtime:
+        if options.verify:
             written = load_onnx(saved.path)
-            verdict = compare_program(original, written, job.settings, job.runtime, options.trust)
+            verdict = compare_program(original, written, runtime.settings, runtime, options.trust)
             checked = report_of(verdict)
             if verdict.status == "verified":
-                kernels = check_activations(written, verdict.feeds, options.backend, job.runtime)
+                kernels = check_activations(written, verdict.feeds, options.backend, runtime)
                 checked = with_kernels(checked, kernels, "unverified")
         checked = replace(checked, model=source.name, notes=(*checked.notes, *result.notes))
         counts = _counts(original), result.model.operator_counts()

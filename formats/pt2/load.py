@@ -70,7 +70,8 @@ def _check_version(document: Any) -> None:
         raise ModelError(f"its schema version is {major}, newer than {schema.MAJOR}; upgrade graphopt")
     if major < schema.MAJOR:
         raise ModelError(
-            f"its schema version is {major}, older than {schema.MAJOR}; export it again with torch 2.9 or later"
+            f"its schema version is {major}, older than {schema.MAJOR}; "
+            "export it again with torch 2.9 or later"
         )
 
 

@@ -1,4 +1,4 @@
-"""Rebuild an archive from the parts that are known to be data, so that torch can load it and run no code of it.
+"""Rebuild an archive from the parts that are known to be data, so that loading it runs no code from the file.
 
 torch unpickles sample inputs and some weights, evaluates shape expressions, imports the modules that pytree
 specs name, calls whatever a node's target names, and pastes names and guards into source that it executes.
@@ -20,7 +20,7 @@ from graphopt.formats.pt2.operators import LOOPS, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import FOLDERS, LIFTED, Program, config_entry, document_entry, samples_entry
 from graphopt.formats.pt2.schema import CPU, Json, only
 
-_LEAF = {"type": None, "context": None, "children_spec": []}
+_LEAF: Json = {"type": None, "context": None, "children_spec": []}
 _NO_KEYWORDS = {"type": "builtins.dict", "context": "[]", "children_spec": []}
 _FILE_STEMS = {"weights": "weight", "constants": "tensor"}
 
@@ -34,7 +34,11 @@ def write_screened(program: Program, path: Path, trust: bool = False) -> None:
 
     With `trust`, operators, expressions and pickled weights are passed on unchecked.
     """
-    edits = {"Device": lambda _: CPU, "Node": lambda node: node | {"metadata": {}}, "Path": _Paths()}
+    edits: dict[str, Callable[[Any], Any]] = {
+        "Device": lambda _: CPU,
+        "Node": lambda node: node | {"metadata": {}},
+        "Path": _Paths(),
+    }
     edits |= {} if trust else _CHECKS
     document = schema.conform(program.document, "ExportedProgram", edits)
     module = document["graph_module"]

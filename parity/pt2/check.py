@@ -101,7 +101,7 @@ class _Check:
         for number, source in enumerate(self.settings.inputs, 1):
             ports = user_ports(self.model)
             given = given_feed(source, ports)
-            feed = {port.name: given[port.name] for port in ports}
+            feed: Feed = {port.name: given[port.name] for port in ports}
             try:
                 self.trials.append(Trial(Kind.ORDINARY, feed, runner.run(feed)[0]))
             except (LoadError, CrashError):
@@ -265,7 +265,8 @@ class _Check:
         for node in self.model.graph.nodes:
             for name in (v.name for v in node.outputs[:1] if v.name in own and v.dtype in ELEMENTWISE):
                 mine, other = own[name], theirs.get(name)
-                error = other and difference(mine.sample, other.sample, Tolerance(0.0, whole=True)).error
+                whole = Tolerance(0.0, whole=True)
+                error = difference(mine.sample, other.sample, whole).error if other else None
                 points.append(TracePoint(node.name, node.op, mine.low, mine.high, mine.non_finite, error))
         return tuple(points)
 

@@ -13,6 +13,7 @@ from graphopt.formats.graph import Model, Port, Value
 from graphopt.formats.pt2.calls import described, is_tensor, names_in
 from graphopt.formats.pt2.program import program_of
 from graphopt.formats.pt2.samples import sample_inputs
+from graphopt.formats.pt2.symbols import declared
 from graphopt.parity.inputs.generator import MAX_BYTES, Generator, Recipe
 from graphopt.parity.inputs.given import given_feed
 from graphopt.parity.inputs.sizes import evaluate
@@ -31,9 +32,7 @@ def user_inputs(model: Model) -> list[Value]:
 
 
 def user_ports(model: Model) -> list[Port]:
-    return [
-        Port(value.name, value.dtype, value.source and value.source.shape) for value in user_inputs(model)
-    ]
+    return [Port(value.name, value.dtype, declared(value.shape)) for value in user_inputs(model)]
 
 
 def sample_feed(model: Model) -> Feed | None:
@@ -118,7 +117,7 @@ class ProgramInputs(Generator):
             total += math.prod(size or 1 for size in shape) * max(value.dtype.bits // 8, 4)
             if not value.dtype or not total <= MAX_BYTES or len(shape) > 32 or min(shape, default=0) < 0:
                 raise CannotVerifyError(
-                    f"graphopt cannot make up the input {value.name!r} within the limit of {MAX_BYTES >> 30} GiB"
+                    f"the input {value.name!r} cannot be made up within the limit of {MAX_BYTES >> 30} GiB"
                 )
             if value.name in self._numbers:
                 feed[value.name] = np.array(evaluate(self._numbers[value.name], sizes)).astype(np.int64)

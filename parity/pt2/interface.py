@@ -69,7 +69,7 @@ def _spelled(port: Port) -> str:
 
 
 def working_types(model: Model) -> dict[Value, DType]:
-    """For each value of the main graph, the narrowest float type that anything it depends on was computed in."""
+    """For each value of the main graph, the narrowest float type on the way to it."""
     return _working_types(model.graph)
 
 

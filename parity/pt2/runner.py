@@ -169,7 +169,7 @@ def _force(
     kind: Kind,
     tolerances: Mapping[str, Tolerance],
 ) -> tuple[tuple[str, str] | None, dict[str, Any]]:
-    first, kept, faults = _session(a), {}, []
+    first, kept, faults = _session(a), {}, list[tuple[str, str]]()
     from graphopt.parity.pt2.session import to_numpy
 
     def keep(name: str, value: Any) -> Any:

@@ -100,12 +100,17 @@ def _respell(node: Node, dtype: DType) -> None:
     elif node.op == "rsub.Tensor":
         set_call(node, "sub.Tensor", {"self": given["other"], "other": given["self"]}, _alpha(given))
     given = arguments(node)
-    if dtype is DType.FLOAT64 and name in ("add", "sub", "rsub") and is_tensor(other := given.get("other")):
-        if type(alpha := given.get("alpha")) is float:
-            scaled = add_call(
-                node, "mul.Tensor", {"self": other, "other": _tensor(alpha, dtype, node)}, like=other
-            )
-            set_call(node, node.op, {"self": given["self"], "other": scaled})
+    other, alpha = given.get("other"), given.get("alpha")
+    if (
+        dtype is DType.FLOAT64
+        and name in ("add", "sub")
+        and isinstance(other, Value)
+        and type(alpha) is float
+    ):
+        scaled = add_call(
+            node, "mul.Tensor", {"self": other, "other": _tensor(alpha, dtype, node)}, like=other
+        )
+        set_call(node, node.op, {"self": given["self"], "other": scaled})
 
 
 def _alpha(given: dict[str, Any]) -> dict[str, Any]:

@@ -38,9 +38,10 @@ _FAMILIES = {
     """,
     Kind.FIRST: """
         acos acosh asin asinh atan atanh bitwise_not cauchy ceil celu cos cosh deg2rad digamma elu erf erfc
-        erfinv exp exp2 expm1 exponential floor frac gelu geometric glu hardtanh i0 leaky_relu lgamma log log10
-        log1p log2 log_normal logit mish neg nll_loss pdist rad2deg reciprocal relu round rsqrt selu sgn sigmoid
-        sign sin sinc sinh softplus special_expit special_i1 special_ndtr sqrt square tan tanh threshold trunc
+        erfinv exp exp2 expm1 exponential floor frac gelu geometric glu hardtanh i0 leaky_relu lgamma log
+        log10 log1p log2 log_normal logit mish neg nll_loss pdist rad2deg reciprocal relu round rsqrt selu
+        sgn sigmoid sign sin sinc sinh softplus special_expit special_i1 special_ndtr sqrt square tan tanh
+        threshold trunc
 
         all amax amin any cumprod cumsum log_softmax logsumexp mean nansum prod softmax sum
     """,

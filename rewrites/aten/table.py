@@ -48,12 +48,10 @@ class Row:
     arguments: dict[str, Codec]
     #: The attributes that the operator has for every such call.
     attrs: dict[str, Any] = field(default_factory=dict)
-    #: On integers the two sides differ.
-    floats_only: bool = False
 
 
-def row(op: str, aten: str, /, attrs: Any = (), floats_only: bool = False, **arguments: Codec) -> Row:
-    return Row(op, aten if "." in aten else f"{aten}.default", arguments, dict(attrs), floats_only)
+def row(op: str, aten: str, attrs: Any = (), /, **arguments: Codec) -> Row:
+    return Row(op, aten if "." in aten else f"{aten}.default", arguments, dict(attrs))
 
 
 def _swap_axes(form: Form) -> None:
@@ -97,19 +95,19 @@ def _bound(index: int, default: int) -> Codec:
     return Codec(up, down, (index,))
 
 
-def _statistic(index: int, fill: float) -> Codec:
-    """A norm's scale or bias, which torch lets a call leave out."""
-    given = tensor(index)
+def _statistic(index: int, fill: float | None) -> Codec:
+    """A norm's scale or bias, which torch lets a call leave out. Where ONNX does not, `fill` stands in."""
+    given = tensor(index, optional=True)
 
     def up(form: Form, value: Any) -> None:
-        if value is not None:
+        if value is not None or fill is None:
             return given.up(form, value)
         shape = form.arguments.get("normalized_shape") or need(dims.static(form.shape[1:2]))
         need(shape, np.prod(shape, dtype=float) <= 1 << 20)
         form.inputs[index] = Tensor.of(np.full(shape, fill), form.result.dtype)
 
     def down(node: Node) -> Any:
-        if node.op != "BatchNormalization":  # ONNX broadcasts them, and torch does not
+        if node.op != "BatchNormalization" and node.input(index):  # only ONNX broadcasts them
             need(True, shape_of(node, index) == shape_of(node)[attribute_of(node, "axis") :])
         return node.input(index)
 
@@ -136,6 +134,8 @@ def _count(form: Form) -> None:
 
 
 X, A, B = tensor(0), tensor(0), tensor(1)
+#: On integers, torch and ONNX give different types or results.
+FLOATS_ONLY = frozenset({"Div", "Pow", "ReduceMean"})
 UP_ONLY = Codec(lambda form, given: None, refuse)
 #: Where a tensor lies is checked apart: a call goes up only if all its tensors are on one device.
 _PLACEMENT = {
@@ -163,13 +163,14 @@ _BOUNDS = {"self": X, "min": number(1), "max": number(2)}
 _UNARY = {
     "Abs": "abs", "Acos": "acos", "Acosh": "acosh", "Asin": "asin", "Asinh": "asinh", "Atan": "atan",
     "Atanh": "atanh", "BitwiseNot": "bitwise_not", "Ceil": "ceil", "Cos": "cos", "Cosh": "cosh", "Erf": "erf",
-    "Exp": "exp", "Floor": "floor", "HardSwish": "hardswish", "IsInf": "isinf", "IsNaN": "isnan", "Log": "log",
-    "Mish": "mish", "Neg": "neg", "Not": "logical_not", "Reciprocal": "reciprocal", "Relu": "relu",
+    "Exp": "exp", "Floor": "floor", "HardSwish": "hardswish", "IsInf": "isinf", "IsNaN": "isnan",
+    "Log": "log", "Mish": "mish", "Neg": "neg", "Not": "logical_not", "Reciprocal": "reciprocal", "Relu": "relu",
     "Round": "round", "Selu": "selu", "Sigmoid": "sigmoid", "Sin": "sin", "Sinh": "sinh", "Sqrt": "sqrt",
     "Swish": "silu", "Tan": "tan", "Tanh": "tanh",
 }  # fmt: skip
 _BINARY = {
-    "And": "logical_and bitwise_and.Tensor __and__.Tensor", "Or": "logical_or bitwise_or.Tensor __or__.Tensor",
+    "And": "logical_and bitwise_and.Tensor __and__.Tensor",
+    "Or": "logical_or bitwise_or.Tensor __or__.Tensor",
     "Xor": "logical_xor bitwise_xor.Tensor", "Max": "maximum max.other", "Min": "minimum min.other",
     "BitwiseAnd": "bitwise_and.Tensor", "BitwiseOr": "bitwise_or.Tensor", "MatMul": "matmul",
 }  # fmt: skip
@@ -193,7 +194,7 @@ ROWS = (
     row("Clip", "hardtanh", self=X, min_val=number(1, default=-1), max_val=number(2, default=1)),
     row("Clip", "relu6", self=X, _min=number(1, default=0), _max=number(2, default=6), _=UP_ONLY),
     *(
-        row(op, f"{name}.{overload}", floats_only=op == "Div", self=A, other=other, **alpha)
+        row(op, f"{name}.{overload}", self=A, other=other, **alpha)
         for op, name in (("Add", "add"), ("Sub", "sub"), ("Mul", "mul"), ("Div", "div"))
         for alpha in [{"alpha": absent(1)} if op in ("Add", "Sub") else {}]
         for overload, other in (("Tensor", number(1)), ("Scalar", number(1)))
@@ -204,9 +205,9 @@ ROWS = (
     row("Add", "add.Tensor", self=A, other=B, alpha=absent(1)),
     row("Sub", "sub.Tensor", self=A, other=B, alpha=absent(1)),
     row("Mul", "mul.Tensor", self=A, other=B),
-    row("Div", "div.Tensor", floats_only=True, self=A, other=B),
-    row("Pow", "pow.Tensor_Scalar", floats_only=True, self=A, exponent=number(1)),
-    row("Pow", "pow.Tensor_Tensor", floats_only=True, self=A, exponent=B),
+    row("Div", "div.Tensor", self=A, other=B),
+    row("Pow", "pow.Tensor_Scalar", self=A, exponent=number(1)),
+    row("Pow", "pow.Tensor_Tensor", self=A, exponent=B),
     *(row(op, f"{name}.Scalar", self=A, other=number(1, like=0)) for op, name in _COMPARISONS.items()),
     *(row(op, f"{name}.Tensor", self=A, other=B) for op, name in _COMPARISONS.items()),
     *(row(op, aten, self=A, other=B) for op, names in _BINARY.items() for aten in names.split()),
@@ -273,7 +274,7 @@ ROWS = (
     ),
     row(
         "LayerNormalization", "layer_norm", input=X, normalized_shape=_NORMALIZED, weight=_statistic(1, 1),
-        bias=Codec(tensor(2, optional=True).up, lambda n: n.input(2) and need(_statistic(2, 0).down)(n), (2,)),
+        bias=_statistic(2, None),
         eps=attribute("epsilon", float, 1e-5), cudnn_enable=ignored(),
     ),
     row(
@@ -288,8 +289,8 @@ ROWS = (
     row("Gemm", "addmm", self=tensor(2), mat1=A, mat2=B, beta=absent(1), alpha=absent(1)),
     *(
         row(
-            "Conv", f"conv{n}d", input=tensor(0, n + 2), weight=B, bias=tensor(2, optional=True), **_CONVOLUTION,
-            dilation=_DILATION, groups=_GROUPS,
+            "Conv", f"conv{n}d", input=tensor(0, n + 2), weight=B, bias=tensor(2, optional=True),
+            **_CONVOLUTION, dilation=_DILATION, groups=_GROUPS,
         )
         for n in (1, 2, 3)
     ),

@@ -6,15 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from json import dumps, loads
 
-from graphopt.formats.graph import Graph, Model, Node, Port, Value
+from graphopt.formats.graph import Graph, Model, Node, Value
 from graphopt.formats.meaning import Meaning
-from graphopt.formats.pt2.calls import arguments, described, is_tensor, parsed
+from graphopt.formats.pt2.calls import arguments, described, is_tensor
 from graphopt.formats.pt2.operators import AUTOCAST, LOOPS, SYMBOLIC, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import Program, program_of
 from graphopt.formats.pt2.schema import CPU, Json
 from graphopt.formats.pt2.symbols import InexpressibleError, symbol_names
 from graphopt.rewrites.aten import guards, in_place, layout
-from graphopt.rewrites.aten.codecs import SIZE_LIST
 from graphopt.rewrites.aten.memory import Memory, family, is_random
 from graphopt.rewrites.aten.promotion import promote
 from graphopt.rewrites.aten.translate import Translation
@@ -215,7 +214,7 @@ def _remove_proven_assertions(graph: Graph, log: Log) -> None:
             given, value = arguments(node), node.input(0)
             checks = {name for name, expected in given.items() if expected is not None}
             is_input = value is None or (value in graph.inputs and graph.parent is None)
-            if value and not is_input and checks <= {"a", "dtype", "device", "layout"}:
-                if given.get("dtype") in (None, value.dtype):
-                    graph.remove(node)
-                    log.add(DEAD_CODE.name, [node], 1)
+            holds = value and given.get("dtype") in (None, value.dtype)
+            if holds and not is_input and checks <= {"a", "dtype", "device", "layout"}:
+                graph.remove(node)
+                log.add(DEAD_CODE.name, [node], 1)

@@ -23,7 +23,7 @@ from graphopt.formats.pt2.schema import Json
 from graphopt.formats.pt2.symbols import InexpressibleError, Symbols
 from graphopt.formats.tensor import Tensor
 from graphopt.rewrites.aten.codecs import SIZE_LIST, Form, SizeOf, attribute_of, need
-from graphopt.rewrites.aten.table import ROWS, Row
+from graphopt.rewrites.aten.table import FLOATS_ONLY, ROWS, Row
 from graphopt.rewrites.attributes import is_default
 from graphopt.rewrites.shapes import MALFORMED
 
@@ -237,6 +237,6 @@ def _check_types(row: Row, inputs: dict[int, DType], result: DType) -> None:
         need(row, bound.setdefault(need(schema.formal(index)).type, dtype) is dtype)
     need(row, all(dtype in schema.types[name] for name, dtype in bound.items()))
     need(row, row.op == "Cast" or len({*bound.values()} & FLOATS) <= 1)
-    need(row, not row.floats_only or {*bound.values()} <= FLOATS)
+    need(row, row.op not in FLOATS_ONLY or {*bound.values()} <= FLOATS)
     # How a cast rounds or saturates in the 8-bit floats is not the same.
     need(row, all(dtype.bits > 8 or not dtype.name.startswith("FLOAT") for dtype in bound.values()))
