@@ -10,7 +10,7 @@ from graphopt.errors import RuleError, UsageError
 from graphopt.rewrites.language.parse import read_rules
 from graphopt.rewrites.language.syntax import OPT_IN, TAGS, Rule
 from graphopt.rewrites.language.vocabulary import suggestion
-from graphopt.rewrites.passes import Pass, folding, inlining, redundancy
+from graphopt.rewrites.passes import Pass, control_flow, folding, inlining, redundancy, shape_values, splitting
 
 Rewrite = Rule | Pass
 
@@ -25,6 +25,11 @@ PASSES = (
     redundancy.DUPLICATE_WEIGHTS,
     folding.FOLD_CONSTANTS,
     redundancy.COMMON_SUBEXPRESSIONS,
+    shape_values.SHARE_SHAPES,
+    shape_values.SHAPE_ARITHMETIC,
+    control_flow.CONSTANT_IF,
+    control_flow.CONSTANT_LOOP,
+    splitting.SLICES_TO_SPLIT,
 )
 #: Topics whose rules change meaning. Only the option of the same name applies them.
 OPTION_TOPICS = frozenset({"sanitize-relu", "propagate-nan"})

@@ -37,7 +37,8 @@ class Draft:
         An operand is a Value, None, or numbers, which take the type that the operator requires. A keyword
         names an attribute or an input.
         """
-        node = self.add_node(op, operands, keywords)
+        outputs = len(values.items(operands[1])) if op == "Split" and len(operands) > 1 else 1
+        node = self.add_node(op, operands, keywords, outputs)
         if all(v is None or v.const is not None for v in node.inputs) and (
             folded := evaluate(node, self.opset)
         ):
@@ -45,12 +46,15 @@ class Draft:
             return self.constant(folded[0])
         return node.output
 
-    def add_node(self, op: str, operands: Sequence[Any], keywords: dict[str, Any], outputs: int = 1) -> Node:
+    def schema(self, op: str) -> Schema:
         schema = signature(op, self.opset)
         if schema is None or self.opset < OLDEST_OPSET:
             self.later_opset = max(versions(op)[0].since, OLDEST_OPSET)
             raise UnknownError
-        operands, attrs = list(operands), {}
+        return schema
+
+    def add_node(self, op: str, operands: Sequence[Any], keywords: dict[str, Any], outputs: int = 1) -> Node:
+        schema, operands, attrs = self.schema(op), list(operands), {}
         places = {formal.name: k for k, formal in enumerate(schema.inputs)}
         for name, given in keywords.items():
             if given is None:

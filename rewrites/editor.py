@@ -91,7 +91,7 @@ class Editor:
         ):
             return False
         dead = _dying(matched, old, new)
-        if not all(self._buildable(node, matched) for node in draft.nodes):
+        if not self.can_build(draft.nodes, matched):
             return False
         if len(dead) < len(set(matched)):
             heavier = sum(n.op in HEAVY for n in draft.nodes) > sum(n.op in HEAVY for n in dead)
@@ -112,6 +112,10 @@ class Editor:
                     freed += value.const.nbytes / (1 + len(rest))
         growth = sum(tensor.nbytes for tensor in added) - freed
         return growth <= 256 or (growth <= MAX_GROWTH_EACH and self.growth + growth <= MAX_GROWTH)
+
+    def can_build(self, nodes: Iterable[Node], replaced: Sequence[Node]) -> bool:
+        """Whether the model can still be written, and loaded wherever it could be, with these new nodes."""
+        return all(self._buildable(node, replaced) for node in nodes)
 
     def _buildable(self, node: Node, matched: Sequence[Node]) -> bool:
         if self.target.buildable is not None:

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, LARGEST, PRECISION, SIGNED, DType
+from graphopt.formats.graph import Value
 from graphopt.formats.tensor import Tensor
+from graphopt.rewrites.draft import Draft
 
 
 def dtype(x: DType) -> DType:
@@ -69,3 +71,34 @@ def positive(x: Tensor) -> bool:
 def power_of_two(x: float) -> bool:
     """Whether a number is a power of two whose reciprocal every float type holds, or the negative of one."""
     return math.frexp(abs(x))[0] == 0.5 and 2**-14 <= abs(x) <= 2**14
+
+
+def lowest(x: DType) -> float:
+    """The lowest finite value of a type."""
+    return -LARGEST[x] if x in FLOATS else int(np.iinfo(x.numpy).min)
+
+
+def ordinary(x: Tensor) -> bool:
+    """Whether every element of a float constant is finite, and too large to have lost digits."""
+    smallest = 2.0**-14 if x.dtype is DType.FLOAT16 else 2.0**-126
+    return x.dtype in FLOATS and finite(x) and bool((np.abs(x.array()) >= smallest).all())
+
+
+def like(draft: Draft, x: DType, number: float) -> Value:
+    """A number as a constant of the type of `x`."""
+    return draft.constant(number, x)
+
+
+def filler(draft: Draft, value: Tensor | None) -> Value:
+    """The `value` attribute of a ConstantOfShape, as a constant."""
+    return draft.constant(value or Tensor.of([0], DType.FLOAT32))
+
+
+def widened(draft: Draft, x: Value) -> Value:
+    """`x` as float32 if it is a half, so that constants are combined before they are rounded."""
+    return draft.add("Cast", x, to=DType.FLOAT32) if x.dtype in HALVES else x
+
+
+def cast_like(draft: Draft, x: Value, to: DType) -> Value:
+    """`x` in the type of another value, with no Cast if it has that already."""
+    return x if x.dtype is to else draft.add("Cast", x, to=to)

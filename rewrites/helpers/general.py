@@ -117,3 +117,24 @@ def abs_(a: float) -> float:
 def sqrt(a: float) -> float:
     """A number's square root."""
     return math.sqrt(a)
+
+
+def union(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    """The elements of either list, sorted."""
+    return tuple(sorted({*a, *b}))
+
+
+def greatest(x: tuple[int, ...]) -> int:
+    """The largest element of a list."""
+    return max(x)
+
+
+def without(x: tuple[Any, ...], index: int) -> tuple[Any, ...]:
+    """A list without the element at one position."""
+    return x[:index] + x[index:][1:]
+
+
+def available(draft: Draft, op: str) -> bool:
+    """Whether the model's opset has an operator. Asking first saves building its operands in vain."""
+    draft.schema(op)
+    return True

@@ -60,3 +60,8 @@ def inverse(perm: tuple[int, ...]) -> tuple[int, ...]:
 def is_identity(perm: tuple[int, ...]) -> bool:
     """Whether a permutation leaves every axis in its place."""
     return perm == tuple(range(len(perm)))
+
+
+def never_empty(x: Value) -> bool:
+    """Whether `x` has at least one element on every run."""
+    return all(dims.lowest(d) >= 1 for d in shape_of(x))

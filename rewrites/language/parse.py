@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from graphopt.errors import RuleError
+from graphopt.rewrites.language.examples import read_example
 from graphopt.rewrites.language.expressions import Scope, compile_expression
 from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern
 from graphopt.rewrites.language.syntax import (
@@ -21,18 +21,15 @@ from graphopt.rewrites.language.syntax import (
     Pattern,
     Rule,
     RuleSyntaxError,
-    TensorExample,
     Variadic,
     parts,
     roots,
 )
 from graphopt.rewrites.language.vocabulary import (
     CONSTANTS,
-    DTYPES,
-    NOT_LITERAL,
     check_operator,
     fault,
-    literal,
+    keywords_of,
     suggestion,
 )
 from graphopt.rewrites.operator_groups import BROADCASTING, NAMED
@@ -40,7 +37,6 @@ from graphopt.rewrites.operator_groups import BROADCASTING, NAMED
 MAX_FILE_BYTES = 1 << 20
 MAX_RULE_LENGTH = 10_000
 MAX_NESTING = 60
-MAX_EXAMPLE_SIZE = 1 << 20
 
 _HEADER = re.compile(r"(?P<name>\w[\w.-]*)\s*(\[(?P<tags>[^\]]*)\])?\s*:(?!=)")
 _SUBPATTERN = re.compile(r"pattern\s+(?P<name>[a-z_]\w*)\s*\((?P<parameters>[\w\s,]*)\)\s*=(?!>)")
@@ -131,7 +127,7 @@ def _entries(lines: list[str]) -> Iterator[_Entry]:
             yield from [entry] if entry else []
             entry, depth = _Entry(header, " ".join(comments)), 0
         if entry is None or not (
-            header or clause or start or depth > 0 or "=>" not in entry.parts[0].text or line.startswith("=>")
+            header or clause or start or depth > 0 or "=>" not in entry.parts[0].text or line.startswith(("=>", "|"))
         ):
             raise RuleSyntaxError(
                 "expected a rule, as in `name: Relu(Relu(x)) => Relu(x)`", number, start + 1
@@ -250,7 +246,8 @@ def _rule(entry: _Entry, subpatterns: dict[str, SubPattern], topic: str, locatio
                 trees.append(tree)
     replacement = compile_expression(trees[0], scope)
     names = {str(p.name).split(".")[0] for p in everything if isinstance(p, Name | Variadic)} | {*scope.names}
-    examples = tuple(_example(part, names) for part in entry.parts if part.word == "given")
+    names = names.union(*(keywords_of(op) for p in everything if isinstance(p, Operator) for op in p.ops))
+    examples = tuple(read_example(part.text, part.line, names) for part in entry.parts if part.word == "given")
     return Rule(
         header["name"], topic, tags, pattern, tuple(clauses), replacement,
         _drops_operand(everything, trees), examples, entry.doc, "\n".join(entry.lines), location,
@@ -285,48 +282,3 @@ def _drops_operand(everything: list[Pattern], right: list[ast.expr]) -> bool:
 
     growing = BROADCASTING | {"Expand"}
     return any(lost(x) for p in everything if isinstance(p, Operator) and p.ops & growing for x in p.inputs)
-
-
-def _example(part: _Part, names: set[str]) -> dict[str, Any]:
-    """`x: f32[2, n], w: f32[2] = [1, 2], axis = 1` reads as a function's parameters, in any order."""
-    found: dict[str, Any] = {}
-    usage = "write `given x: f32[2, 3], w: f32[2] = [1, 2], axis = 1`"
-    try:
-        tree: Any = ast.parse(f"def f(*,\n{part.text}): 0").body
-        (definition,) = tree
-        arguments = [*zip(definition.args.kwonlyargs, definition.args.kw_defaults, strict=True)]
-    except (SyntaxError, RecursionError, MemoryError, ValueError):
-        raise RuleSyntaxError(usage, part.line, len(part.text) - len(part.text.lstrip()) + 1) from None
-    for argument, default in arguments:
-        where = part.line + argument.lineno - 2, argument.col_offset + 1
-        if argument.arg not in names and argument.arg != "opset":
-            raise RuleSyntaxError(f"{argument.arg} is not bound by the left side", *where)
-        try:
-            value = (
-                default.id
-                if argument.arg[0].isupper() and isinstance(default, ast.Name)
-                else default and literal(default)
-            )
-            example = argument.annotation and _tensor_example(argument.annotation, value)
-        except (RuleSyntaxError, RecursionError):
-            raise RuleSyntaxError(usage, *where) from None
-        if value is NOT_LITERAL or (default is None and example is None):
-            raise RuleSyntaxError(usage, *where)
-        found[argument.arg] = example or value
-    return found
-
-
-def _tensor_example(node: ast.expr, values: Any) -> TensorExample:
-    match node:
-        case ast.Name(name) if name in DTYPES:
-            return TensorExample(DTYPES[name], None, values)
-        case ast.Subscript(ast.Name(name), sizes) if name in DTYPES:
-            items = sizes.elts if isinstance(sizes, ast.Tuple) else [sizes]
-            shape = tuple(item.id if isinstance(item, ast.Name) else literal(item) for item in items)
-            room = MAX_EXAMPLE_SIZE
-            for size in shape:
-                valid = isinstance(size, str) or (type(size) is int and size >= 0)
-                room = room // max(size if isinstance(size, int) else 4, 1) if valid else 0
-            if room and len(shape) <= 8:
-                return TensorExample(DTYPES[name], shape, values)
-    raise fault("", node)

@@ -93,9 +93,12 @@ class Operator:
 Pattern: TypeAlias = Name | Literal | Constant | Optional | Variadic | Either | Guarded | Operator
 
 
+RANDOM = "random"
+
+
 @dataclass(frozen=True, slots=True)
 class TensorExample:
-    """`x: f32[2, 3]` in a `given` clause, perhaps with `= values`."""
+    """`x: f32[2, 3]` in a `given` clause: an input, or with `= values` or `= random` a constant."""
 
     dtype: DType
     shape: tuple[int | str, ...] | None
@@ -113,7 +116,7 @@ class Rule:
     replacement: Expression
     #: Whether the right side lacks an operand that the left side broadcasts, and so may lose its shape.
     drops_operand: bool
-    #: One for each `given` clause: a name's `TensorExample`, or its value.
+    #: One for each `given` clause: a name's `TensorExample`, value or `Expression`.
     examples: tuple[dict[str, Any], ...] = field(repr=False)
     #: The comment above the rule, the rule as written, and its file and line.
     doc: str = ""

@@ -53,13 +53,13 @@ def check_operator(op: str, node: ast.AST) -> None:
 
 
 @cache
-def _keywords(op: str) -> frozenset[str]:
+def keywords_of(op: str) -> frozenset[str]:
     return frozenset(name for s in versions(op) for name in (*s.attrs, *(f.name for f in s.inputs)))
 
 
 def check_call(ops: Iterable[str], call: ast.Call) -> None:
     """Refuse keywords and counts of inputs that no version of the operators has."""
-    known = frozenset().union(*map(_keywords, ops))
+    known = frozenset().union(*map(keywords_of, ops))
     given = [keyword.arg for keyword in call.keywords]
     for keyword in call.keywords:
         if keyword.arg is not None and keyword.arg not in known:

@@ -1,0 +1,48 @@
+"""Helpers for folding constants into weights."""
+
+from graphopt.formats import dims
+from graphopt.formats.graph import Value
+from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.helpers.dtypes import cast_like, finite, widened
+from graphopt.rewrites.shapes.facts import UnknownError, numbers, rank_of, shape_of
+
+
+def per_channel(draft: Draft, k: Value, y: Value, axis: int) -> Value:
+    """The constant `k` as one number for each position on an axis of `y`, along which alone it may vary."""
+    rank, count = rank_of(y), numbers([shape_of(y)[axis]])[0]
+    shape = (1,) * (rank - rank_of(k)) + shape_of(k)
+    if len(shape) > rank or dims.product(shape) != shape[axis] or shape[axis] not in (1, count):
+        raise UnknownError
+    return draft.add("Expand", draft.add("Reshape", k, (-1,)), (count,))
+
+
+def scaled(draft: Draft, w: Value | None, k: Value, axis: int) -> Value | None:
+    """Weights times a factor for each position on one of their axes, rounded once. Nothing may overflow."""
+    if w is None:
+        return None
+    shape = [1] * rank_of(w)
+    shape[axis] = -1
+    factor = draft.add("Reshape", widened(draft, k), tuple(shape))
+    result = cast_like(draft, draft.add("Mul", widened(draft, w), factor), w.dtype)
+    if factor.const is None or result.const is None or not finite(factor.const):
+        raise UnknownError
+    # What does not grow cannot overflow, and then the weights need not be read.
+    if abs(factor.const.array()).max() > 1 and not finite(result.const):
+        raise UnknownError
+    return result
+
+
+def norm_factor(draft: Draft, scale: Value, variance: Value, epsilon: float) -> Value:
+    """What a BatchNormalization multiplies by."""
+    spread = draft.add("Sqrt", draft.add("Add", widened(draft, variance), epsilon))
+    return draft.add("Div", widened(draft, scale), spread)
+
+
+def norm_offset(draft: Draft, b: Value | None, mean: Value, factor: Value, offset: Value, like: Value) -> Value:
+    """The bias `b` after a BatchNormalization with this mean, factor and offset, in the type of `like`."""
+    centred = draft.add("Sub", 0 if b is None else widened(draft, b), widened(draft, mean))
+    result = draft.add("Add", draft.add("Mul", centred, factor), widened(draft, offset))
+    result = cast_like(draft, result, like.dtype)
+    if result.const is None or not finite(result.const):
+        raise UnknownError
+    return result

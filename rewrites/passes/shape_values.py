@@ -1,0 +1,153 @@
+"""Compute each size once, from the earliest tensor that has it."""
+
+from dataclasses import dataclass, field
+
+from graphopt.formats import dims
+from graphopt.formats.dims import Dim, Shape, Sym
+from graphopt.formats.dtypes import DType
+from graphopt.formats.graph import Graph, Node, Value
+from graphopt.rewrites.draft import OLDEST_OPSET, Draft
+from graphopt.rewrites.editor import Editor, needs_identity
+from graphopt.rewrites.passes import Pass, Sweep
+from graphopt.rewrites.shapes.contents import CONTENTS
+
+
+def _share(sweep: Sweep, node: Node) -> bool:
+    old = node.output
+    if old.elements is None or node.pinned:
+        return False
+    twin = sweep.earlier(node, (old.elements, old.shape, old.dtype))
+    if twin is None or old.pinned or not old.uses or needs_identity(old, twin.output):
+        return False
+    sweep.editor.commit(SHARE_SHAPES.name, [node], [(old, twin.output)])
+    return True
+
+
+@dataclass(frozen=True, slots=True)
+class _Source:
+    """Where sizes can be read: from a value's shape, or from its contents."""
+
+    value: Value
+    sizes: Shape
+    is_shape: bool
+
+
+@dataclass(slots=True)
+class _Program:
+    """The few nodes that gather sizes into the vectors and scalars that a graph needs."""
+
+    draft: Draft
+    sources: dict[Dim, _Source]
+    built: dict[object, Value] = field(default_factory=dict)
+
+    def tensor(self, sizes: Shape, scalar: bool) -> Value:
+        if (sizes, scalar) not in self.built:
+            self.built[sizes, scalar] = self._scalar(sizes[0]) if scalar else self._vector(sizes)
+        return self.built[sizes, scalar]
+
+    def _scalar(self, size: Dim) -> Value:
+        source = self.sources[size]
+        if not source.is_shape and source.value.shape == ():
+            return source.value
+        return self.draft.add("Gather", self._whole(source), source.sizes.index(size))
+
+    def _vector(self, sizes: Shape) -> Value:
+        runs: list[tuple[_Source | None, list[Dim]]] = []
+        for size in sizes:
+            source = runs[-1][0] if runs else None
+            if runs and (size in source.sizes if source else isinstance(size, int)):
+                runs[-1][1].append(size)
+            else:
+                runs.append((self.sources.get(size), [size]))
+        holder = next((source for source, _ in runs if source and set(sizes) <= set(source.sizes)), None)
+        if holder is not None:
+            return self._pick(holder, sizes)
+        # A number at the end of a run costs nothing as a constant, and leaves a piece that others can share.
+        pieces: list[Value] = []
+        for source, run in runs:
+            count = max((k + 1 for k, size in enumerate(run) if isinstance(size, Sym)), default=0)
+            pieces += [self.tensor(tuple(run[:count]), False)] if source else []
+            pieces += [self.draft.constant(tuple(run[count:]), DType.INT64)] if run[count:] else []
+        return self.draft.add("Concat", *pieces, axis=0)
+
+    def _whole(self, source: _Source) -> Value:
+        if source not in self.built:
+            value = source.value
+            if source.is_shape:
+                value = self.draft.add("Shape", value)
+            self.built[source] = value if value.shape else self.draft.add("Unsqueeze", value, (0,))
+        return self.built[source]
+
+    def _pick(self, source: _Source, sizes: Shape) -> Value:
+        if sizes == source.sizes:
+            return self._whole(source)
+        start = source.sizes.index(sizes[0])
+        if source.is_shape and self.draft.opset >= 15 and source.sizes[start : start + len(sizes)] == sizes:
+            return self.draft.add("Shape", source.value, start=start, end=start + len(sizes))
+        return self.draft.add("Gather", self._whole(source), tuple(map(source.sizes.index, sizes)))
+
+
+def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
+    """The first source of each size, and the nodes that only rearrange sizes which have one."""
+    sources: dict[Dim, _Source] = {}
+    movers: dict[Node, None] = {}
+
+    def offer(value: Value, sizes: Shape | None, is_shape: bool) -> None:
+        for size in sizes or ():
+            if isinstance(size, Sym) and size not in sources:
+                sources[size] = _Source(value, sizes or (), is_shape)
+
+    for value in graph.inputs:
+        offer(value, value.shape, True)
+    for node in graph.nodes:
+        for value in node.outputs:
+            offer(value, value.shape, True)
+            sizes = value.elements
+            if not sizes or value.dtype is not DType.INT64 or len(value.shape or ()) > 1 or dims.static(sizes):
+                continue
+            known = all(isinstance(size, int) or size in sources for size in sizes)
+            if known and not node.domain and not node.pinned and not value.pinned and node.op in CONTENTS:
+                movers[node] = None
+            else:
+                offer(value, sizes, False)
+    return sources, movers
+
+
+def _lateness(nodes: list[Node]) -> float:
+    """How late the tensors are whose shapes these nodes read. A late one may be in a fusion's way."""
+    read = [node.inputs[0] for node in nodes if node.op in ("Shape", "Size")]
+    return sum(value.producer.rank + 1 for value in read if value and value.producer)
+
+
+def _rebuild(editor: Editor) -> None:
+    for graph in [*editor.model.graph.graphs()] if editor.opset >= OLDEST_OPSET else ():
+        graph.sort()
+        sources, movers = _survey(graph)
+        needed = [node.output for node in movers if not movers.keys() >= node.output.uses.keys()]
+        if not needed:
+            continue
+        program = _Program(Draft(next(iter(movers)), editor.opset), sources)
+        pairs = [(old, program.tensor(old.elements or (), old.shape == ())) for old in needed]
+        new = program.draft.nodes
+        outputs = [value for old, value in pairs if graph.sink in old.uses]
+        identities = len(outputs) - len({value for value in outputs if value.producer in new})
+        better = (len(new) + identities, _lateness(new)) < (len(movers), _lateness([*movers]))
+        if better and editor.can_build(new, [*movers]):
+            editor.commit(SHAPE_ARITHMETIC.name, [*movers], pairs, program.draft)
+        else:
+            program.draft.discard()
+
+
+SHARE_SHAPES = Pass(
+    "share-shapes",
+    "shapes",
+    "Merge integer tensors that hold the same sizes on every run, however each was computed.",
+    _share,
+    frozenset(CONTENTS),
+)
+SHAPE_ARITHMETIC = Pass(
+    "shape-arithmetic",
+    "shapes",
+    "Rebuild the Shape, Gather, Unsqueeze and Concat nodes that assemble sizes, when fewer will do.",
+    between=_rebuild,
+)
