@@ -91,8 +91,8 @@ def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | N
         return None
     old = right.graph.outputs[0]
     assert old.producer is not None
-    # A reader after the root, since a node that writes a graph's output cannot simply go.
-    right.graph.sink.set_inputs([right.graph.add("Identity", [old]).output])
+    if old.dtype:  # a reader after the root, since a node that writes a graph's output cannot simply go
+        right.graph.sink.set_inputs([right.graph.add("Identity", [old]).output])
     if not try_rule(Editor(right, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)):
         return None
     meaning = _MEANINGS.get(rule.topic)

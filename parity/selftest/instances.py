@@ -29,8 +29,7 @@ from graphopt.rewrites.language.syntax import (
 )
 from graphopt.rewrites.language.values import items
 from graphopt.rewrites.operator_groups import BROADCASTING
-from graphopt.rewrites.shapes import declared_shape
-from graphopt.rewrites.shapes.facts import UnknownError, numbers
+from graphopt.rewrites.shapes.facts import UnknownError, axis_of, numbers, shape_of, with_dim
 
 _ANY = Name(None)
 _NUMBERS = (-2, -1, 0, 1, 2, 3, 0.5, -0.25, 0.1, 6)
@@ -66,8 +65,10 @@ class Instance:
         self.graph.remove(root)
         root.output.dtype = self.float_type
         self.draft = Draft(root, self.opset)
+        self.base_type = self.float_type
 
     def root(self, pattern: Pattern, slot: Slot) -> Value:
+        self.base_type = slot.dtype
         value = self.get("left") if "left" in self.given else self.build(pattern, slot)
         if not isinstance(value, Value) or value.producer is None:
             raise UnknownError
@@ -130,9 +131,7 @@ class Instance:
         if isinstance(given, TensorExample):
             dtype = self.float_type if given.dtype is DType.FLOAT32 else given.dtype or dtype
             if given.shape is not None:
-                symbolic = any(isinstance(d, dims.Sym) for d in given.shape)
-                sizes = given.shape if symbolic else [d if d == 0 else declared_shape(Port("", shape=(d,)))[0] for d in given.shape]  # type: ignore[index]
-                shape = tuple(sizes)  # type: ignore[arg-type]
+                shape = tuple(dims.symbol("named", d) if isinstance(d, str) else d for d in given.shape)
             given = given.values
             if given is not None and given is not RANDOM:
                 return self._numbers(np.broadcast_to(given, numbers(shape)), dtype)
@@ -182,7 +181,10 @@ class Instance:
             keywords |= {} if sizes or self.opset < 18 else {"num_outputs": count}
         else:
             count = (pattern.output or 0) + 1
-        return self.draft.add_node(op, operands, keywords, count).outputs[pattern.output or 0]
+        node = self.draft.add_node(op, operands, keywords, count)
+        if op == "Concat" and len({with_dim(shape_of(v), axis_of(node)) for v in operands}) > 1:
+            raise UnknownError  # invalid, though onnxruntime runs it when an operand is empty
+        return node.outputs[pattern.output or 0]
 
     def _spread(self, pattern: Operator, schema: Schema) -> list[Pattern]:
         """The input patterns, with each `*xs` as some number of wildcards."""
@@ -206,7 +208,8 @@ class Instance:
         wishes = [v.dtype for v in siblings]
         wishes += [first.dtype] if first and op in BROADCASTING and op != "Where" else []
         wishes += [DType.INT64] if operands and not allowed & FLOATS else []
-        wishes += [outer.dtype, self.float_type, DType.INT64, *sorted(allowed), DType.FLOAT32]
+        wishes += [outer.dtype] if formal.type == schema.outputs[0].type else []
+        wishes += [self.base_type, self.float_type, DType.INT64, *sorted(allowed), DType.FLOAT32]
         dtype = next(t for t in wishes if t in allowed or not allowed)
         if op in ("Cast", "CastLike") and self.rng.random() < 0.3 * (self.float_type is DType.FLOAT32):
             dtype = PROPOSALS["Cast"]((), self.rng)["to"]
