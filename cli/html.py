@@ -20,7 +20,8 @@ h1 { font-size: 22px; margin: 0 } h2 { font-size: 16px; margin: 22px 0 6px } p {
 .verified { color: var(--verified) } .unverified { color: var(--unverified) }
 .mismatch { color: var(--mismatch) } .note, dt, th { color: var(--soft); font-weight: normal }
 dl { display: flex; flex-wrap: wrap; gap: 8px 40px; margin: 14px 0 } dd { margin: 0; font-size: 19px }
-.columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(400px, 100%), 1fr)); gap: 0 40px }
+.columns { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(400px, 100%), 1fr));
+  gap: 0 40px }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: 2px 10px 2px 0; text-align: left; border-bottom: 1px solid var(--line) }
 .number { text-align: right; white-space: nowrap } .bars { width: 35% }

@@ -71,7 +71,7 @@ def plot(points: Sequence[TracePoint], fault: str | None) -> str:
             shapes.append(f'<circle class="{kind}" cx="{x}" cy="{error_axis.y(max(known))}" r="2"/>')
         if worst.node == fault:
             shapes.append(f'<path class="fault" d="M{x} {error_axis.top}V{bottom}"/>')
-        box = f'x="{x - step / 2:.1f}" y="{error_axis.top}" width="{step:.1f}" height="{bottom - error_axis.top}"'
+        box = f'x="{x - step / 2:.1f}" y="0" width="{step:.1f}" height="{bottom}"'
         shapes.append(f'<rect class="hit" {box}><title>{escape(printable(_label(worst)))}</title></rect>')
     caption = f"{len(points):,} nodes with float results, in order of execution"
     shapes.append(f'<text x="{_LEFT + _WIDTH / 2}" y="{bottom + 20}" text-anchor="middle">{caption}</text>')

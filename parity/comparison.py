@@ -16,7 +16,7 @@ from graphopt.parity.difference import CONVERTED, Difference, Tolerance, differe
 from graphopt.parity.inputs import Inputs, Trial
 from graphopt.parity.inputs.generator import shapes_of
 from graphopt.parity.inputs.probes import Kind
-from graphopt.parity.noise import nudged, working_types
+from graphopt.parity.noise import has_steps, nudged, working_types
 from graphopt.parity.regions import SMALL_REGION, Region, Survey, survey
 from graphopt.parity.runtime import CrashError, HangError, Runtime
 from graphopt.parity.session import LoadError, RunError
@@ -80,7 +80,7 @@ class Comparison:
             return self._without_reference(inputs, error)
         self.settings.progress("Running the second model")
         program = self.runtime.compile(self.b, self.observe)
-        outcomes = []
+        outcomes: list[_Outcome] = []
         for trial in self.trials:
             try:
                 self.runtime.load(program)
@@ -243,7 +243,7 @@ class Comparison:
 
     def _is_rounding(self, failures: list[_Outcome], worst: Difference, changed: bool) -> bool:
         """Every region agrees. Is the difference at the outputs no more than their rounding, amplified?"""
-        slight = changed and worst.error <= _ROUNDING * worst.tolerance
+        slight = worst.error <= _ROUNDING * worst.tolerance and changed and has_steps(self.a)
         for failure in {(f.trial.kind, f.output): f for f in reversed(failures)}.values():
             if self._tolerances[failure.output].whole:
                 evident = math.isinf(failure.difference.error)  # an index or a size that a near tie decides

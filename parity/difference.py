@@ -111,11 +111,13 @@ def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind)
         fault = f"its relative L2 error is {error:.2g}" if error > tolerance.relative else ""
         return Difference(error, tolerance.relative, fault, telling)
     if tolerance.absolute is None:
-        limit, errors = tolerance.relative, gap / (abs(a) + (typical(a) or typical(b) or 1))
+        # In halves, since the sum of two masks' numbers would overflow and hide any gap.
+        limit, errors = tolerance.relative, gap / (abs(a) / 2 + (typical(a) or typical(b) or 1) / 2) / 2
     elif tolerance.relative:
         limit, errors = tolerance.relative, gap / (abs(a) + tolerance.absolute / tolerance.relative)
     else:
         limit, errors = tolerance.absolute, gap
+    errors = np.where(np.isnan(errors), np.inf, errors)
     worst = int(np.where(gap == 0, 0, errors).argmax())
     error = float(errors[worst]) if gap[worst] else 0.0
     return Difference(error, limit, _example(want, got, worst) if error > limit else "", telling)

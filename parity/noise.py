@@ -5,8 +5,9 @@ import random
 from graphopt.formats.dtypes import FLOATS, PRECISION, DType
 from graphopt.formats.graph import Model, Node, Value, constant
 from graphopt.formats.tensor import Tensor
+from graphopt.parity.inputs.roles import role_of
 from graphopt.parity.instrument import all_nodes, infer_types
-from graphopt.rewrites.operator_groups import HEAVY
+from graphopt.rewrites.operator_groups import COMPARISONS, HEAVY
 
 _ARITHMETIC = HEAVY | set(
     """
@@ -15,6 +16,9 @@ _ARITHMETIC = HEAVY | set(
     ReduceMean ReduceSum Sigmoid Sin Softmax Softplus Sqrt Sub Sum Tanh
     """.split()  # noqa: SIM905
 )
+#: A constant of more elements than this is taken for a weight.
+_WEIGHT = 64
+_STEPS = COMPARISONS | {"ArgMax", "ArgMin", "Ceil", "Floor", "NonMaxSuppression", "Round", "Sign", "TopK"}
 
 
 def working_types(model: Model) -> dict[Value, DType]:
@@ -45,27 +49,39 @@ def working_types(model: Model) -> dict[Value, DType]:
 
 def nudged(model: Model, seed: int) -> Model:
     """A copy in which each inexact result is a step or two off, as another order of operations leaves it."""
-    model = model.clone()
-    infer_types(model)
-    rng, graph = random.Random(seed), model.graph
-    inexact = {value for value in graph.inputs if value.dtype in FLOATS and "mask" not in value.name.lower()}
-    for node in [*graph.nodes]:
-        if not _is_inexact(node, inexact):
-            continue
-        results = [value for value in node.outputs if value.dtype in FLOATS]
-        inexact.update(results)
-        for value in results if node.op in _ARITHMETIC or node.domain or node.subgraphs() else ():
+    infer_types(model := model.clone())
+    rng = random.Random(seed)
+    for node in _inexact_nodes(model):
+        rounds = node.op in _ARITHMETIC or node.domain or node.subgraphs()
+        for value in [v for v in node.outputs if rounds and v.dtype in FLOATS]:
             # Always down: a mask at the lowest number must not overflow.
             factor = Tensor.of(1 - rng.randint(1, 3) * 2.0 ** -PRECISION[value.dtype], value.dtype)
-            product = graph.add("Mul", near=node)
+            product = model.graph.add("Mul", near=node)
             value.replace_with(product.output)
             product.set_inputs([value, constant(factor)])
-            inexact.add(product.output)
     return model
 
 
-def _is_inexact(node: Node, inexact: set[Value]) -> bool:
-    """Masks and sizes are computed exactly, even in floats, and would break if they were nudged."""
-    reads = node.reads()
-    weighted = any(value.const is not None and value.const.size > 64 for value in reads)
-    return weighted or any(value in inexact for value in reads[: 1 if node.op == "CastLike" else None])
+def has_steps(model: Model) -> bool:
+    """Whether some node can turn the last bit of an inexact value into a whole step, as a quantizer does."""
+    infer_types(model := model.clone())
+    return any(
+        node.op in _STEPS
+        or "Quant" in node.op
+        or (node.op == "Cast" and PRECISION.get(node.output.dtype, 0) < PRECISION[DType.FLOAT32])
+        for node in _inexact_nodes(model)
+    )
+
+
+def _inexact_nodes(model: Model) -> list[Node]:
+    """Those that inputs or weights flow into. Masks and sizes are exact even as floats, and must stay so."""
+    inexact = {v for v in model.graph.inputs if v.dtype in FLOATS and "mask" not in role_of(v, model).uses}
+    found = []
+    for node in model.graph.nodes:
+        reads = node.reads()[: 1 if node.op == "CastLike" else None]
+        if any(v in inexact or (v.const is not None and v.const.size > _WEIGHT) for v in reads):
+            found.append(node)
+            # Quantized weights are integers, and what they give becomes a float a step later.
+            exact = node.op in ("Shape", "Size") or node.op in COMPARISONS
+            inexact.update(() if exact else node.outputs)
+    return found

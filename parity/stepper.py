@@ -74,7 +74,7 @@ class Stepper:
             if port.default is None or port.name in feeds[0]:
                 self.ready[value] = replace(port, name=key(value), default=None)
             for feed in feeds if port.dtype else ():
-                for dim, size in zip(value.shape or (), np.shape(feed.get(port.name)), strict=False):
+                for dim, size in zip(value.shape or (), np.shape(feed.get(port.name, ())), strict=False):
                     if isinstance(dim, Sym):
                         self._sizes[dim.atom] = max(size, self._sizes.get(dim.atom, 0))
 

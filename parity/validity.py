@@ -9,6 +9,8 @@ from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.write import embed, to_proto
 from graphopt.formats.tensor import LARGE, Tensor
 
+Weight = Literal["fault", "doubt", "ignorance"]
+
 # onnx's checker takes a location that starts so for memory, and looks for no file.
 _IN_MEMORY = "#"
 _DECLARED = re.compile(
@@ -21,7 +23,7 @@ _BEYOND_CHECKER = re.compile(r"No Op registered|ir_version \d+ is higher")
 class Complaint:
     #: A "fault" makes the model invalid. A "doubt" does unless onnxruntime, which is laxer about some
     #: operators' shapes, runs it. "ignorance" is of an operator or version that the checker lacks.
-    weight: Literal["fault", "doubt", "ignorance"]
+    weight: Weight
     phrase: str
     node: str | None
 
@@ -63,7 +65,7 @@ def complaint_about(model: Model) -> Complaint | None:
         named = re.search(r"(?:node name|Name): (.+?)(?:\)[:,]| OpType:)", text)
         phrase = re.sub(r"\[\w+Error\] |Inference error\(s\): ", "", text)[:400].rstrip(". ")
         doubt = strict and not _DECLARED.search(text)
-        weight = "ignorance" if _BEYOND_CHECKER.search(text) else "doubt" if doubt else "fault"
+        weight: Weight = "ignorance" if _BEYOND_CHECKER.search(text) else "doubt" if doubt else "fault"
         return Complaint(weight, phrase, named[1] if named else None)
     return None
 

@@ -73,6 +73,7 @@ def serve() -> None:
     worker = Worker()
     while True:
         function, arguments = requests.get()
+        reply: tuple[Any, GraphoptError | None]
         try:
             reply = function(worker, *arguments), None
         except MemoryError:

@@ -169,8 +169,8 @@ class Generator:
             caches := [a for a in sizes if kinds[a] == "length" and a not in tokens | masks]
         ):
             step = min(((sizes | fixed)[atom] for atom in tokens), default=1)
-            sizes |= dict.fromkeys(caches, recipe.length)
-            sizes |= dict.fromkeys(masks - tokens, recipe.length + step)
+            sizes |= dict.fromkeys(caches, recipe.length + recipe.spread)
+            sizes |= dict.fromkeys(masks - tokens, recipe.length + recipe.spread + step)
         if loose:
             return sizes | self.pinned
         return self.dimensions.solve(sizes, fixed | self.pinned, masks - tokens)

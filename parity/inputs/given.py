@@ -1,5 +1,6 @@
 """Read the user's input sets, and fit them to the model's declared inputs."""
 
+import tokenize
 import zipfile
 import zlib
 from pathlib import Path
@@ -20,6 +21,8 @@ _UNREADABLE = (
     MemoryError,
     NotImplementedError,
     RuntimeError,
+    SyntaxError,
+    tokenize.TokenError,
     zipfile.BadZipFile,
     zlib.error,
 )

@@ -128,7 +128,7 @@ def _overrides(generator: Generator, base: Feed, rng: np.random.Generator) -> It
             if tensor.dtype in family and (room := room - tensor.nbytes) >= 0:
                 array = tensor.array()
                 if array.dtype.kind == "f":  # signs stay, since a variance must be positive
-                    other = np.where(array == 0, 0.25, array) * rng.uniform(0.5, 0.9, array.shape)
+                    other: Array = np.where(array == 0, 0.25, array) * rng.uniform(0.5, 0.9, array.shape)
                 else:
                     other = array ^ True
                 changed[name] = np.asarray(other, array.dtype)

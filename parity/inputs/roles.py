@@ -102,7 +102,7 @@ def _onward(node: Node, index: int, model: Model) -> Iterator[tuple[Value, int]]
         yield from ((inner, 0) for inner in node.subgraphs()[0].inputs[index : index + 1])
     elif (node.op, index) in _CARRIED:
         yield from ((result, 0) for result in node.outputs)
-    elif node.op == "Add" and node.output.dtype in INTEGERS:
+    elif node.op == "Add" and (node.output.dtype in INTEGERS or _scalar(node.input(1 - index))):
         yield node.output, max(0, int(_scalar(node.input(1 - index)) or 0))
 
 

@@ -60,7 +60,7 @@ def _signed(shape: tuple[int, ...], dtype: type[np.float32 | np.float64], draw: 
     values = np.asarray(draw.rng.standard_normal(shape, dtype))
     if values.size <= _SETTING:  # too few to leave the signs to chance
         signs = (np.arange(values.size) + draw.turn).reshape(shape) % 2 * 2 - 1
-        return np.asarray(abs(values) * signs)
+        return np.asarray(np.abs(values) * signs)
     return values
 
 
@@ -86,7 +86,7 @@ def _integers(dtype: DType, shape: tuple[int, ...], role: Role, draw: Draw) -> A
     elif "length" in role.uses:
         longest = min(_known(role.spans, draw), default=draw.length or 1 + draw.turn % 2)
         shorter = 0 if draw.timid else np.arange(math.prod(shape)).reshape(shape) % 3 * (longest // 4)
-        return np.minimum(np.broadcast_to(longest - shorter, shape), most)
+        return np.full(shape, np.minimum(longest - shorter, most))
     elif "size" in role.uses:
         return np.full(shape, 1 if draw.timid else (3, 2, 1, 0)[draw.turn % 4])
     elif draw.timid or "positive" in role.uses:

@@ -1,0 +1,30 @@
+"""Run graphopt's checks on models in ONNX's text form, in one worker that all tests share."""
+
+import atexit
+from functools import cache
+
+from models import parse
+
+from graphopt.formats.onnx.read import from_proto
+from graphopt.parity.check import check_model, compare_models
+from graphopt.parity.runtime import Runtime
+from graphopt.parity.verdict import Settings
+
+
+@cache
+def shared_runtime():
+    runtime = Runtime().__enter__()
+    atexit.register(runtime.__exit__)
+    return runtime
+
+
+def model(text, **keywords):
+    return from_proto(parse(text, **keywords))
+
+
+def compare(a, b, **settings):
+    return compare_models(a, b, Settings(**settings), shared_runtime())
+
+
+def check(a, **settings):
+    return check_model(a, Settings(**settings), shared_runtime())
