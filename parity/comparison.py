@@ -29,6 +29,8 @@ _ROUNDING = 0.1
 _NOISE_MARGIN, _NUDGES = 4, 3
 #: Two ways of rounding one model are about equally far from its exact result.
 _AS_CLOSE = 1.5
+# The operators allow empty tensors; only these kernels do not.
+_NEVER_EMPTY = {"Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +89,11 @@ class Comparison:
                 observe = () if outcomes else self.observe
                 results, seen = self.runtime.call(run_observing, trial.feed, [*self._tolerances], observe)
             except RunError as error:
+                if trial.kind is Kind.EMPTY and error.operator in _NEVER_EMPTY:
+                    self.notes.append(
+                        f"onnxruntime's {error.operator} refuses the empty batch that the first model takes."
+                    )
+                    continue
                 return self._second_fails(trial, error)
             self.observed = self.observed or seen
             found = {

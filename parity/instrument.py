@@ -56,7 +56,10 @@ def round_halves(model: Model, rounded: bool = True) -> None:
                 continue
             for index, value in enumerate(node.inputs):
                 if value is not None and value.dtype in HALVES:
-                    if value not in wide:
+                    if value not in wide and value.const is not None and value.const.size == 1:
+                        # Old opsets take a Clip's bounds as attributes, which only constants can be.
+                        wide[value] = constant(Tensor.of(value.const.array(), DType.FLOAT32))
+                    elif value not in wide:
                         wide[value] = _cast(graph, value, DType.FLOAT32, node)
                     node.set_input(index, wide[value])
             for name, attribute in node.attrs.items():

@@ -45,6 +45,8 @@ class Runtime:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self.settings = settings or Settings()
+        #: What runs in the worker, for messages.
+        self.engine = "onnxruntime"
         #: How many runs of whole models were started.
         self.runs = 0
         self._process: subprocess.Popen[bytes] | None = None
@@ -106,14 +108,14 @@ class Runtime:
             reply = self._replies.get(timeout=self.settings.time_limit)
         except queue.Empty:
             self._stop()
-            raise HangError(f"onnxruntime hung: no result in {self.settings.time_limit:g} s") from None
+            raise HangError(f"{self.engine} hung: no result in {self.settings.time_limit:g} s") from None
         except BaseException:
             self._stop()  # a late reply would answer the wrong request
             raise
         if reply is None:
             cause = self._cause_of_death(process)
             self._stop()
-            raise CrashError(f"onnxruntime crashed ({cause})")
+            raise CrashError(f"{self.engine} crashed ({cause})")
         result: _R = reply[0]
         if reply[1] is not None:
             raise reply[1]

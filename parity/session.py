@@ -27,6 +27,11 @@ _CLUTTER = re.compile(
 class RunError(CannotVerifyError):
     """onnxruntime could not run a model. The message is a phrase, fit to follow a colon."""
 
+    @property
+    def operator(self) -> str | None:
+        """That of the node that failed."""
+        return found[1] if (found := re.match(r"in the (\w+) node", str(self))) else None
+
 
 class LoadError(RunError):
     """onnxruntime could not load a model, so no other inputs will help."""
