@@ -1,15 +1,131 @@
 """The steps that come before simplification: mend types, then change meaning as the options ask."""
 
-from graphopt.formats.graph import Model
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+from graphopt.errors import ModelError, UsageError
+from graphopt.formats.dtypes import FLOATS
+from graphopt.formats.graph import Model, Node
 from graphopt.formats.meaning import Meaning
-from graphopt.rewrites.editor import Log, Target
+from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
+from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.engine import RuleIndex, apply_once, try_rule
+from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
+from graphopt.rewrites.passes.inlining import inline_functions
+from graphopt.rewrites.promotion.mend import mend, type_faults
+from graphopt.rewrites.promotion.missing_kernels import data_type, lacks_kernel
+from graphopt.rewrites.promotion.validity import plainly_healthy
+from graphopt.rewrites.tie_masks import share_between_nans
+
+_NAN_DROPPING = frozenset({"ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"})
+#: From this opset on, every guard can be written.
+_GUARD_OPSET = 11
 
 
 def repair_types(model: Model, log: Log) -> list[str]:
-    """Mend ill-typed nodes and those that onnxruntime has no kernel for. Returns notes for the report."""
-    return []
+    """Give ill-typed nodes their casts. Returns notes, on nodes that will be left without a kernel too."""
+    model.graph.sort()
+    if plainly_healthy(model):
+        return []
+    # A body has no types of its own, so each call is mended apart.
+    if model.functions and type_faults(model):
+        inline_functions(model, log, required=True)
+    faults = mend(model)
+    if hopeless := [fault for fault in faults if fault.remedy is None]:
+        more = f" ({len(hopeless) - 1} more; `graphopt inspect` lists them)" * (len(hopeless) > 1)
+        raise ModelError(f"cannot mend {hopeless[0]}{more}")
+    nodes = {node.name: node for node in model.graph.walk()}
+    for fault in faults:
+        log.add(PROMOTE_TYPES.name, [nodes[fault.node]] if fault.node in nodes else [])
+    notes = [
+        f"{fault.op} node {fault.node!r} computes in floating point, since opset {model.opset} has no "
+        "integer form of it; very large integers are rounded."
+        for fault in faults
+        if fault.inexact
+    ]
+    return notes + _missing_kernels(model)
+
+
+def _missing_kernels(model: Model) -> list[str]:
+    """Name the nodes that no rule of the `kernels` topic can rewrite."""
+    index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), Log())
+    missing: dict[str, list[Node]] = {}
+    for node in [node for node in model.graph.walk() if lacks_kernel(node, model.opset)]:
+        if not any(try_rule(editor, rule, node, k, fire=False) for rule, k in index.candidates(node)):
+            missing.setdefault(f"{node.op} on {data_type(node, model.opset)}", []).append(node)
+    return [
+        f"onnxruntime has no CPU kernel for {what}, and nothing exact can take its place: {_named(nodes)}."
+        for what, nodes in missing.items()
+    ]
 
 
 def change_meaning(model: Model, meaning: Meaning, log: Log, target: Target | None = None) -> list[str]:
     """Apply --sanitize-relu and --propagate-nan. Returns notes for the report."""
-    return []
+    if not (meaning.sanitize_relu or meaning.propagate_nan):
+        return []
+    notes = []
+    with _unpinned(model):
+        if meaning.sanitize_relu:
+            apply_once(model, topic_rules("sanitize-relu"), log, target)
+            relus = [(n, x) for n in _standard(model, {"Relu"}) if (x := n.input(0))]
+            open_ = [n for n, x in relus if may_be_nan(x) or may_be_posinf(x)]
+            notes += _left_out("--sanitize-relu", model, open_)
+            if fused := [n for n in model.graph.walk() if n.domain and n.attrs.get("activation") == "Relu"]:
+                notes.append(f"--sanitize-relu cannot reach a Relu inside another operator: {_named(fused)}.")
+        if meaning.propagate_nan:
+            share_between_nans(model, log)
+            _split_pools(model)
+            apply_once(model, topic_rules("propagate-nan"), log, target)
+            open_ = [
+                n for n in _standard(model, _NAN_DROPPING) if n.input(0) and any(map(drops_nan, n.outputs))
+            ]
+            notes += _left_out("--propagate-nan", model, open_)
+    return notes
+
+
+def _standard(model: Model, ops: Iterable[str]) -> list[Node]:
+    return [n for n in model.graph.walk() if n.op in ops and not n.domain and any(v.uses for v in n.outputs)]
+
+
+def _left_out(option: str, model: Model, nodes: list[Node]) -> list[str]:
+    """An option that was asked for is never dropped in silence."""
+    if floats := [node for node in nodes if data_type(node, model.opset) in FLOATS]:
+        newer = max(
+            _GUARD_OPSET, 16 * any(n.inputs[0] and n.inputs[0].dtype.name == "BFLOAT16" for n in floats)
+        )
+        advice = f"; add --opset {newer}" * (model.opset < newer)
+        raise UsageError(f"{option} cannot be written for {floats[0]} in opset {model.opset}{advice}")
+    return [f"{option} left out nodes whose input's type is not known: {_named(nodes)}."] if nodes else []
+
+
+def _split_pools(model: Model) -> None:
+    """A rule replaces one output, so a MaxPool's values and its indices each get a node."""
+    for node in _standard(model, {"MaxPool"}):
+        if (
+            len(node.outputs) == 2
+            and all(v.uses for v in node.outputs)
+            and node.input(0)
+            and drops_nan(node.output)
+        ):
+            twin = node.graph.add(node.op, node.inputs, dict(node.attrs), outputs=2, near=node)
+            twin.name = f"{node.name}/indices"
+            twin.outputs[1] = node.outputs.pop()
+            twin.outputs[1].producer = twin
+
+
+@contextmanager
+def _unpinned(model: Model) -> Iterator[None]:
+    """A value that must keep its name gets its guard too: the guard's result takes the name."""
+
+    def mark(pinned: bool) -> None:
+        for graph in model.graph.graphs():
+            for value in filter(None, graph.sink.inputs[len(graph.output_ports) :]):
+                value.pinned = pinned
+
+    mark(False)
+    yield
+    mark(True)
+
+
+def _named(nodes: list[Node]) -> str:
+    return ", ".join(repr(node.name) for node in nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)

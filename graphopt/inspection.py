@@ -1,0 +1,112 @@
+"""What `graphopt inspect` says of a model, without running it or reading its weights."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from graphopt.formats.files import open_source
+from graphopt.formats.graph import Model, Port
+from graphopt.formats.meaning import recorded
+from graphopt.formats.onnx.load import load
+from graphopt.formats.tensor import Tensor
+from graphopt.options import PathLike
+from graphopt.rewrites.promotion.mend import TypeFault, type_faults
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    """An input or an output."""
+
+    name: str
+    #: None where the model declares no tensor type.
+    dtype: str | None
+    #: None for an unknown rank. A dimension is a number, a name or None.
+    shape: tuple[int | str | None, ...] | None
+    #: Whether the caller may leave it out.
+    has_default: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Weights:
+    """The constants of one type."""
+
+    tensors: int
+    elements: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    model: str
+    #: "onnx" or "pt2".
+    format: str
+    #: With the weight files.
+    bytes: int
+    ir_version: int | None
+    opsets: dict[str, int]
+    inputs: list[Declared]
+    outputs: list[Declared]
+    nodes: int
+    functions: int
+    operators: dict[str, int]
+    weights: dict[str, Weights]
+    #: The options that changed its meaning, as it records them.
+    rewritten_with: list[str]
+    type_faults: list[TypeFault]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def inspect_file(location: PathLike) -> Inspection:
+    source = open_source(location)
+    if source.is_zip:
+        from graphopt.programs import load_program
+
+        model = load_program(source)
+        lifted, opsets = model.source.weights, model.source.document.get("opset_version")
+        tensors = [
+            weight.tensor for weight in {w.entry: w for w in lifted.values()}.values() if weight.tensor
+        ]
+    else:
+        model, lifted = load(source), {}
+        tensors = _tensors(model)
+        opsets = {domain or "ai.onnx": version for domain, version in model.opsets.items()}
+    operators = model.operator_counts()
+    return Inspection(
+        model=source.name,
+        format="pt2" if source.is_zip else "onnx",
+        bytes=source.size + sum(path.stat().st_size for path in model.weight_files),
+        ir_version=None if source.is_zip else model.ir_version,
+        opsets=opsets if isinstance(opsets, dict) else {},
+        inputs=[_declared(port) for port in model.graph.input_ports if port.name not in lifted],
+        outputs=[*map(_declared, model.graph.output_ports)],
+        nodes=operators.total(),
+        functions=len(model.functions),
+        operators=dict(operators.most_common()),
+        weights=_by_type(tensors),
+        rewritten_with=[name.replace("_", "-") for name in recorded(model).names()],
+        # PyTorch promotes by itself, so a program has no such faults.
+        type_faults=[] if source.is_zip else type_faults(model),
+    )
+
+
+def _declared(port: Port) -> Declared:
+    dtype = f"sequence of {port.item}" if port.item else str(port.dtype) if port.dtype else None
+    return Declared(port.name, dtype, port.shape, port.default is not None)
+
+
+def _tensors(model: Model) -> list[Tensor]:
+    bodies = [Model(function.body, function.opsets) for function in model.functions.values()]
+    constants = [value.const for part in (model, *bodies) for value in part.constants()]
+    return [*dict.fromkeys(filter(None, (*constants, *(port.default for port in model.graph.input_ports))))]
+
+
+def _by_type(tensors: list[Tensor]) -> dict[str, Weights]:
+    """The type that takes most room comes first."""
+    counts, elements, sizes = Counter[str](), Counter[str](), Counter[str]()
+    for tensor in tensors:
+        counts[name := str(tensor.dtype)] += 1
+        elements[name] += tensor.size
+        sizes[name] += tensor.nbytes
+    return {name: Weights(counts[name], elements[name], size) for name, size in sizes.most_common()}

@@ -1,0 +1,217 @@
+"""Insert the casts that make a model well typed, and say what each one mends."""
+
+from dataclasses import dataclass, replace
+
+from graphopt.formats.dtypes import DType
+from graphopt.formats.graph import Graph, Model, Node, Port, Value, constant
+from graphopt.formats.operators import signature, signature_of
+from graphopt.rewrites.draft import OLDEST_OPSET
+from graphopt.rewrites.editor import Log
+from graphopt.rewrites.evaluate import evaluate
+from graphopt.rewrites.passes.inlining import inline_functions
+from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
+from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan
+from graphopt.rewrites.promotion.validity import plainly_healthy, well_typed
+from graphopt.rewrites.shapes import infer, infer_node
+
+#: Larger constants get a Cast node, which the folder removes if the file can afford it.
+_MAX_CAST_IN_PLACE = 64
+
+
+@dataclass(frozen=True, slots=True)
+class TypeFault:
+    #: None for an output that no node computes.
+    node: str | None
+    op: str | None
+    problem: str
+    #: The casts that mend it; None if none does, and then `problem` says why.
+    remedy: str | None
+    #: Whether the node computes in a float that cannot hold all its integers.
+    inexact: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.op} node {self.node!r}: {self.problem}" if self.op else self.problem
+
+
+def type_faults(model: Model) -> list[TypeFault]:
+    """The faults in order, with those that show once earlier ones are mended. The model is not changed."""
+    if plainly_healthy(model):
+        return []
+    model = model.clone()
+    inline_functions(model, Log())
+    return mend(model)
+
+
+def mend(model: Model) -> list[TypeFault]:
+    """Mend in place what can be, outside functions, and leave the model inferred."""
+    if model.opset < OLDEST_OPSET:
+        return []
+    mender = _Mender(model.opset)
+    infer(model, mender.visit)
+    mender.outputs(model.graph, [port.dtype for port in model.graph.output_ports])
+    if mender.faults:
+        model.graph.sort()
+    return mender.faults
+
+
+class _Mender:
+    def __init__(self, opset: int) -> None:
+        self.opset = opset
+        self.faults: list[TypeFault] = []
+        self._casts: dict[tuple[Value, DType], Value] = {}
+
+    def visit(self, node: Node) -> None:
+        if (schema := signature_of(node, self.opset)) is None:
+            return
+        if not well_typed(node, self.opset):
+            problem = f"its inputs are {', '.join(_described(v) for v in node.inputs if v)}"
+            try:
+                found = plan(node, schema, self.opset)
+                steps = [f"use {found.op}"] * (found.op != node.op)
+                steps += [self._input(node, index, route) for index, route in sorted(found.inputs.items())]
+                node.op = found.op
+                infer_node(node, self.opset)
+                steps += [self._result(node, index, route) for index, route in found.results.items()]
+                if remedy := "; ".join(dict.fromkeys(filter(None, steps))):
+                    self.faults.append(TypeFault(node.name, schema.op, problem, remedy, found.inexact))
+            except UnmendableError as error:
+                self.faults.append(TypeFault(node.name, schema.op, f"{problem}, and {error}", None))
+        if node.op == "SequenceInsert" and (sequence := node.input(0)):
+            self._bind(node, 1, sequence.item, "the sequence")
+        elif node.op == "If" and len(branches := node.subgraphs()) == 2:
+            self._branches(node, *branches)
+        elif node.op in ("Loop", "Scan", "SequenceMap") and isinstance(body := node.attrs.get("body"), Graph):
+            self._body(node, body)
+
+    def _branches(self, node: Node, a: Graph, b: Graph) -> None:
+        """Each result has the type that the branches declare, or else the common type of the two."""
+        if len(a.output_ports) != len(b.output_ports):
+            return
+        wanted = []
+        for pair in zip(_output_types(a), _output_types(b), strict=True):
+            try:
+                wanted.append(promote_types(*pair) if all(pair) else max(pair))
+            except NoCommonTypeError as error:
+                self.faults.append(TypeFault(node.name, node.op, f"its branches differ, and {error}", None))
+                return
+        self.outputs(a, wanted)
+        self.outputs(b, wanted)
+        infer_node(node, self.opset)
+
+    def _body(self, node: Node, body: Graph) -> None:
+        """State keeps the type that the body declares for it, on the way in and from turn to turn."""
+        taken = [value.dtype for value in body.inputs]
+        scanned = node.attrs.get("num_scan_inputs", 0)
+        state = (
+            taken[1:] if node.op == "Loop" else taken[: len(taken) - scanned] if type(scanned) is int else []
+        )
+        if len(node.inputs) == len(taken):
+            for index in range(2 * (node.op == "Loop"), len(taken)):
+                self._bind(node, index, taken[index], "the body")
+        wanted = _output_types(body)
+        for index, dtype in enumerate(state[: len(wanted)] if node.op != "SequenceMap" else ()):
+            wanted[index] = dtype or wanted[index]
+        self.outputs(body, wanted)
+        infer_node(node, self.opset)
+
+    def _bind(self, node: Node, index: int, wanted: DType, taker: str) -> None:
+        if (value := node.input(index)) and value.dtype and wanted and value.dtype is not wanted:
+            problem = f"{value.name!r} is {value.dtype}, and {taker} takes {wanted}"
+            try:
+                self.faults.append(
+                    TypeFault(node.name, node.op, problem, self._input(node, index, (wanted,)))
+                )
+            except UnmendableError as error:
+                self.faults.append(TypeFault(node.name, node.op, f"{problem}, but {error}", None))
+
+    def outputs(self, graph: Graph, wanted: list[DType]) -> None:
+        for index, (value, port, dtype) in enumerate(
+            zip(graph.outputs, graph.output_ports, wanted, strict=True)
+        ):
+            if (
+                not dtype
+                or not value.dtype
+                or (value.dtype is dtype and port.dtype in (dtype, DType.UNKNOWN))
+            ):
+                continue
+            near = value.producer or graph.parent
+            name, op = (near.name, near.op) if near else (None, None)
+            problem = f"the output {port.name!r} is {_stated(value, port, dtype)}, and must be {dtype}"
+            try:
+                # A subgraph's output is computed inside it, so it shares no cast.
+                graph.sink.set_input(index, self._new_cast(value, dtype, graph))
+                graph.output_ports[index] = replace(port, dtype=dtype)
+                remedy = f"declare it {dtype}" if value.dtype is dtype else f"cast it to {dtype}"
+                self.faults.append(TypeFault(name, op, problem, remedy))
+            except UnmendableError as error:
+                self.faults.append(TypeFault(name, op, f"{problem}, but {error}", None))
+
+    def _input(self, node: Node, index: int, route: Route) -> str:
+        value = given = node.inputs[index]
+        assert value is not None and given is not None
+        for dtype in route:
+            if (value, dtype) not in self._casts:
+                self._casts[value, dtype] = self._new_cast(value, dtype, _home(value, node.graph))
+            value = self._casts[value, dtype]
+        node.set_input(index, value)
+        return "" if value is given else f"cast {given.name!r} to {_route_text(given.dtype, route)}"
+
+    def _result(self, node: Node, index: int, route: Route) -> str:
+        """The last cast's result is the value that the node had, with its name and its readers."""
+        old = node.outputs[index]
+        if not old.uses or old.dtype is route[-1]:
+            return ""
+        value = node.outputs[index] = Value("", node)
+        value.dtype, value.shape = old.dtype, old.shape
+        for dtype in route:
+            value = self._new_cast(value, dtype, node.graph)
+        assert value.producer is not None
+        old.producer, old.dtype, old.elements = value.producer, value.dtype, None
+        old.producer.outputs = [old]
+        return f"cast the result to {route[-1]}"
+
+    def _new_cast(self, value: Value, dtype: DType, graph: Graph) -> Value:
+        if value.dtype is dtype:
+            return value
+        schema = signature("Cast", self.opset)
+        assert schema is not None
+        if odd := {value.dtype, dtype} - (schema.types["T2"] - {DType.STRING}) - {DType.UNKNOWN}:
+            raise UnmendableError(f"there is no cast for {min(odd)} in opset {self.opset}")
+        cast = graph.add(
+            "Cast", [value], {"to": int(dtype)}, near=value.producer or _first_reader(value, graph)
+        )
+        cast.name = f"{value.name or (value.producer and value.producer.name) or 'constant'}/Cast"
+        infer_node(cast, self.opset)
+        if value.const and value.const.size <= _MAX_CAST_IN_PLACE and (folded := evaluate(cast, self.opset)):
+            graph.remove(cast)
+            return constant(folded[0], f"{value.name}_{dtype}")
+        return cast.output
+
+
+def _home(value: Value, graph: Graph) -> Graph:
+    """The graph that defines a value which `graph` reads, so that all its readers can share one cast."""
+    if value.producer is not None:
+        return value.producer.graph
+    while graph.parent is not None and value not in graph.inputs:
+        graph = graph.parent.graph
+    return graph
+
+
+def _first_reader(value: Value, graph: Graph) -> Node | None:
+    return next((user for user in value.uses if user.graph is graph and user is not graph.sink), None)
+
+
+def _output_types(graph: Graph) -> list[DType]:
+    return [port.dtype or value.dtype for value, port in zip(graph.outputs, graph.output_ports, strict=True)]
+
+
+def _described(value: Value) -> str:
+    return f"{'0-dim ' * (value.shape == ())}{value.dtype}"
+
+
+def _stated(value: Value, port: Port, wanted: DType) -> str:
+    return f"declared {port.dtype}" if value.dtype is wanted else str(value.dtype)
+
+
+def _route_text(start: DType, route: Route) -> str:
+    return ", then ".join(str(b) for a, b in zip((start, *route), route, strict=False) if a is not b)

@@ -1,0 +1,79 @@
+"""Whether a model's types are the ones that ONNX requires. Nothing here knows how to mend them."""
+
+from functools import cache
+
+from graphopt.formats.dtypes import DType
+from graphopt.formats.graph import Model, Node, Value
+from graphopt.formats.operators import Schema, signature, signature_of
+from graphopt.rewrites.draft import OLDEST_OPSET
+from graphopt.rewrites.promotion.missing_kernels import lacks_kernel
+from graphopt.rewrites.shapes.types import infer_types
+
+CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+# The values of these type variables need not agree, or need not be tensors.
+_FREE = frozenset({"V", "O"})
+
+
+def input_groups(node: Node, schema: Schema) -> dict[str, dict[int, Value]]:
+    """The inputs that must share a type, by their type variable and their position."""
+    groups: dict[str, dict[int, Value]] = {}
+    for index, value in enumerate(node.inputs):
+        formal = schema.formal(index)
+        if value and formal and schema.types[formal.type] and not (formal.type in _FREE and node.subgraphs()):
+            groups.setdefault(formal.type, {})[index] = value
+    return groups
+
+
+def agree(values: dict[int, Value], allowed: frozenset[DType]) -> bool:
+    """Whether the types that are known are one type, and an allowed one."""
+    known = {value.dtype for value in values.values()} - {DType.UNKNOWN}
+    return len(known) <= 1 and known <= allowed
+
+
+def well_typed(node: Node, opset: int) -> bool:
+    if node.domain or node.op in ("Identity", "SequenceMap"):
+        return True
+    if node.op in CONTROL_FLOW:
+        schema = signature(node.op, opset)
+        groups = input_groups(node, schema) if schema else {}
+        return schema is None or all(agree(group, schema.types[name]) for name, group in groups.items())
+    return _accepts(node.op, opset, tuple([v.dtype if v else DType.UNKNOWN for v in node.inputs]))
+
+
+@cache
+def _accepts(op: str, opset: int, dtypes: tuple[DType, ...]) -> bool:
+    schema, bound = signature(op, opset), dict[str, DType]()
+    for index, dtype in enumerate(dtypes):
+        if schema and dtype and (formal := schema.formal(index)):
+            allowed = schema.types[formal.type]
+            if allowed and (dtype not in allowed or bound.setdefault(formal.type, dtype) is not dtype):
+                return False
+    return True
+
+
+def plainly_healthy(model: Model) -> bool:
+    """Whether a sorted model is flat, well typed, and has a kernel for every node. False proves nothing.
+
+    Most models are, and this is several times faster than `infer`. It leaves the model as it was.
+    """
+    graph, opset, saved = model.graph, model.opset, []
+    if opset < OLDEST_OPSET:  # onnxruntime runs none of them, and their Cast takes a string
+        return True
+    try:
+        for node in graph.nodes:
+            if (schema := signature_of(node, opset)) is not None:
+                saved += [(value, value.dtype, value.item) for value in node.outputs]
+                infer_types(node, schema, opset)
+                if not well_typed(node, opset) or lacks_kernel(node, opset) or node.op == "SequenceInsert":
+                    return False
+            for value in node.outputs:
+                if not value.dtype and value.source:
+                    saved.append((value, value.dtype, value.item))
+                    value.dtype = value.source.dtype
+            if node.subgraphs():
+                return False
+        pairs = zip(graph.outputs, graph.output_ports, strict=True)
+        return not model.functions and all(v.dtype is p.dtype or not (v.dtype and p.dtype) for v, p in pairs)
+    finally:
+        for value, dtype, item in reversed(saved):
+            value.dtype, value.item = dtype, item
