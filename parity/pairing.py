@@ -46,7 +46,11 @@ def pair(a: Model, b: Model, refused: Container[Value] = ()) -> Pairing:
     guesses = dict(zip(b.graph.outputs, _outputs_like(a, b), strict=True))
     if votes[True] >= 4 * votes[False]:
         guesses |= {v: named[v.name] for node in b.graph.nodes for v in node.outputs if v.name in named}
-    _guess_from_structure(a, b, guesses, proven)
+    readers = _weight_readers(a.graph.nodes)
+    for mark, node in _weight_readers(b.graph.nodes).items():
+        if mark in readers and node.output not in proven:
+            guesses.setdefault(node.output, readers[mark].output)
+    _walk_back(b, guesses, twins.match(b, guesses).partners)
     pairing = twins.match(b, {v: u for v, u in guesses.items() if v not in refused and _comparable(v, u)})
     for value, partner in zip(b.graph.outputs, _outputs_like(a, b), strict=True):
         if value not in pairing.partners or not twins.same(pairing.partners[value], partner):
@@ -67,20 +71,22 @@ def _comparable(value: Value, partner: Value) -> bool:
     return len(types) == 1 or types <= FLOATS or not all(types)
 
 
-def _guess_from_structure(a: Model, b: Model, guesses: dict[Value, Value], proven: Container[Value]) -> None:
-    """Pair the readers of one weight, and then walk back from each pair while the operators agree."""
-    readers = _weight_readers(a.graph.nodes)
-    for mark, node in _weight_readers(b.graph.nodes).items():
-        if mark in readers and node.output not in proven:
-            guesses.setdefault(node.output, readers[mark].output)
+def _walk_back(b: Model, guesses: dict[Value, Value], paired: dict[Value, Value]) -> None:
+    """Guess that the operands of two paired nodes are pairs too, for as long as the operators agree."""
+
+    def likeness(mine: Value | None, theirs: Value | None) -> int:
+        if mine is None or theirs is None or mine.producer is None or theirs.producer is None:
+            return 0
+        return 2 * (paired.get(mine) is theirs) + (mine.producer.op == theirs.producer.op)
+
     for node in reversed(b.graph.nodes):
         partner = next((guesses[v].producer for v in node.outputs if v in guesses), None)
         if partner is None or (partner.op, len(partner.inputs)) != (node.op, len(node.inputs)):
             continue
-        for mine, theirs in zip(
-            (*node.inputs, *node.outputs), (*partner.inputs, *partner.outputs), strict=False
-        ):
-            if mine and theirs and mine.producer and mine not in proven:
+        orders = [partner.inputs, partner.inputs[::-1]]  # the operands may have changed places
+        order = max(orders, key=lambda operands: sum(map(likeness, node.inputs, operands)))
+        for mine, theirs in zip((*node.inputs, *node.outputs), (*order, *partner.outputs), strict=False):
+            if mine and theirs and mine.producer and mine not in paired:
                 guesses.setdefault(mine, theirs)
 
 

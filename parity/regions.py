@@ -71,17 +71,15 @@ def survey(
     sets = [(kind, feed) for kind, feed in sets if defaults & feed.keys() == defaults & sets[0][1].keys()]
     a, b = prepared(a, sets[0][1]), prepared(b, sets[0][1])
     walk = _Walk(a, b, sets, settings, runtime, improvise)
-    regions = walk.check(pair(a, b), set())
+    regions = walk.check(pair(a, b), ())
     if not (failed := [region for region in regions if region.failed]):
         return Survey(regions, None)
     # Two values may share a name and yet differ, as when a scale has moved past them.
     refused = _downstream({region.value for region in failed})
-    wider = walk.check(
-        pair(a, b, refused), {r.value for r in regions if r.difference and not r.failed} - refused
-    )
-    lasting = [region for region in wider if region.failed or region.difference is None]
-    if not any(region.failed for region in lasting):
-        return Survey([region for region in regions if region.value not in refused] + wider, None)
+    wider = walk.check(pair(a, b, refused), regions)
+    if not (lasting := [region for region in wider if region.failed]):
+        # An unchecked region leaves open whether the difference lasts.
+        return Survey(wider, None if Survey(wider, None).complete or improvise else failed[0])
     suspects = {node for region in lasting for node in region.nodes} | {r.value for r in lasting}
     first = next((r for r in failed if {r.value, r.value.producer} & suspects), failed[0])
     return Survey(regions, first)
@@ -113,24 +111,27 @@ class _Walk:
     runtime: Runtime
     improvise: bool
 
-    def check(self, pairing: Pairing, passed: set[Value]) -> list[Region]:
-        """Check the claims. Those in `passed` are left out if their regions still end at passed values."""
-        claimed = {value for value, partner in reversed(pairing.claims) if value.producer}
+    def check(self, pairing: Pairing, earlier: Sequence[Region]) -> list[Region]:
+        """Check the claims. A region that is just as it was earlier keeps its result."""
+        known = {(region.value, region.partner, *region.nodes): region for region in earlier}
+        claimed = {value for value, _ in pairing.claims if value.producer}
         pending: list[tuple[Region, set[Value]]] = []
-        for value, partner in pairing.claims:
-            own = value.producer and (value not in pairing.partners or value in claimed)
-            region = Region(value, partner, pairing.region(value) if own else [])
-            reads = [v for node in region.nodes for v in node.reads()] if own else [value]
+        done: dict[int, Region] = {}
+        for index, (value, partner) in enumerate(pairing.claims):
+            region = Region(value, partner, pairing.region(value) if value in claimed else [])
+            reads = [v for node in region.nodes for v in node.reads()] if region.nodes else [value]
             needs = {pairing.partners[v] for v in reads if v in pairing.partners}
-            if value not in passed:
-                pending.append((region, needs | ({partner} if partner.const is None else set())))
+            if same := known.get((value, partner, *region.nodes)):
+                done[index] = same
+            pending.append(
+                (region, set() if same else needs | ({partner} if partner.const is None else set()))
+            )
         waiting = Counter(value for _, needs in pending for value in needs)
         wanted = set(waiting)
         stepper = Stepper(self.a, [feed for _, feed in self.sets], self.runtime, self.improvise)
         types = working_types(self.a) | working_types(self.b)
         paired = set(pairing.partners.values())
-        done: dict[int, Region] = {}
-        for nodes in stepper.steps(wanted) if pending else ():
+        for nodes in stepper.steps(wanted) if len(done) < len(pending) else ():
             reached = nodes[-1].rank if nodes else math.inf
             due = {
                 k: region

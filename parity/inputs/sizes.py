@@ -131,6 +131,13 @@ def dimensions_of(model: Model) -> Dimensions:
             if kinds.get(atom) == "length":
                 kinds[atom] = "extent"
     relevant = [c for c in constraints if _symbols(c.left - c.right) & kinds.keys()]
+    # A slice such as [-1:] has a size that is a formula, and yet always 1, which broadcasts with anything.
+    roomy = dict.fromkeys(kinds, _SEARCHED)
+    relevant = [
+        c
+        for c in relevant
+        if c.relation != "~" or 1 not in (evaluate(c.left, roomy), evaluate(c.right, roomy))
+    ]
     return Dimensions(kinds, sorted(relevant, key=repr), stride)
 
 

@@ -96,6 +96,19 @@ def test_a_value_that_is_rescaled_under_its_name_is_not_blamed():
     assert compare(a, b).node == "last"
 
 
+def test_a_fault_is_followed_into_a_region_that_agreed_by_itself():
+    def chain(first, last):
+        steps = "".join(f"t{k + 1} = Neg(t{k}) " for k in range(6))
+        return model(
+            f"(float[8] x) => (float[8] y) {{ [first] t0 = {first}(x) {steps} y = {last} }}", one=f32(1)
+        )
+
+    assert (
+        compare(chain("Sin", "Identity(t6)"), chain("Cos", "Mul(t6, one)")).reason.count("first part at Sin")
+        == 1
+    )
+
+
 def chaotic(first, last="y = Neg(s6)"):
     """Each step multiplies an error by about a hundred."""
     steps = "".join(f"m{k} = Mul(s{k}, gain) s{k + 1} = Sin(m{k}) " for k in range(6))
