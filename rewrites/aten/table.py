@@ -171,7 +171,8 @@ _UNARY = {
 _BINARY = {
     "And": "logical_and bitwise_and.Tensor __and__.Tensor",
     "Or": "logical_or bitwise_or.Tensor __or__.Tensor",
-    "Xor": "logical_xor bitwise_xor.Tensor", "Max": "maximum max.other", "Min": "minimum min.other",
+    "Xor": "logical_xor bitwise_xor.Tensor",
+    "Max": "maximum max.other", "Min": "minimum min.other",
     "BitwiseAnd": "bitwise_and.Tensor", "BitwiseOr": "bitwise_or.Tensor", "MatMul": "matmul",
 }  # fmt: skip
 _COMPARISONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
