@@ -164,9 +164,9 @@ _UNARY = {
     "Abs": "abs", "Acos": "acos", "Acosh": "acosh", "Asin": "asin", "Asinh": "asinh", "Atan": "atan",
     "Atanh": "atanh", "BitwiseNot": "bitwise_not", "Ceil": "ceil", "Cos": "cos", "Cosh": "cosh", "Erf": "erf",
     "Exp": "exp", "Floor": "floor", "HardSwish": "hardswish", "IsInf": "isinf", "IsNaN": "isnan",
-    "Log": "log", "Mish": "mish", "Neg": "neg", "Not": "logical_not", "Reciprocal": "reciprocal", "Relu": "relu",
-    "Round": "round", "Selu": "selu", "Sigmoid": "sigmoid", "Sin": "sin", "Sinh": "sinh", "Sqrt": "sqrt",
-    "Swish": "silu", "Tan": "tan", "Tanh": "tanh",
+    "Log": "log", "Mish": "mish", "Neg": "neg", "Not": "logical_not", "Reciprocal": "reciprocal",
+    "Relu": "relu", "Round": "round", "Selu": "selu", "Sigmoid": "sigmoid", "Sin": "sin", "Sinh": "sinh",
+    "Sqrt": "sqrt", "Swish": "silu", "Tan": "tan", "Tanh": "tanh",
 }  # fmt: skip
 _BINARY = {
     "And": "logical_and bitwise_and.Tensor __and__.Tensor",

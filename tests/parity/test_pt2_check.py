@@ -1,0 +1,153 @@
+"""The check of exported programs finds what is wrong, says where, and never calls nothing verified."""
+
+import numpy as np
+import pytest
+import torch
+from kernel_cache import kernel_cache  # noqa: F401
+from programs import SAMPLES, Net, edited, export, in_process, read  # noqa: F401
+from torch import nn
+from torch.export import Dim
+from torch.export.experimental import _export_forward_backward
+
+import graphopt
+from graphopt.errors import ModelError, UsageError
+from graphopt.formats.onnx.load import load
+from graphopt.parity.pt2.check import check_program
+from graphopt.parity.runtime import Runtime
+from graphopt.parity.verdict import Settings
+
+NAN = float("nan")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    torch.manual_seed(0)
+    paths = (tmp_path / f"m{k}.pt2" for k in range(9))
+    return lambda *args, **options: export(next(paths), *args, **options)
+
+
+def test_a_difference_is_traced_to_its_node(saved, tmp_path):
+    a, b = (saved(lambda x, k=k: (x.sin() * k).cos(), torch.rand(5)) for k in (2, 2.01))
+    report = graphopt.verify(a, b, save_inputs=tmp_path / "bad.npz")
+    assert (report.status, report.node) == ("mismatch", "mul")
+    assert graphopt.verify(a, b, inputs=tmp_path / "bad.npz").status == "mismatch"
+    assert graphopt.verify(a, b, rtol=0.5, inputs=tmp_path / "bad.npz").status == "verified"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "reason"),
+    [
+        (lambda x: x * 0, lambda x: torch.zeros_like(x), "NaN and Inf"),
+        (lambda x: x.sum(0), lambda x: x[:2].sum(0), "ordinary inputs"),  # equal at the size of the export
+        (lambda x: x.add_(1) * 1, lambda x: x + 1, "only the first gives the updated input 0"),
+        (lambda x: x + 1, lambda x: (x + 1).double(), "float32 in the first"),
+    ],
+)
+def test_subtle_differences_are_found(saved, first, second, reason):
+    a, b = (saved(f, torch.rand(2, 3), dynamic=[{0: Dim.AUTO}]) for f in (first, second))
+    report = graphopt.verify(a, b)
+    assert report.status == "mismatch" and reason in report.reason
+
+
+def test_buffer_updates_are_compared_across_dialects(saved):
+    def counter(step, **options):
+        net = Net(lambda n, x: (n.count.add_(step), x.sin())[1], count=torch.zeros(1))
+        return saved(net, torch.rand(2), **options)
+
+    assert graphopt.verify(counter(1), counter(1, then=lambda p: p.run_decompositions({}))).status == "verified"
+    assert "the updated count" in graphopt.verify(counter(1), counter(2)).reason
+
+
+def test_a_wrong_rule_is_named_and_nothing_is_written(saved, tmp_path):
+    (tmp_path / "mine.rules").write_text("wrong: Tanh(x) => Sigmoid(x)\n")
+    report = graphopt.rewrite(saved(lambda x: x.tanh() + 1, torch.rand(3)), rules=tmp_path / "mine.rules")
+    assert (report.status, report.rule, report.node, report.output) == ("mismatch", "wrong", "tanh", None)
+    assert not [*tmp_path.glob("*.opt.pt2")]
+
+
+def test_amplified_rounding_is_checked_region_by_region(saved):
+    def chaotic(x, first):
+        x = first(x)
+        for _ in range(8):
+            x = (x * 9).sin()
+        return x
+
+    a = saved(lambda x: chaotic(x, lambda x: x * 0.3 * 7), torch.rand(50))
+    report = graphopt.verify(a, saved(lambda x: chaotic(x, lambda x: x * 0.3 * 7.000001), torch.rand(50)))
+    assert report.status == "verified" and "amplifies rounding" in report.notes[0]
+    b = saved(lambda x: chaotic(x, lambda x: x * 0.3 * 7.01), torch.rand(50))
+    assert graphopt.verify(a, b).node == "mul_1"
+
+
+def test_nothing_but_nan_is_not_verified(saved):
+    path = saved(lambda x: x * NAN, torch.rand(3))
+    assert graphopt.verify(path, path).status == "unverified"
+
+
+def test_generated_inputs_keep_to_tables_and_ranges(saved, tmp_path):
+    net = Net(lambda n, ids, x: n.table(ids).sum() + x.view(-1, 2).sum(), table=nn.Embedding(5, 2))
+    size = Dim("size", min=17, max=19)
+    path = saved(net, torch.zeros(18, dtype=torch.int64), torch.rand(36), dynamic=[{0: size}, {0: 2 * size}])
+    path = edited(path, tmp_path / "bare.pt2", lambda entries: entries.update({SAMPLES: b""}))
+    verdict = check_program(read(path), Settings(), Runtime(), trust=False)
+    assert [[a.shape for a in feed.values()] for feed in verdict.feeds] == [[(18,), (36,)], [(19,), (38,)]]
+    assert {*verdict.feeds[0]["inputs_0"]} == {0, 1, 2, 3, 4}
+
+
+def test_given_inputs_that_do_not_run_are_a_usage_error(saved):
+    path = saved(nn.Embedding(5, 2), torch.tensor([1]))
+    with pytest.raises(UsageError, match=r"does not run on input set 1.*out of range"):
+        graphopt.verify(path, inputs={"input": np.array([7])})
+
+
+def test_the_birth_of_a_nan_is_found_and_a_mask_is_not_one(saved):
+    report = graphopt.verify(saved(lambda x: x.sin().log().exp(), torch.rand(9)))
+    assert (report.status, report.node) == ("mismatch", "log")
+    masked = saved(lambda x: x.masked_fill(torch.arange(4) > 1, float("-inf")).softmax(0), torch.rand(4))
+    assert graphopt.verify(masked).status == "verified"
+
+
+def test_activations_run_on_the_native_kernels(saved):
+    net = nn.Sequential(nn.Linear(4, 4), nn.ReLU(inplace=True), nn.GELU(), nn.LeakyReLU(0.2), nn.Softplus())
+    report = graphopt.rewrite(saved(net, torch.randn(3, 4)), sanitize_relu=True, backend="host")
+    assert (report.status, report.kernels.backend, report.kernels.checked) == ("verified", "host", 4)
+
+
+def test_without_torch_the_rewrite_is_written_unverified(saved, monkeypatch, tmp_path):
+    path = saved(lambda x: x.relu(), torch.rand(3))
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    report = graphopt.rewrite(path)
+    assert report.status == "unverified" and report.output and "pip install 'graphopt[torch]'" in report.reason
+    assert graphopt.rewrite(path, require_verify=True).output is None
+    with pytest.raises(ModelError, match=r"cannot convert.*graphopt\[torch\]"):
+        graphopt.rewrite(path, tmp_path / "m.onnx")
+
+
+def test_conversion_is_checked_against_the_program(saved, tmp_path):
+    def net(bias):
+        layer = nn.Linear(3, 2)
+        nn.init.ones_(layer.weight), nn.init.constant_(layer.bias, bias)
+        return Net(lambda n, x, mask: (n.layer(x).relu() * (1.0 - mask), None), layer=layer)
+
+    inputs, batch = (torch.rand(4, 3), torch.tensor([[0], [1], [0], [1]])), {0: Dim("batch")}
+    a, b = (saved(net(bias), *inputs, dynamic=[batch, batch]) for bias in (0, 1))
+    report = graphopt.rewrite(a, tmp_path / "a.onnx", sanitize_relu=True, backend="host")
+    assert (report.status, report.input_sets) == ("verified", 3), report.reason
+    assert isinstance(load(tmp_path / "a.onnx").graph.input_ports[0].shape[0], str)
+    assert graphopt.verify(tmp_path / "a.onnx", a).status == "verified"
+    assert graphopt.verify(b, tmp_path / "a.onnx").status == "mismatch"
+
+
+def test_a_converted_gradient_propagates_nan(saved, tmp_path):
+    net = Net(lambda n, x: ((n.w + x).amax(),), w=nn.Parameter(torch.zeros(4)))
+    path = saved(net, torch.rand(4), then=_export_forward_backward)
+    report = graphopt.rewrite(path, tmp_path / "g.onnx", propagate_nan=True)
+    assert report.status == "verified", report.reason
+    feed = {"inputs_0": np.array([1, NAN, 3, NAN], np.float32)}
+    _, gradient = Runtime().run_model(load(report.output), [feed])[0].values()
+    assert gradient.tolist() == [0, 0.5, 0, 0.5]
+
+
+def test_a_program_with_state_is_not_converted(saved, tmp_path):
+    with pytest.raises(UsageError, match="would lose that"):
+        graphopt.rewrite(saved(nn.BatchNorm1d(2), torch.rand(3, 2)), tmp_path / "m.onnx")
