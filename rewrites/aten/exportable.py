@@ -41,6 +41,8 @@ _WITH_TENSORS = {
     "where.ScalarSelf": "where.self",
     "where.ScalarOther": "where.self",
 }
+_NARROW = (DType.BOOL, DType.INT8, DType.INT16)
+_SELECTING = ("clamp", "clamp_max", "clamp_min", "masked_fill", "max", "maximum", "min", "minimum", "where")
 _NUMBERS = ("self", "other", "exponent", "min", "max", "value")
 
 
@@ -52,6 +54,7 @@ def make_exportable(model: Model) -> None:
         for node in [*graph.nodes]:
             if dtype := promotion.computed_in(node):
                 _respell(node, dtype)
+                _widen(node, dtype)
         layout.describe_new(graph, program)
     module = program.document["graph_module"]
     outputs = [{"user_output": {"arg": output}} for output in module["graph"]["outputs"]]
@@ -82,6 +85,9 @@ def _respell(node: Node, dtype: DType) -> None:
     name, given = (out_of_place(node.op) or family(node)).partition(".")[0], arguments(node)
     numbers = {key: given[key] for key in _NUMBERS if type(given.get(key)) in (bool, int, float)}
     factor = given.get("other")
+    if name in ("amax", "amin") and not given.get("dim"):  # the exporter does not know the default
+        axes = [*range(len(given["self"].shape))]
+        set_call(node, node.op, {"self": given["self"], "dim": axes, "keepdim": given.get("keepdim", False)})
     if dtype in HALVES and name in promotion.KEEPS_FACTOR_WIDE and not is_tensor(factor):
         promotion.compute_wide(node, dtype)
         dtype = DType.FLOAT32
@@ -111,6 +117,14 @@ def _respell(node: Node, dtype: DType) -> None:
             node, "mul.Tensor", {"self": other, "other": _tensor(alpha, dtype, node)}, like=other
         )
         set_call(node, node.op, {"self": given["self"], "other": scaled})
+
+
+def _widen(node: Node, dtype: DType) -> None:
+    """onnxruntime selects among few narrow integers, and int32 holds them all."""
+    if dtype in _NARROW and family(node) in _SELECTING:
+        given = promotion.operands(node)
+        changes = {name: promotion.cast(operand, DType.INT32, node) for name, operand in given.items()}
+        promotion.compute_apart(node, changes, DType.INT32)
 
 
 def _alpha(given: dict[str, Any]) -> dict[str, Any]:

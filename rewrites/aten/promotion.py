@@ -131,7 +131,7 @@ def _promote(node: Node, dtype: DType) -> bool:
         return True
     changes = {name: cast(argument, dtype, node) for name, argument in given.items()}
     if out_of_place(node.op) and changes.get("self") is not given.get("self"):
-        _compute_apart(node, changes, DType.BOOL if KINDS[_functional(node)] is Kind.COMMON else dtype)
+        compute_apart(node, changes, DType.BOOL if KINDS[_functional(node)] is Kind.COMMON else dtype)
     else:
         edit_call(node, node.op, changes)
     return True
@@ -141,10 +141,10 @@ def compute_wide(node: Node, dtype: DType) -> None:
     """Round the left operand to the half-precision type, compute in float32, and round once more."""
     given = arguments(node)
     left = cast(cast(given["self"], dtype, node), DEFAULT_FLOAT, node)
-    _compute_apart(node, {"self": left, "other": cast(given["other"], DEFAULT_FLOAT, node)}, DEFAULT_FLOAT)
+    compute_apart(node, {"self": left, "other": cast(given["other"], DEFAULT_FLOAT, node)}, DEFAULT_FLOAT)
 
 
-def _compute_apart(node: Node, changes: dict[str, Any], dtype: DType) -> None:
+def compute_apart(node: Node, changes: dict[str, Any], dtype: DType) -> None:
     """Let the call give another type, and then convert its result, or copy it to where it was to go."""
     result, target, twin = node.output, node.inputs[0], out_of_place(node.op)
     edit_call(node, twin or node.op, changes)

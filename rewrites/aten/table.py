@@ -135,7 +135,7 @@ def _count(form: Form) -> None:
 
 X, A, B = tensor(0), tensor(0), tensor(1)
 #: On integers, torch and ONNX give different types or results.
-FLOATS_ONLY = frozenset({"Div", "Pow", "ReduceMean"})
+FLOATS_ONLY = frozenset({"Div", "Pow"})
 UP_ONLY = Codec(lambda form, given: None, refuse)
 #: Where a tensor lies is checked apart: a call goes up only if all its tensors are on one device.
 _PLACEMENT = {

@@ -24,6 +24,9 @@ from graphopt.rewrites.simplify import simplify
 
 #: One round may free a weight for folding, or leave calls that the next can raise.
 MAX_ROUNDS = 6
+#: Two parameters that happen to be equal are still two entries of the state dict. And a list of sizes costs
+#: no node here, so nothing is gained by making it a constant.
+_NOT_FOR_PROGRAMS = (DUPLICATE_WEIGHTS.name, "reshape-constant-target")
 _MAKES_A_TENSOR = {"clone", "lift_fresh_copy", "_to_copy", "zeros", "ones", "full", "scalar_tensor", "arange"}
 
 
@@ -32,8 +35,9 @@ def transform(original: Model, meaning: Meaning, selection: Selection) -> tuple[
     model, log = repaired(original, meaning, selection)
     if not (plain := plain_graphs(model)):
         return model, log, ["The program switches autocast or gradients on and off, so no rule was applied."]
-    # Two parameters that happen to be equal are still two entries of the state dict.
-    selection = replace(selection, chosen=tuple(r for r in selection.chosen if r is not DUPLICATE_WEIGHTS))
+    selection = replace(
+        selection, chosen=tuple(r for r in selection.chosen if r.name not in _NOT_FOR_PROGRAMS)
+    )
     try:
         for _ in range(MAX_ROUNDS):
             before = len(log.places)

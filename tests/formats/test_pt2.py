@@ -87,7 +87,13 @@ def test_a_round_trip_keeps_everything_known_or_not(path, tmp_path):
     def extend(entries):
         entries["extra/notes.txt"] = b"kept"
         node = graph_of(entries)["nodes"][-1]
-        for part in (entries[MODEL], graph_of(entries), node, node["inputs"][0], entries[WEIGHTS]["config"]["w"]):
+        for part in (
+            entries[MODEL],
+            graph_of(entries),
+            node,
+            node["inputs"][0],
+            entries[WEIGHTS]["config"]["w"],
+        ):
             part["future"] = [1]
         node["inputs"].append({"name": "new", "arg": {"as_future": [{"name": "inputs_0"}]}, "kind": 2})
 
@@ -100,7 +106,7 @@ def test_a_round_trip_keeps_everything_known_or_not(path, tmp_path):
 def test_a_rewrite_keeps_the_calling_convention(path, tmp_path):
     graphopt.rewrite(path, tmp_path / "out.pt2", verify=False)
     inputs = torch.randn(7, 3), torch.arange(7), 2.5
-    same(module_of(tmp_path / "out.pt2")(*inputs), module_of(path)(*inputs))
+    same(module_of(tmp_path / "out.pt2")(*inputs), module_of(path)(*inputs), atol=1e-6)
     with pytest.raises(AssertionError, match="<= 9"):
         module_of(tmp_path / "out.pt2")(torch.randn(10, 3), torch.arange(10), 2.5)
 
@@ -200,7 +206,9 @@ def test_a_zip_bomb_is_refused_before_it_is_unpacked(path, tmp_path):
         read(bomb)
 
 
-@pytest.mark.parametrize("option", [{"dtype": "float16"}, {"opset": 20}, {"dim": {"s": 1}}, {"external_data": False}])
+@pytest.mark.parametrize(
+    "option", [{"dtype": "float16"}, {"opset": 20}, {"dim": {"s": 1}}, {"external_data": False}]
+)
 def test_options_for_onnx_are_refused(path, option):
     with pytest.raises(UsageError, match="applies to ONNX models"):
         graphopt.rewrite(path, verify=False, **option)

@@ -54,7 +54,9 @@ def test_buffer_updates_are_compared_across_dialects(saved):
         net = Net(lambda n, x: (n.count.add_(step), x.sin())[1], count=torch.zeros(1))
         return saved(net, torch.rand(2), **options)
 
-    assert graphopt.verify(counter(1), counter(1, then=lambda p: p.run_decompositions({}))).status == "verified"
+    assert (
+        graphopt.verify(counter(1), counter(1, then=lambda p: p.run_decompositions({}))).status == "verified"
+    )
     assert "the updated count" in graphopt.verify(counter(1), counter(2)).reason
 
 
@@ -117,7 +119,9 @@ def test_without_torch_the_rewrite_is_written_unverified(saved, monkeypatch, tmp
     path = saved(lambda x: x.relu(), torch.rand(3))
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     report = graphopt.rewrite(path)
-    assert report.status == "unverified" and report.output and "pip install 'graphopt[torch]'" in report.reason
+    assert (
+        report.status == "unverified" and report.output and "pip install 'graphopt[torch]'" in report.reason
+    )
     assert graphopt.rewrite(path, require_verify=True).output is None
     with pytest.raises(ModelError, match=r"cannot convert.*graphopt\[torch\]"):
         graphopt.rewrite(path, tmp_path / "m.onnx")

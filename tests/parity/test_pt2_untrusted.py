@@ -182,8 +182,18 @@ def test_trust_lets_a_pickled_weight_load(clean, tmp_path):
 
 def test_the_real_worker_process_runs_none_of_it_either(clean, tmp_path):
     marker = tmp_path / "marker"
-    path = edited(clean, tmp_path / "m.pt2", lambda e: [plant(e, marker) for plant in (sample_pickle, guard_code)])
-    command = [sys.executable, "-P", "-c", "from graphopt.cli.main import main; main()", "rewrite", path, "--json"]
+    path = edited(
+        clean, tmp_path / "m.pt2", lambda e: [plant(e, marker) for plant in (sample_pickle, guard_code)]
+    )
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        "from graphopt.cli.main import main; main()",
+        "rewrite",
+        path,
+        "--json",
+    ]
     assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["status"] == "verified"
     assert not marker.exists()
 

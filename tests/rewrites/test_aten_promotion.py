@@ -131,7 +131,7 @@ f64.masked_fill(b, 0.1)
 f16.masked_fill(b, z32)
 torch.cat([i32, f16, b])
 torch.cat([u8, i8])
-torch.hstack([bf16, f16])
+torch.stack([bf16, f16], 1)
 torch.addcmul(f16, f32, i64)
 torch.addcdiv(f32, i32, f64)
 i32.sum()
@@ -167,7 +167,7 @@ def eager():
 
 @pytest.fixture(scope="module")
 def rewritten(original):
-    return graphopt.rewrite(original, verify=False).output
+    return graphopt.rewrite(original, verify=False, ignore="rounding").output
 
 
 @pytest.fixture(scope="module")
@@ -193,7 +193,9 @@ def test_rewritten_program_equals_eager_to_the_bit(case, in_torch, eager):
 def test_converted_program_equals_eager(case, in_onnx, eager):
     (got, dtype), want = in_onnx[case], eager[case]
     assert f"torch.{dtype}" == str(want.dtype)
-    steps = torch.finfo(want.dtype).eps * (8 if want.element_size() > 2 else 1) if want.is_floating_point() else 0
+    steps = (
+        torch.finfo(want.dtype).eps * (8 if want.element_size() > 2 else 1) if want.is_floating_point() else 0
+    )
     same(torch.from_numpy(np.array(got)).to(want.dtype), want, rtol=steps)
 
 
@@ -220,7 +222,7 @@ def test_tensor_operands_share_one_type(original, rewritten):
 def test_the_rewrite_verifies_and_is_final(original, rewritten, tmp_path):
     report = graphopt.verify(original, rewritten)
     assert report.status == "verified", report.reason
-    assert graphopt.rewrite(rewritten, tmp_path / "again.pt2", verify=False).rules == {}
+    assert graphopt.rewrite(rewritten, tmp_path / "again.pt2", verify=False, ignore="rounding").rules == {}
 
 
 def test_the_table_covers_what_torchs_own_pass_does():

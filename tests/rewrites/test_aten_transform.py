@@ -70,7 +70,9 @@ def test_every_row_names_the_arguments_of_torchs_schema():
         assert required <= row.arguments.keys(), row.aten
         written = [key for key, codec in row.arguments.items() if codec.down and not codec.keyword]
         if all(codec.down.__name__ != "refuse" for codec in row.arguments.values() if codec.down):
-            assert written == [formal.name for formal in formals if not formal.kwarg_only][: len(written)], row.aten
+            assert written == [formal.name for formal in formals if not formal.kwarg_only][: len(written)], (
+                row.aten
+            )
 
 
 def test_batch_norm_folds_into_conv_under_a_new_name(rewritten):
@@ -115,7 +117,11 @@ def test_no_ops_dead_code_and_twins_go(rewritten):
         return y.relu().relu().erfinv() + (x * 1).relu().erfinv()
 
     path = rewritten(forward, torch.rand(3, 4))
-    assert calls(path) - calls(path).__class__(["_assert_tensor_metadata"]) == {"relu": 1, "erfinv": 1, "add": 1}
+    assert calls(path) - calls(path).__class__(["_assert_tensor_metadata"]) == {
+        "relu": 1,
+        "erfinv": 1,
+        "add": 1,
+    }
 
 
 def test_reshapes_merge_under_dynamic_sizes(rewritten):
@@ -190,7 +196,15 @@ def select_twice(x):
 
 @pytest.mark.parametrize(
     "forward",
-    [write_through_view, write_to_input, write_to_copy, write_in_no_grad, look_at_storage, draw_twice, select_twice],
+    [
+        write_through_view,
+        write_to_input,
+        write_to_copy,
+        write_in_no_grad,
+        look_at_storage,
+        draw_twice,
+        select_twice,
+    ],
 )
 def test_effects_are_respected(rewritten, forward):
     module, x = module_of(rewritten(forward, torch.rand(3, 4))), torch.rand(3, 4)
@@ -201,14 +215,19 @@ def test_effects_are_respected(rewritten, forward):
     same(*results)
 
 
-@pytest.mark.parametrize("then", [lambda p: p, lambda p: p.run_decompositions({})], ids=["in place", "functional"])
+@pytest.mark.parametrize(
+    "then", [lambda p: p, lambda p: p.run_decompositions({})], ids=["in place", "functional"]
+)
 def test_a_mutated_buffer_is_no_constant(rewritten, then):
     def forward(net, x):
         before = net.count * 1
         net.count.add_(1)
         return x * (net.count * 2), before
 
-    module, x = module_of(rewritten(Net(forward, count=torch.zeros(2)), torch.ones(2), then=then)), torch.ones(2)
+    module, x = (
+        module_of(rewritten(Net(forward, count=torch.zeros(2)), torch.ones(2), then=then)),
+        torch.ones(2),
+    )
     assert [[t[0].item() for t in module(x)] for _ in range(2)] == [[2, 0], [4, 1]]
 
 
@@ -236,7 +255,10 @@ def test_parameters_of_a_gradient_graph_are_never_folded(rewritten):
     net = Net(lambda n, x: ((x * (n.w * 2)).sum(),), w=nn.Parameter(torch.rand(3)))
     program = torch.export.load(rewritten(net, torch.rand(3), then=_export_forward_backward))
     assert [*program.state_dict] == ["w"]
-    same(program.graph_module(torch.ones(3), torch.full((3,), 5.0)), (torch.tensor(30.0), torch.full((3,), 10.0)))
+    same(
+        program.graph_module(torch.ones(3), torch.full((3,), 5.0)),
+        (torch.tensor(30.0), torch.full((3,), 10.0)),
+    )
 
 
 def test_nested_graphs_are_simplified(rewritten):
