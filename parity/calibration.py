@@ -12,6 +12,7 @@ from graphopt.errors import CannotVerifyError
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Graph, Model, Node, Port, Value, constant
 from graphopt.formats.tensor import Tensor
+from graphopt.parity.difference import Tolerance, difference
 from graphopt.parity.inputs import input_sets
 from graphopt.parity.runtime import Runtime
 from graphopt.parity.stepper import Stepper, key, prepared
@@ -43,6 +44,15 @@ def calibrate(model: Model, settings: Settings, runtime: Runtime) -> Calibration
     except CannotVerifyError as error:
         return Calibration(found.spans, found.feeds, found.failure or str(error))
     return found
+
+
+def conversion_error(exact: Sequence[Feed], converted: Sequence[Feed]) -> float:
+    """The largest relative L2 error among the results of some runs."""
+    fit = Tolerance(0.0, whole=True)
+    runs = zip(exact, converted, strict=True)
+    return max(
+        (difference(want[name], got[name], fit).error for want, got in runs for name in want), default=0
+    )
 
 
 def _measure(model: Model, feeds: Sequence[Feed], runtime: Runtime) -> Calibration:

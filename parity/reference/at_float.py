@@ -1,8 +1,8 @@
 """What `--compute-at-float` means, built with none of the rewrite's code.
 
-A formula is a connected set of element-wise steps, reductions and reshapes on a single tensor, of which one is
-not linear and at least two round. Each step reads the float32 results of the steps before it. Whatever lies
-outside the formula reads a rounded copy.
+A formula is a connected set of element-wise steps, reductions and reshapes on a single tensor, of which one
+is not linear and at least two round. Each step reads the float32 results of the steps before it. Whatever
+lies outside the formula reads a rounded copy.
 """
 
 from graphopt.formats.dtypes import FLOATS, HALVES, DType

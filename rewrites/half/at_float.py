@@ -1,10 +1,10 @@
 """Make a half-precision model's activations and norms compute in float32 and round once."""
 
 from graphopt.formats.dtypes import HALVES, DType
-from graphopt.formats.graph import Model
+from graphopt.formats.graph import Model, Node
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.half.formulas import formulas
-from graphopt.rewrites.half.operands import operator, slots_of
+from graphopt.rewrites.half.operands import Slots, operator, slots_of
 from graphopt.rewrites.half.retype import retype
 
 NAME = "compute-at-float"
@@ -14,7 +14,7 @@ def compute_at_float(model: Model, log: Log) -> int:
     """Edit an inferred model, and say how many places changed. A fused operator rounds once as it is."""
     before = log.fired[NAME]
     for half in sorted(HALVES):
-        plan = {}
+        plan: dict[Node, Slots] = {}
         for formula in formulas(model):
             steps = {n: slots for n in formula if (slots := slots_of(n, model.opset, half, DType.FLOAT32))}
             if steps:

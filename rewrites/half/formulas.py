@@ -14,7 +14,7 @@ _LINEAR = REARRANGING | {"Add", "GlobalAveragePool", "Mean", "Neg", "ReduceMean"
 
 
 def formulas(model: Model) -> list[list[Node]]:
-    """Connected steps on one tensor, of which one is not linear and at least two round. The model is sorted."""
+    """In a sorted model, connected steps on one tensor, of which one is not linear and two or more round."""
     fixed = _independent_of_data(model)
     origin: dict[Value, Value] = {}
     groups: dict[Node, list[Node]] = {}

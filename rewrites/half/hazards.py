@@ -83,7 +83,7 @@ def hazards(model: Model, ranges: Ranges, activations: bool = False) -> dict[Nod
             *touching(v for v in values if v.pinned and v.const and not any(n.pinned for n in v.uses))
         ],
         Reason.QUANTIZED: [*touching(_quantized(nodes))],
-        Reason.MASK: [*touching(mask_values(model, ranges))],
+        Reason.MASK: [node for node in touching(mask_values(model, ranges)) if node.op not in HEAVY],
         Reason.POSITION: [*_counting(nodes), *_angles(nodes, ranges), *_stepping(nodes)],
         Reason.NORM: [],
         Reason.ACTIVATION: [],

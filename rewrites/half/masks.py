@@ -11,7 +11,8 @@ from graphopt.rewrites.half.operands import EXACT, downstream, floats_read, oper
 from graphopt.rewrites.half.ranges import Ranges
 
 _CARRIERS = EXACT | {"Add", "Cast", "CastLike", "Div", "Mul", "Sub", "Sum"}
-_READERS = {"ArgMax", "Exp", "LogSoftmax", "ReduceLogSumExp", "ReduceMax", "Softmax", "TopK"}
+_SOFTMAXES = {"LogSoftmax", "Softmax"}
+_READERS = _SOFTMAXES | {"ArgMax", "Exp", "ReduceLogSumExp", "ReduceMax", "TopK"}
 #: Older models mask with -10000, next to which float16 keeps nothing of a score.
 _SMALLEST_FILL = 1e4
 _MASK = 3
@@ -19,10 +20,14 @@ _MASK = 3
 
 def mask_values(model: Model, ranges: Ranges) -> set[Value]:
     """The values on the way from a huge constant, or from an input that may be a mask, to a softmax."""
-    ends = [v for n in model.graph.walk() if operator(n) in _READERS for v in floats_read(n)]
-    before = upstream([*ends, *fused_masks(model).values()], _carries)
-    sources = {*_fills(before, ranges), *(value for value in model.graph.inputs if value in before)}
-    return downstream(sources, _carries) & before
+
+    def leading_to(ops: set[str]) -> set[Value]:
+        ends = [v for node in model.graph.walk() if operator(node) in ops for v in floats_read(node)]
+        return upstream([*ends, *fused_masks(model).values()], _carries)
+
+    before, scores = leading_to(_READERS), leading_to(_SOFTMAXES)
+    given = downstream(scores.intersection(model.graph.inputs), _carries) & scores
+    return given | (downstream(_fills(before, ranges), _carries) & before)
 
 
 def fused_masks(model: Model) -> dict[Node, Value]:

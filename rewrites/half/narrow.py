@@ -1,9 +1,10 @@
 """Convert a float32 model to a half-precision type, given the ranges of its values."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
+from dataclasses import replace
 
 from graphopt.formats.dtypes import HALVES, DType
-from graphopt.formats.graph import Model, Node
+from graphopt.formats.graph import Model, Node, Value
 from graphopt.formats.operators import NEWEST_OPSET, signature, signature_of
 from graphopt.rewrites.half.hazards import Reason
 from graphopt.rewrites.half.masks import fit_fused_masks
@@ -15,7 +16,7 @@ from graphopt.rewrites.operator_groups import HEAVY
 
 
 def opset_for(model: Model, half: DType) -> int:
-    """The first opset, from the model's own on, in which Cast and the model's heavy operators have the type."""
+    """The first opset, from the model's own on, in which Cast and its heavy operators have the type."""
     needed = model.opset
     for op in {"Cast", *(node.op for node in model.graph.walk() if operator(node) in HEAVY)}:
         schemas = ((opset, signature(op, opset)) for opset in range(max(model.opset, 7), NEWEST_OPSET + 1))
@@ -53,6 +54,15 @@ def narrow(
     retype(model, plan, DType.FLOAT32, ranges.half)
     model.graph.sort()
     return [*plan], {node: reason for node, reason in stayed.items() if node.alive}
+
+
+def narrowed_copy(model: Model, ranges: Ranges, wide: Set[Node]) -> Model:
+    copies: dict[Value, Value] = {}
+    copy = model.clone(copies)
+    twins = zip(model.graph.walk(), copy.graph.walk(), strict=True)
+    measured = {copies[value]: span for value, span in ranges.measured.items()}
+    narrow(copy, replace(ranges, measured=measured), {b: Reason.KEPT for a, b in twins if a in wide})
+    return copy
 
 
 def _slots(node: Node, model: Model, ranges: Ranges) -> Slots | None:

@@ -113,7 +113,7 @@ def floats_made(node: Node) -> list[Value]:
 def stored(value: Value | None) -> Tensor | None:
     """A constant, or what a ConstantOfShape fills its result with."""
     if value is None or value.producer is None:
-        return value and value.const
+        return value.const if value else None
     fill = value.producer.attrs.get("value") if operator(value.producer) == "ConstantOfShape" else None
     return fill if isinstance(fill, Tensor) else None
 

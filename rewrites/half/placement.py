@@ -16,7 +16,7 @@ _WIDE, _NARROW = "wide", "narrow"
 
 
 def place(model: Model, free: Mapping[Node, Slots]) -> dict[Node, Slots]:
-    """Those of the `free` nodes that should be narrow. Every heavy one is, or all of them if none is heavy."""
+    """The `free` nodes that should be narrow. Every heavy one is, and in a model with none, all are."""
     if not any(node.op in HEAVY for node in model.graph.walk()):
         return dict(free) if any(node.op not in MOVING or _weight(node) for node in free) else {}
     side: dict[Node, Hashable] = {node: _NARROW if node.op in HEAVY else node for node in free}

@@ -12,17 +12,22 @@ from graphopt.rewrites.half.operands import REARRANGING, operator, stored
 
 #: Below this a type loses digits.
 SMALLEST_NORMAL = {DType.FLOAT16: 2.0**-14, DType.BFLOAT16: 2.0**-126}
+#: Fewer elements may lie close together by chance.
+_MANY = 8
 
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """The largest and the smallest size among the finite elements. The smallest is 0 where it is not known."""
+    """The finite elements of a tensor. What is not known is 0."""
 
+    #: The largest size, and the smallest.
     peak: float
     least: float = 0.0
+    #: From the lowest element to the highest.
+    spread: float = 0.0
 
     def __or__(self, other: "Span") -> "Span":
-        return Span(max(self.peak, other.peak), min(self.least, other.least))
+        return Span(max(self.peak, other.peak), min(self.least, other.least), max(self.spread, other.spread))
 
 
 def span_of(array: Array, with_least: bool = False) -> Span | None:
@@ -30,9 +35,11 @@ def span_of(array: Array, with_least: bool = False) -> Span | None:
     values = np.asarray(array, np.float32)
     if not values.size:
         return None
-    if not math.isfinite(peak := float(max(values.max(), -values.min()))):
+    low, high = float(values.min()), float(values.max())
+    if not math.isfinite(high - low):
         return span_of(values[np.isfinite(values)], with_least)
-    return Span(peak, float(abs(values).min()) if with_least else 0.0)
+    least = float(abs(values).min()) if with_least else 0.0
+    return Span(max(high, -low), least, high - low if values.size >= _MANY else 0.0)
 
 
 @dataclass(slots=True)
