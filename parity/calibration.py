@@ -19,7 +19,7 @@ from graphopt.parity.stepper import Stepper, key, prepared
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.parity.worker import Worker
 from graphopt.rewrites.half.hazards import pole_operand
-from graphopt.rewrites.half.operands import REARRANGING, operator, upstream
+from graphopt.rewrites.half.operands import REARRANGING, among, operator, upstream
 from graphopt.rewrites.half.ranges import Span, span_of
 
 #: The peak of a value in a branch that was not taken.
@@ -60,7 +60,7 @@ def _measure(model: Model, feeds: Sequence[Feed], runtime: Runtime) -> Calibrati
     twins = [*zip(_values(copy.graph), _values(model.graph), strict=True)]
     original = dict(twins)
     watched = {v for v in _own_values(copy.graph) if operator(v.producer) not in REARRANGING}
-    poles = upstream(filter(None, map(pole_operand, copy.graph.nodes)), lambda n: operator(n) in REARRANGING)
+    poles = upstream(filter(None, map(pole_operand, copy.graph.nodes)), among(REARRANGING))
     reports = dict(filter(None, (_report_peaks(node, copy.opset) for node in [*copy.graph.nodes])))
     spans = {
         value: span

@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 from graphopt.formats.graph import Model, Node, Value
 from graphopt.rewrites.half.masks import mask_values
-from graphopt.rewrites.half.operands import floats_made, floats_read, is_layer, operator, stored, upstream
+from graphopt.rewrites.half.operands import (
+    floats_made,
+    floats_read,
+    is_layer,
+    operator,
+    stored,
+    through,
+    upstream,
+)
 from graphopt.rewrites.half.ranges import Ranges
 from graphopt.rewrites.operator_groups import HEAVY
 
@@ -29,7 +37,7 @@ def _places(node: Node, ranges: Ranges, masks: set[Value]) -> Iterator[tuple[flo
 
     operands, op = floats_read(node), operator(node)
     if op in ("Softmax", "LogSoftmax"):
-        scores = upstream(operands, lambda maker: bool(masks.intersection(maker.outputs))) - masks
+        scores = upstream(operands, through(lambda maker: maker.output in masks)) - masks
         scores = {value for value in scores if stored(value) is None}
         if (gain := max(map(peak, scores), default=0) * _SCORE_SHARE) > _SUSPECT:
             near = {node} | _back_to_heavy(operands)
@@ -46,8 +54,8 @@ def _places(node: Node, ranges: Ranges, masks: set[Value]) -> Iterator[tuple[flo
         if op in ("Add", "Sub") and (gain := min(map(peak, operands)) / span.peak) > _SUSPECT:
             yield gain, {node} | _back_to_heavy(operands)
         if span.spread and (gain := span.peak / span.spread) > _SUSPECT:  # an offset takes up the digits
-            yield gain, {*result.uses} | _back_to_heavy([result])
+            yield gain, {user for user in result.uses if user.op} | _back_to_heavy([result])
 
 
 def _back_to_heavy(values: list[Value]) -> set[Node]:
-    return {v.producer for v in upstream(values, lambda node: node.op not in HEAVY) if v.producer}
+    return {v.producer for v in upstream(values, through(lambda node: node.op not in HEAVY)) if v.producer}

@@ -11,12 +11,14 @@ from graphopt.rewrites.half.masks import fused_masks, mask_values
 from graphopt.rewrites.half.operands import (
     EXACT,
     MOVING,
+    among,
     downstream,
     floats_made,
     floats_read,
     is_layer,
     operator,
     stored,
+    through,
     upstream,
 )
 from graphopt.rewrites.half.ranges import Ranges
@@ -67,7 +69,7 @@ def hazards(model: Model, ranges: Ranges, activations: bool = False) -> dict[Nod
     """For an inferred model. With `activations`, every decomposed one keeps float32."""
     nodes = [*model.graph.walk()]
     values = {v for n in nodes for v in (*floats_read(n), *n.outputs) if v.dtype is DType.FLOAT32}
-    own_mask = fused_masks(model)
+    masks, own_mask = mask_values(model, ranges), fused_masks(model)
 
     def touching(unfit: Iterable[Value]) -> Iterator[Node]:
         for value in unfit:
@@ -83,13 +85,13 @@ def hazards(model: Model, ranges: Ranges, activations: bool = False) -> dict[Nod
             *touching(v for v in values if v.pinned and v.const and not any(n.pinned for n in v.uses))
         ],
         Reason.QUANTIZED: [*touching(_quantized(nodes))],
-        Reason.MASK: [node for node in touching(mask_values(model, ranges)) if node.op not in HEAVY],
+        Reason.MASK: [node for node in touching(masks) if node.op not in HEAVY or node.output in masks],
         Reason.POSITION: [*_counting(nodes), *_angles(nodes, ranges), *_stepping(nodes)],
         Reason.NORM: [],
         Reason.ACTIVATION: [],
         Reason.OVERFLOW: [*touching(large | _unmeasured_after(large, ranges))],
         Reason.UNDERFLOW: [*touching(small | _near_poles(nodes, small, ranges))],
-        Reason.SUM: [*touching(downstream(_long_sums(nodes), lambda node: operator(node) in MOVING))],
+        Reason.SUM: [*touching(downstream(_long_sums(nodes), among(MOVING)))],
     }
     for formula in formulas(model):
         inner = [v for node in formula for v in node.outputs if any(user in formula for user in v.uses)]
@@ -116,7 +118,9 @@ def _is_bound(value: Value) -> bool:
 def _unmeasured_after(large: set[Value], ranges: Ranges) -> set[Value]:
     """What was not measured is taken to stay large, up to a step that may bring it down."""
     keeps = EXACT | REDUCTIONS | {"Add", "Mul", "Sub", "Sum"}
-    return downstream(large, lambda n: operator(n) in keeps and not any(map(ranges.of, floats_made(n))))
+    return downstream(
+        large, through(lambda n: operator(n) in keeps and not any(map(ranges.of, floats_made(n))))
+    )
 
 
 def _quantized(nodes: list[Node]) -> list[Value]:
@@ -143,7 +147,7 @@ def _counting(nodes: list[Node]) -> Iterator[Node]:
 
 def _angles(nodes: list[Node], ranges: Ranges) -> Iterator[Node]:
     """Angles that are large, and those that come straight from an input, such as a time step."""
-    learned = downstream((v for node in nodes if is_layer(node) for v in floats_made(node)), lambda _: True)
+    learned = downstream((v for node in nodes if is_layer(node) for v in floats_made(node)))
 
     def delicate(node: Node) -> bool:
         spans = [span for value in floats_made(node) if (span := ranges.of(value))]
@@ -187,8 +191,8 @@ def _stepping(nodes: list[Node]) -> Iterator[Node]:
         yield from deciding
 
 
-def _makers(values: Iterable[Value], through: Callable[[Node], bool]) -> set[Node]:
-    return {v.producer for v in upstream(values, through) if v.producer and through(v.producer)}
+def _makers(values: Iterable[Value], accepts: Callable[[Node], bool]) -> set[Node]:
+    return {v.producer for v in upstream(values, through(accepts)) if v.producer and accepts(v.producer)}
 
 
 def _weights(nodes: Iterable[Node]) -> int:
@@ -199,13 +203,13 @@ def _near_poles(nodes: list[Node], small: set[Value], ranges: Ranges) -> set[Val
     """Operands of divisions and logarithms in which one element may vanish, or which an epsilon guards."""
     if ranges.half is not DType.FLOAT16:
         return set()
-    keeps = EXACT | {"Sqrt"}
-    operands = upstream(filter(None, map(pole_operand, nodes)), lambda node: operator(node) in keeps)
+    keeps = among(EXACT | {"Sqrt"})
+    operands = upstream(filter(None, map(pole_operand, nodes)), keeps)
     epsilons = {value for value in small if stored(value)}
     guarded = [v for v in operands if v.producer and epsilons.intersection(v.producer.inputs)]
     vanishing = [v for v in map(pole_operand, nodes) if v and stored(v) is None and ranges.may_vanish(v)]
-    before = upstream(vanishing, lambda node: operator(node) in keeps)
-    after = downstream(guarded, lambda node: operator(node) in keeps) & operands
+    before = upstream(vanishing, keeps)
+    after = downstream(guarded, keeps) & operands
     return after | {v for v in before if stored(v) is None and operator(v.producer) not in HEAVY}
 
 

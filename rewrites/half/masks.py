@@ -23,11 +23,15 @@ def mask_values(model: Model, ranges: Ranges) -> set[Value]:
 
     def leading_to(ops: set[str]) -> set[Value]:
         ends = [v for node in model.graph.walk() if operator(node) in ops for v in floats_read(node)]
-        return upstream([*ends, *fused_masks(model).values()], _carries)
+        return upstream([*ends, *fused_masks(model).values()], _carried)
 
     before, scores = leading_to(_READERS), leading_to(_SOFTMAXES)
-    given = downstream(scores.intersection(model.graph.inputs), _carries) & scores
-    return given | (downstream(_fills(before, ranges), _carries) & before)
+    ports = zip(model.graph.inputs, model.graph.input_ports, strict=True)
+    given = (
+        downstream((value for value, port in ports if port.default is None and value in scores), _carried)
+        & scores
+    )
+    return given | (downstream(_fills(before, ranges), _carried) & before)
 
 
 def fused_masks(model: Model) -> dict[Node, Value]:
@@ -43,7 +47,7 @@ def fit_fused_masks(model: Model, narrow: set[Node], ranges: Ranges) -> set[Node
         if node not in narrow or mask not in masks:
             continue
         draft, place = Draft(node, model.opset), node.graph
-        fills = [span.peak for v in _fills(upstream([mask], _carries), ranges) if (span := ranges.of(v))]
+        fills = [span.peak for v in _fills(upstream([mask], _carried), ranges) if (span := ranges.of(v))]
         # onnxruntime reads float32's lowest number as -Inf, and gives zeros for a row of those.
         finite = any(fill < LARGEST[DType.FLOAT32] for fill in fills)
         floor = -LARGEST[ranges.half] / 2
@@ -77,8 +81,11 @@ def _flatten_masked_rows(
     node.set_input(0, draft.add("Mul", query, made[key]))
 
 
-def _carries(node: Node) -> bool:
-    return operator(node) in _CARRIERS
+def _carried(node: Node) -> list[Value]:
+    """The operands that can bring a mask into a node's result."""
+    if operator(node) == "Gemm":
+        return floats_read(node)[2:]
+    return floats_read(node) if operator(node) in _CARRIERS else []
 
 
 def _fills(values: set[Value], ranges: Ranges) -> list[Value]:

@@ -1,6 +1,6 @@
 """Which of a node's values change type with it, and walks along them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from graphopt.formats.dtypes import FLOATS, DType
@@ -125,16 +125,28 @@ def is_layer(node: Node) -> bool:
     return weighted and (node.op in HEAVY or node.op == "Gather")
 
 
-def downstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
-    """The seeds, and the floats computed from them by nodes that `through` accepts."""
+#: The operands of a node that a walk follows.
+Edges = Callable[[Node], Sequence[Value]]
+
+
+def through(accepts: Callable[[Node], bool]) -> Edges:
+    return lambda node: floats_read(node) if accepts(node) else ()
+
+
+def among(ops: Container[str]) -> Edges:
+    return through(lambda node: operator(node) in ops)
+
+
+def downstream(seeds: Iterable[Value], edges: Edges = floats_read) -> set[Value]:
+    """The seeds, and the floats that are computed from them."""
     return _closure(
-        seeds, lambda v: (r for n in v.uses if through(n) and v in floats_read(n) for r in floats_made(n))
+        seeds, lambda v: (made for node in v.uses if v in edges(node) for made in floats_made(node))
     )
 
 
-def upstream(seeds: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
-    """The seeds, and the floats that they are computed from by nodes that `through` accepts."""
-    return _closure(seeds, lambda v: floats_read(v.producer) if v.producer and through(v.producer) else ())
+def upstream(seeds: Iterable[Value], edges: Edges) -> set[Value]:
+    """The seeds, and the floats that they are computed from."""
+    return _closure(seeds, lambda value: edges(value.producer) if value.producer else ())
 
 
 def _closure(seeds: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
