@@ -10,7 +10,7 @@ from graphopt.rewrites import interface
 from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.language.syntax import OPT_IN
-from graphopt.rewrites.opsets import convert_opset
+from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS, inline_functions
 from graphopt.rewrites.repair import change_meaning, repair_types
 from graphopt.rewrites.simplify import simplify
@@ -39,7 +39,8 @@ def transform(
     model: Model, options: Options, selection: Selection, narrow: Narrowing | None = None
 ) -> Transformed:
     """Rewrite `model` in place. Repairs and changes of meaning come first, so nothing hides from them."""
-    log, notes = Log(), []
+    log = Log()
+    notes: list[str] = []
     if options.shape or options.dim:
         interface.pin_dimensions(model, options.shape, options.dim)
     if options.keep:
@@ -48,7 +49,8 @@ def transform(
         inline_functions(model, log, required=needs_inlining(options))
     # Repairs and guards are made for the newer of the two opsets.
     if options.opset and options.opset >= model.opset:
-        convert_opset(model, options.opset)
+        opset, notes = loadable_opset(model, options.opset)
+        convert_opset(model, opset)
     if PROMOTE_TYPES in selection:
         notes += repair_types(model, log)
     notes += change_meaning(model, asked_meaning(options), log)
@@ -59,6 +61,7 @@ def transform(
         notes += narrow(model, log)
     if options.shape or options.dim:
         interface.declare_output_sizes(model)
+    log.later = {name: hint for name, hint in log.later.items() if not loadable_opset(model, hint[0])[1]}
     record(model, asked_meaning(options) | liberties_taken(selection, log))
     return Transformed(model, log, notes + hints(log))
 

@@ -24,6 +24,23 @@ _IR_VERSIONS = {9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12,
 Step = Callable[[Node, Draft, bool], None]
 
 
+#: onnxruntime runs these up to opset 21, and has no kernel for the version that opset 22 brought.
+STRANDED = frozenset({
+    "Bernoulli", "GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike",
+    "RandomUniform", "RandomUniformLike", "RoiAlign",
+})  # fmt: skip
+_STRANDED_AFTER = 21
+
+
+def loadable_opset(model: Model, target: int) -> tuple[int, list[str]]:
+    """The opset nearest to `target` at which onnxruntime still loads the model, and a note if it is another."""
+    ops = sorted({node.op for node in model.graph.walk() if not node.domain} & STRANDED)
+    if not ops or not model.opset <= _STRANDED_AFTER < target:
+        return target, []
+    why = f"onnxruntime cannot run {', '.join(ops)} in a later one"
+    return _STRANDED_AFTER, [f"The model has opset {_STRANDED_AFTER}, not {target}: {why}."]
+
+
 def convert_opset(model: Model, target: int) -> None:
     if not OLDEST_OPSET <= target <= NEWEST_OPSET:
         raise UsageError(f"--opset must be between {OLDEST_OPSET} and {NEWEST_OPSET}")

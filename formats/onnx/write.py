@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from graphopt.formats.dtypes import DType
+from graphopt.formats.dtypes import FLOATS, DType
 from graphopt.formats.graph import Function, Graph, Model, Node, Port, Value
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.read import name_nodes
@@ -95,7 +95,6 @@ class _Writer:
         self, root: Graph, opset: int, ir_version: int, store: Store, constant_nodes: bool = False
     ) -> None:
         self.root, self.opset, self.ir_version, self.store = root, opset, ir_version, store
-        self.constant_nodes = constant_nodes
         self.names: dict[Value, str] = {}
         self.taken: set[str] = set()
         self.counters: dict[str, int] = {}
@@ -113,7 +112,16 @@ class _Writer:
             if ir_version < 4:  # an initializer must be an input too, which a subgraph cannot have
                 self.homes[value] = root
             self.constants[self.homes[value]].append(value)
+        #: The constants that are written as nodes: a function has no initializers, and a reader that sees an
+        #: output among a graph's takes it for a weight.
+        self.as_nodes = set(self.homes) if constant_nodes else {v for g in graphs for v in self._computed(g)}
         self._name_values(graphs)
+
+    def _computed(self, graph: Graph) -> list[Value]:
+        """The constant outputs that the source graph had nodes for. Before opset 9 a Constant holds floats."""
+        found = [v for v in graph.outputs if v.const is not None and (self.opset >= 9 or v.dtype in FLOATS)]
+        stored = {t.name for t in getattr(graph.source, "initializer", ())} if found else ()
+        return [value for value in found if value.name not in stored]
 
     def _name_values(self, graphs: list[Graph]) -> None:
         for graph in graphs:
@@ -170,7 +178,7 @@ class _Writer:
             _write_port(port, self.names[value], proto.input.add())
             if port.default is not None:
                 self._tensor(port.default, proto.initializer.add(name=self.names[value]))
-        for value in () if self.constant_nodes else self.constants[graph]:
+        for value in (v for v in self.constants[graph] if v not in self.as_nodes):
             assert value.const is not None
             self._tensor(value.const, proto.initializer.add(name=self.names[value]))
             if self.ir_version < 4:
@@ -193,7 +201,7 @@ class _Writer:
             _write_port(inferred_port(value), self.names[value], protos.add())
 
     def nodes(self, graph: Graph, protos: Any) -> None:
-        for value in self.constants[graph] if self.constant_nodes else ():
+        for value in (v for v in self.constants[graph] if v in self.as_nodes):
             proto = protos.add(op_type="Constant", output=[self.names[value]])
             self.attribute(proto.attribute.add(), "value", value.const)
         for node in graph.nodes:

@@ -7,14 +7,13 @@ import numpy as np
 
 from graphopt.formats.dtypes import Array, DType
 from graphopt.formats.graph import Model, Value
+from graphopt.parity.difference import ELEMENTWISE
 from graphopt.parity.program import compile_model
 from graphopt.parity.selftest import samples
 from graphopt.parity.session import RunError, Session
 from graphopt.rewrites.operator_groups import BROADCASTING, UNARY
 
 OUTPUT = "result"
-# Relative to the largest result, by the narrowest float type in the graph.
-_TOLERANCES = {DType.BFLOAT16: 6e-2, DType.FLOAT16: 8e-3, DType.FLOAT32: 1e-5, DType.FLOAT64: 1e-12}
 _ROUNDS = 4
 _SMALLEST_HALF = 2.0**-14
 
@@ -26,7 +25,8 @@ class Pair:
         self.left, self.right, self.tags = left, right, tags
         nodes = [*left.graph.nodes]
         types = {v.dtype for node in nodes for v in (*node.inputs, *node.outputs) if v}
-        self.tolerance = next((t for dtype, t in _TOLERANCES.items() if dtype in types), 0.0)
+        #: The model check's own: a share of an element's size plus the largest element's.
+        self.tolerance = max(ELEMENTWISE.get(dtype, 0.0) for dtype in types)
         self.elementwise = all(node.op in UNARY | BROADCASTING | {"Clip"} for node in nodes)
         self.want = Session(compile_model(reference))
         self.got: Session | None = None
@@ -112,11 +112,11 @@ class Pair:
         if closeness == "finiteness":
             return np.asarray(moved)
         if closeness == "values":
-            scale = max(np.abs(a[np.isfinite(a)]).max(initial=0), 1)
+            scale = np.abs(a) + max(np.abs(a[np.isfinite(a)]).max(initial=0), 1)
             return np.asarray(moved | (np.isfinite(a) & (np.abs(a - b) > self.tolerance * scale)))
         # Where steps cancel, their error is in proportion to the input and not to the result.
         (x,) = (np.abs(array.astype(np.float64)) for array in feed.values())
-        far = np.abs(a - b) > self.tolerance * np.maximum(np.abs(a), np.minimum(x, 8)) + 2.0**-10
+        far = np.abs(a - b) > self.tolerance * (np.abs(a) + np.minimum(x, 8)) + 2.0**-10
         return np.asarray((moved | (np.isfinite(a) & far)) & ~(np.isfinite(x) & self._out_of_range(feed)))
 
     def _out_of_range(self, feed: dict[str, Array]) -> Array:

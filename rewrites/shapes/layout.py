@@ -38,11 +38,8 @@ def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Sha
             sizes[k] = dims.fresh() if copied is None else copied
         elif dims.is_datum(size):
             sizes[k] = dims.fresh()
-        elif isinstance(size, dims.Sym) and size != copied and size.low < (0 if allowzero else 1):
-            # A size that turns out 0 would copy the input's. That is harmless if the input is then empty.
-            no_copy = source is not None and copied is None and size.low >= 0
-            if not no_copy and not (source is not None and _empties(size, source)):
-                sizes[k] = dims.fresh() if source is None else dims.symbol("reshaped", source, target, k)
+        elif isinstance(size, dims.Sym) and not _means_itself(k, target, source, allowzero):
+            sizes[k] = dims.fresh() if source is None else dims.symbol("reshaped", source, target, k)
     if -1 in sizes:
         k = sizes.index(-1)
         rest = dims.product(sizes[:k] + sizes[k + 1 :])
@@ -50,12 +47,28 @@ def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Sha
             sizes[k] = dims.fresh()
         else:
             sizes[k] = dims.floor_divide(dims.product(source), rest)
+    if source is not None and dims.static((*source, *sizes)) and dims.product(source) != dims.product(sizes):
+        raise UnknownError  # it fails if it is ever run
     return tuple(sizes)
 
 
-def _empties(size: dims.Sym, source: Shape) -> bool:
-    """Whether a tensor of shape `source` is empty whenever `size` is 0."""
-    return size in source or (len(size.terms) == 1 and dims.atoms([size]) <= _factors(source))
+def _means_itself(k: int, target: Shape, source: Shape | None, allowzero: bool) -> bool:
+    """Whether a computed size of a Reshape target is the result's. If it turns out 0 or -1, it need not be."""
+    size = target[k]
+    if dims.lowest(size) >= (0 if allowzero else 1) or (source is not None and source[k : k + 1] == (size,)):
+        return True
+    if source is None or dims.lowest(size) < 0:
+        return False
+    if k >= len(source) or _empties(size, source[k : k + 1]):  # a 0 has nothing to copy, or copies a 0
+        return True
+    # Otherwise a 0 asks an empty input for a result that is not empty, and the Reshape fails.
+    others = target[:k] + target[k + 1 :]
+    return _empties(size, source) and -1 not in others and dims.atoms(others).isdisjoint(dims.atoms([size]))
+
+
+def _empties(size: Dim, shape: Shape) -> bool:
+    """Whether a tensor of this shape is empty whenever `size` is 0."""
+    return size in shape or (len(dims.terms_of(size)) == 1 and dims.atoms([size]) <= _factors(shape))
 
 
 def _factors(shape: Shape) -> set[dims.Atom]:
