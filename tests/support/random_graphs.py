@@ -1,0 +1,193 @@
+"""Random well-typed graphs, made of the rules' own left sides and of single operators, and their judge.
+
+`python tests/support/random_graphs.py FIRST COUNT` tries many; the test suite tries a few.
+"""
+
+import sys
+from functools import cache
+from random import Random
+
+import numpy as np
+import onnx
+from models import session
+
+from graphopt.formats import dims
+from graphopt.formats.dtypes import FLOATS, DType
+from graphopt.formats.graph import Graph, Model, Port
+from graphopt.formats.onnx.read import from_proto
+from graphopt.formats.onnx.write import to_proto
+from graphopt.options import Options
+from graphopt.parity.selftest import samples
+from graphopt.parity.selftest.instances import Instance, Slot
+from graphopt.rewrites import catalog
+from graphopt.rewrites.language.parse import parse_rules
+from graphopt.rewrites.language.syntax import Operator, Rule, Variadic, parts
+from graphopt.rewrites.shapes import MALFORMED
+from graphopt.transform import transform
+
+N, M = dims.symbol("named", "n"), dims.symbol("named", "m")
+SHAPES = [(2, 3, 4), (N, 4), (N, M, 4), (N, 1, 6), (3, 3), (N, 2, 3, 4), (5,), (1, 2, M, 3)]
+TYPES = [DType.FLOAT32] * 6 + [DType.INT64] * 2 + [DType.INT32, DType.BOOL, DType.FLOAT64]
+# What exporters write for sizes. Only the left sides are used.
+SHAPE_IDIOMS = """
+a: Reshape(x, Concat(Unsqueeze(Gather(Shape(x), 0), [0]), [-1], axis=0)) => x
+b: Reshape(Flatten(x, axis=_), Shape(x), allowzero=0 | 1) => x
+c: Reshape(x, Concat(Slice(Shape(x), [0], [-1]), [2, -1], axis=0), allowzero=0 | 1) => x
+d: Expand(Slice(x, [0], [1], [0]), Shape(x)) => x
+e: Add(x, ConstantOfShape(Shape(x))) => x
+f: Slice(x, [0], Sub(Gather(Shape(x), [0]), 1), [0]) => x
+g: Range(0, Gather(Shape(x), -1 | 0), 1 | 2) => x
+h: Reshape(x, Concat(Gather(Shape(x), [-1]), ReduceProd(Slice(Shape(x), [0], [-1])), axis=0), allowzero=1) => x
+i: Expand(x, Where(Equal(s := Concat([2], Shape(x), axis=0), -1), 1, s)) => x
+j: Div(Mul(Shape(x), 3), 2) | Mod(Shape(x), 2) | Max(Sub(Shape(x), 2), 1) | Size(x) => x
+k: Concat(x, x, axis=_) | Concat(Slice(x, [0], [1], [-1]), Slice(x, [1], [end_of_axis], [-1]), axis=-1) => x
+l: Reshape(x, Concat(Gather(Shape(x), [1]), Gather(Shape(x), [0]), [-1], axis=0)) => x
+"""
+
+
+@cache
+def patterns():
+    rules = [r for r in catalog.everything() if isinstance(r, Rule)]
+    ops = sorted({op for r in rules for p in parts(r.pattern) if isinstance(p, Operator) for op in p.ops})
+    singles = [Operator(frozenset({op}), None, (Variadic(None),), {}, "_") for op in ops]
+    return rules, parse_rules(SHAPE_IDIOMS), singles
+
+
+@cache
+def selection():
+    return catalog.select()
+
+
+class Grafted(Instance):
+    """An instance whose inputs are, where they can be, values that the graph has already."""
+
+    def new_input(self, name, dtype, shape):
+        values = [*self.graph.inputs, *(v for node in self.graph.nodes for v in node.outputs)]
+        fitting = [v for v in values if (v.dtype, v.shape) == (dtype, shape)]
+        if fitting and self.rng.random() < 0.9:
+            return fitting[-1] if self.rng.random() < 0.6 else self.rng.choice(fitting)
+        return super().new_input(name, dtype, shape)
+
+
+def random_model(seed):
+    """A ModelProto that onnxruntime loads."""
+    rng = Random(seed)
+    while True:
+        graph, opset = Graph(), rng.choice((11, 13, 15, 17, 18, 20, 23, 24))
+        slot = Slot(rng.choice(TYPES), rng.choice(SHAPES))
+        for _ in range(rng.randint(3, 9)):
+            slot = _graft(graph, opset, rng, slot)
+        values = [v for node in graph.nodes for v in node.outputs if v.dtype and v.shape is not None]
+        for k, value in enumerate(v for v in values if not v.uses or rng.random() < 0.08):
+            graph.add_output(value, Port(f"out{k}", value.dtype, (None,) * len(value.shape)))
+        proto = to_proto(Model(graph, {"": opset}, 10))
+        try:
+            onnx.checker.check_model(proto, full_check=True)
+            if graph.outputs and _well_behaved(graph):
+                runner = session(proto)
+                runner.run(None, _feed(graph.input_ports, samples.ordinary, 3, 2, np.random.default_rng(0)))
+                return proto, runner
+        except Exception:
+            continue
+
+
+def _feed(ports, sample, n, m, rng):
+    return {p.name: sample(p.dtype, tuple({"n": n, "m": m}.get(d, d) for d in p.shape), rng) for p in ports}
+
+
+def _graft(graph, opset, rng, slot):
+    rules, idioms, singles = patterns()
+    source = rng.choice(rng.choice((rules, rules, rules, idioms, singles)))
+    given = rng.choice(source.examples) if getattr(source, "examples", ()) and rng.random() < 0.5 else {}
+    instance = Grafted(graph, opset, rng, given)
+    try:
+        value = instance.root(getattr(source, "pattern", source), slot)
+        if any(v.dtype in (DType.FLOAT16, DType.BFLOAT16) for n in instance.draft.nodes for v in (*n.inputs, *n.outputs) if v):
+            raise ValueError  # onnxruntime's own rounding of halves depends on the neighbouring nodes
+    except MALFORMED:
+        instance.draft.discard()
+        return slot
+    return Slot(value.dtype, value.shape) if value.dtype and value.shape and rng.random() < 0.85 else slot
+
+
+def _well_behaved(graph):
+    """Without what has no defined result: a float that may be cast out of an integer's range, or a divisor of 0."""
+    for node in graph.nodes:
+        first = node.inputs[0] if node.inputs else None
+        if node.op in ("Cast", "CastLike") and first.dtype in FLOATS and node.output.dtype not in FLOATS | {DType.BOOL}:
+            return False
+        if node.op in ("Div", "Mod", "Pow") and first.dtype not in FLOATS and node.inputs[1].const is None:
+            return False
+    return all(port.dtype in TYPES or port.dtype.bits == 8 for port in graph.input_ports)
+
+
+def fault(seed):
+    """What is wrong with the rewrite of one random graph, or None."""
+    proto, original = random_model(seed)
+    result = transform(from_proto(proto), Options(), selection())
+    written = to_proto(result.model)
+    onnx.checker.check_model(written, full_check=True)
+    rewritten, rng = session(written), np.random.default_rng(seed)
+    rounds = any(r.tags and result.log.fired[r.name] for r in selection().chosen)
+    ports = from_proto(proto).graph.input_ports
+    attends = any(node.op_type == "Attention" for node in written.graph.node)
+    trials = [(samples.ordinary, 3, 2), (samples.ordinary, 1, 4), (samples.non_finite, 2, 1)]
+    trials += [] if attends else [(samples.ordinary, 0, 2), (samples.ordinary, 2, 0)]
+    trials += [] if rounds else [(samples.edges, 2, 3)] * 2
+    for sample, n, m in trials:
+        feed = _feed(ports, sample, n, m, rng)
+        if 0 in (n, m) and not _valid_when_empty(proto, feed):
+            continue
+        try:
+            wanted = original.run(None, feed)
+        except Exception:
+            continue
+        try:
+            results = rewritten.run(None, feed)
+        except Exception as error:
+            return f"at n={n}, m={m} it fails: {error} {dict(result.log.fired)}"
+        for port, want, got in zip(proto.graph.output, wanted, results, strict=True):
+            if not _agree(want, got, rounds, sample is samples.non_finite):
+                return f"{port.name} at n={n}, m={m} on {sample.__name__}: {want.shape} {want.ravel()[:6]} became {got.shape} {got.ravel()[:6]} {dict(result.log.fired)}"
+    again = transform(from_proto(written), Options(), selection()).log.fired
+    return f"a second rewrite fires {dict(again)} after {dict(result.log.fired)}" if again else None
+
+
+def _valid_when_empty(proto, feed):
+    """onnxruntime lets some invalid shapes through when a tensor is empty, and gives uninitialized memory."""
+    pinned = onnx.ModelProto.FromString(proto.SerializeToString())
+    for info in pinned.graph.input:
+        for dim, size in zip(info.type.tensor_type.shape.dim, feed[info.name].shape, strict=True):
+            dim.dim_value = size
+    try:
+        onnx.shape_inference.infer_shapes(pinned, strict_mode=True, data_prop=True)
+    except onnx.shape_inference.InferenceError:
+        return False
+    return True
+
+
+def _agree(want, got, rounds, probe):
+    if (want.shape, want.dtype) != (got.shape, got.dtype):
+        return False
+    if want.dtype.kind != "f" or not rounds:
+        return np.array_equal(want, got, equal_nan=want.dtype.kind == "f")
+    finite = np.isfinite(want)
+    if not np.array_equal(finite, np.isfinite(got)):
+        return False
+    scale = max(np.abs(want[finite]).max(initial=0), 1)
+    return probe or np.allclose(got[finite], want[finite], rtol=1e-4, atol=1e-4 * scale)
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    faults = 0
+    for seed in range(first, first + count):
+        try:
+            found = fault(seed)
+        except Exception as error:
+            found = repr(error)
+        if found:
+            faults += 1
+            print(seed, " ".join(found.split())[:600], flush=True)
+    print(f"{count - faults} of {count} random graphs pass")
+    sys.exit(bool(faults))
