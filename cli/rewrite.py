@@ -90,7 +90,7 @@ def rewrite(
         if sys.stdout.isatty():
             raise UsageError("standard output is a terminal; redirect it, or name a file with -o")
 
-    from graphopt.cli.summary import show
+    from graphopt.cli.summary import show, write_page
     from graphopt.commands import rewrite_file
 
     codes = []
@@ -105,6 +105,7 @@ def rewrite(
             codes.append(error.exit_code)
             continue
         show(report, as_json, quiet, verbose, warn=options.verify)
+        write_page(report, options.html)
         codes.append({"mismatch": 1, "unverified": 3 * options.require_verify}.get(report.status, 0))
     return min(filter(None, codes), default=0)
 

@@ -9,6 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from graphopt.cli.terminal import console, printable
+from graphopt.formats.files import publish, staging
+from graphopt.options import PathLike
 from graphopt.report import Report, RewriteReport, SelfTestReport
 
 _COLOURS = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
@@ -38,6 +40,15 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
     if isinstance(report, RewriteReport):
         where = "standard output" if report.output == "-" else report.output
         _line(out, "wrote", "bold", where or "nothing")
+
+
+def write_page(report: Report, path: PathLike | None) -> None:
+    if path is not None:
+        from graphopt.cli.html import render_html
+
+        with staging(path) as staged:
+            staged.write_text(render_html(report), "utf-8", "replace")
+            publish(staged, path)
 
 
 def counted(count: int, noun: str) -> str:

@@ -22,11 +22,12 @@ def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bo
     verify A      is it valid, where is a NaN or Inf born, do native kernels agree?
     verify        test every rule and kernel on this machine
     """
-    from graphopt.cli.summary import show
+    from graphopt.cli.summary import show, write_page
     from graphopt.commands import self_test, verify_files
 
     options = Options(**given)
     with terminal.progress(quiet, verbose) as progress:
         report = self_test(options, progress) if a is None else verify_files(a, b, options, progress)
     show(report, as_json, quiet, verbose)
+    write_page(report, options.html)
     return {"verified": 0, "mismatch": 1, "unverified": 3}[report.status]

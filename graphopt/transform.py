@@ -12,6 +12,7 @@ from graphopt.rewrites.editor import Log
 from graphopt.rewrites.language.syntax import OPT_IN
 from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS, inline_functions
+from graphopt.rewrites.passes.withholding import WITHHOLD_SHAPES, withhold_shapes
 from graphopt.rewrites.repair import change_meaning, repair_types
 from graphopt.rewrites.simplify import simplify
 
@@ -59,6 +60,8 @@ def transform(
     simplify(model, selection, log=log)
     if narrow is not None:
         notes += narrow(model, log)
+    if WITHHOLD_SHAPES in selection and log.fired["reshape-constant-target"]:
+        withhold_shapes(model)
     if options.shape or options.dim:
         interface.declare_output_sizes(model)
     log.later = {name: hint for name, hint in log.later.items() if not loadable_opset(model, hint[0])[1]}

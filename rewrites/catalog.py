@@ -10,7 +10,7 @@ from graphopt.errors import RuleError, UsageError
 from graphopt.rewrites.language.parse import read_rules
 from graphopt.rewrites.language.syntax import OPT_IN, TAGS, Rule
 from graphopt.rewrites.language.vocabulary import suggestion
-from graphopt.rewrites.passes import Pass, control_flow, folding, inlining, redundancy, shape_values, splitting
+from graphopt.rewrites.passes import Pass, control_flow, folding, inlining, redundancy, shape_values, splitting, withholding
 
 Rewrite = Rule | Pass
 
@@ -27,6 +27,7 @@ PASSES = (
     redundancy.COMMON_SUBEXPRESSIONS,
     shape_values.SHARE_SHAPES,
     shape_values.SHAPE_ARITHMETIC,
+    withholding.WITHHOLD_SHAPES,
     control_flow.CONSTANT_IF,
     control_flow.CONSTANT_LOOP,
     splitting.SLICES_TO_SPLIT,

@@ -101,7 +101,7 @@ def _build(rule: Rule, bound: Bindings, draft: Draft, old: Value) -> Value | Non
         return None
     # A `let` that the right side did not use is no cost.
     for node in reversed(draft.nodes.copy()):
-        if node.output is not new and not node.output.uses:
+        if not any(value is new or value.uses for value in node.outputs):
             draft.nodes.remove(node)
             node.graph.remove(node)
     assert isinstance(new, Value)

@@ -198,7 +198,12 @@ class _Writer:
                 replace(declared, dtype=value.dtype or declared.dtype), self.names[value], protos.add()
             )
         elif value.dtype:
-            _write_port(inferred_port(value), self.names[value], protos.add())
+            port = inferred_port(value)
+            if port.shape and declared.shape and len(port.shape) == len(declared.shape):
+                # A dynamic dimension keeps its name, since runtimes choose kernels by which names are equal.
+                pairs = zip(port.shape, declared.shape, strict=True)
+                port = replace(port, shape=tuple(b if isinstance(b, str) and not isinstance(a, int) else a for a, b in pairs))
+            _write_port(port, self.names[value], protos.add())
 
     def nodes(self, graph: Graph, protos: Any) -> None:
         for value in (v for v in self.constants[graph] if v in self.as_nodes):

@@ -95,10 +95,7 @@ def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | N
         right.graph.sink.set_inputs([right.graph.add("Identity", [old]).output])
     if not try_rule(Editor(right, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)):
         return None
-    meaning = _MEANINGS.get(rule.topic)
-    for reference in (None, Meaning()) if meaning is None else (meaning,):
-        try:
-            return Pair(left, left if reference is None else reference_model(left, reference), right, rule.tags)
-        except RunError:
-            continue
-    return None
+    try:
+        return Pair(left, reference_model(left, _MEANINGS.get(rule.topic, Meaning())), right, rule.tags)
+    except RunError:
+        return None

@@ -3,14 +3,17 @@
 import numpy as np
 
 from graphopt.formats import dims
-from graphopt.formats.dtypes import FLOATS
+from graphopt.formats.dtypes import FLOATS, HALVES
 from graphopt.formats.graph import Node, constant
 from graphopt.formats.operators import signature_of
 from graphopt.formats.tensor import Tensor
 from graphopt.rewrites.editor import MAX_GROWTH_EACH, needs_identity
 from graphopt.rewrites.evaluate import evaluate
+from graphopt.rewrites.operator_groups import BROADCASTING, REDUCTIONS, UNARY
 from graphopt.rewrites.passes import Pass, Sweep
 from graphopt.rewrites.shapes.facts import MAX_ELEMENTS
+
+_ARITHMETIC = (UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Softmax"}) - {"Abs", "Cast", "Identity", "Neg", "Where"}
 
 
 def _is_dequantization(node: Node) -> bool:
@@ -19,6 +22,14 @@ def _is_dequantization(node: Node) -> bool:
     if node.op != "Cast" or source is None or source.const is None or node.output.dtype not in FLOATS:
         return False
     return source.dtype.bits <= 8 and source.dtype.name != "BOOL" and source.const.size > MAX_ELEMENTS
+
+
+def _rounds_midway(node: Node) -> bool:
+    """Arithmetic on a tensor of halves that more follows. A GPU rounds in between, and a CPU may not."""
+    result = node.output
+    if result.dtype not in HALVES or node.op not in _ARITHMETIC or dims.product(result.shape or ()) == 1:
+        return False
+    return any(user.op in _ARITHMETIC for user in result.uses)
 
 
 def _fold(sweep: Sweep, node: Node) -> bool:
@@ -30,7 +41,7 @@ def _fold(sweep: Sweep, node: Node) -> bool:
         tensors = [Tensor.of(np.reshape(contents, dims.static(node.output.shape) or ()), node.output.dtype)]
     elif any(v is not None and v.const is None for v in inputs) or signature_of(node, editor.opset) is None:
         return False
-    elif not _is_dequantization(node) and _bounded(node):
+    elif not _is_dequantization(node) and not _rounds_midway(node) and _bounded(node):
         tensors = evaluate(node, editor.opset)
     if tensors is None:
         return False

@@ -25,7 +25,8 @@ def _share_weights(sweep: Sweep, node: Node) -> bool:
             continue
         if value.uses and all(user.op for user in value.uses):  # no graph's output, and not pinned
             editor.growth -= value.const.nbytes if first.uses else 0
-            if value.name and first.uses:  # the others were attributes in the file
+            # A constant without a name was an attribute in the file, and an output needs one of its own.
+            if value.name and first.name and any(user.op for user in first.uses):
                 editor.log.add(DUPLICATE_WEIGHTS.name)
             first.name = first.name or value.name
             value.replace_with(first)

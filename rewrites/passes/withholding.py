@@ -1,0 +1,41 @@
+"""Keep a clearer graph from switching onnxruntime to a slower kernel.
+
+onnxruntime merges a residual Add and the layer norm after it into SkipLayerNormalization once it can prove that
+the Add's operands have one shape. Constant Reshape targets give it that proof, and on a CPU the merged kernel
+is slower than the two that it replaces.
+"""
+
+from dataclasses import replace
+
+from graphopt.formats.graph import Model, Node, Port
+from graphopt.rewrites.passes import Pass
+
+_NORMS = ("LayerNormalization", "ReduceMean")
+
+
+def withhold_shapes(model: Model) -> None:
+    """Declare one operand of each such Add with dimension names of its own. The model must be inferred."""
+    for count, node in enumerate(filter(_is_residual, model.graph.walk())):
+        first, second = (value.source.shape if value and value.source else None for value in node.inputs)
+        if first is not None and None not in first and first == second:
+            continue  # the original's own declarations were proof already
+        if value := next((v for v in node.inputs if v and v.producer), None):
+            sizes = enumerate(value.shape or ())
+            shape = tuple(size if isinstance(size, int) else f"residual_{count}_{k}" for k, size in sizes)
+            value.source = replace(value.source or Port(value.name, value.dtype), shape=shape)
+
+
+def _is_residual(node: Node) -> bool:
+    if node.op != "Add" or node.domain or len(node.inputs) != 2 or len(shape := node.output.shape or ()) != 3:
+        return False
+    alike = all(value is not None and value.shape == shape for value in node.inputs)
+    dynamic = not all(isinstance(d, int) for d in shape)
+    return alike and dynamic and any(user.op in _NORMS for user in node.output.uses)
+
+
+WITHHOLD_SHAPES = Pass(
+    "withhold-shapes",
+    "shapes",
+    "Once Reshape targets are constant, declare a residual Add's operand with dimension names of its own, so "
+    "that onnxruntime does not start using SkipLayerNormalization, which is slow on a CPU. It changes no node.",
+)
