@@ -83,8 +83,6 @@ class _Proof:
                 return found | Special.INF if found & Special.INF else found
             case "ThresholdedRelu" if node.attrs.get("alpha", 1) == 0:
                 return self.of(x, excluded) & Special.POSINF
-            case "Shrink" if (node.attrs.get("lambd"), node.attrs.get("bias", 0)) == (0, 0):
-                return self.of(x, excluded) & Special.INF
             case "Clip" | "Max" | "Min":
                 bounds = {"Max": (node.inputs, []), "Min": ([], node.inputs)}
                 lows, highs = bounds.get(op, (node.inputs[1:2], node.inputs[2:]))

@@ -38,8 +38,8 @@ def repair_types(model: Model, log: Log) -> list[str]:
     for fault in faults:
         log.add(PROMOTE_TYPES.name, [nodes[fault.node]] if fault.node in nodes else [])
     notes = [
-        f"{fault.op} node {fault.node!r} computes in floating point, since opset {model.opset} has no "
-        "integer form of it; very large integers are rounded."
+        f"Opset {model.opset} has no {fault.op} of the promoted type, so {fault.node!r} computes in a float "
+        "that rounds some values."
         for fault in faults
         if fault.inexact
     ]

@@ -16,7 +16,7 @@ from graphopt.rewrites.shapes import infer, infer_node
 
 # Where PyTorch and ONNX's signatures differ on whether integers give integers.
 _REAL = {"Div", "GridSample", "ReduceL2", "ReduceMean", "Shrink"}
-_NOT_REAL = {"AveragePool", "Conv", "ConvTranspose", "GlobalMaxPool", "GroupedMatMul", "MaxUnpool"}
+_NOT_REAL = {"AveragePool", "Conv", "ConvTranspose", "GlobalMaxPool", "GroupedMatMul", "MaxUnpool", "Sum"}
 _SUMS = ("Cum", "ReduceL1", "ReduceProd", "ReduceSum")
 _NORMS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm")
 _ON_BOOL = {f"Bitwise{name}": name for name in ("And", "Not", "Or", "Xor")}
@@ -115,12 +115,14 @@ def _compute(graft: Graft, schema: Schema, operands: dict[int, Value]) -> None:
         return graft.become(_ON_BOOL[node.op], *values)
     variable, result, wide = data_variable(schema), dtype, dtype
     scaled = node.op in ("Mul", "Div") and dtype in HALVES
-    if scaled or (dtype in HALVES and dtype not in schema.types[variable]):
+    shared = {schema.inputs[min(index, len(schema.inputs) - 1)].type for index in operands}
+    taken = all(dtype in schema.types[name] for name in shared)
+    if scaled or (dtype in HALVES and not taken):
         wide = DType.FLOAT32
-    elif dtype not in schema.types[variable]:
+    elif not taken:
         runs = schema.types[variable] - missing_types(node.op, graft.opset)
-        widest = [DType.UINT64] * (dtype is DType.UINT64) + [DType.INT64, DType.FLOAT64, DType.FLOAT32]
-        wide = next((t for t in widest if t in runs), dtype)
+        widest = [DType.INT64, DType.FLOAT64, DType.FLOAT32, DType.UINT64]
+        wide = next((t for t in widest[dtype in FLOATS :] if t in runs), dtype)
     if node.op.startswith(_NORMS) and values[0].dtype in HALVES and {v.dtype for v in values[1:]} == {wide}:
         result = values[0].dtype if wide is DType.FLOAT32 else result
     for index, value in operands.items():
@@ -129,7 +131,6 @@ def _compute(graft: Graft, schema: Schema, operands: dict[int, Value]) -> None:
         )
     infer_node(node, graft.opset)
     back = (DType.INT64, result) if wide in FLOATS and result in INTEGERS else (result,)
-    shared = {schema.inputs[min(index, len(schema.inputs) - 1)].type for index in operands}
     for index in range(len(node.outputs)):
         if wide is not result and schema.outputs[min(index, len(schema.outputs) - 1)].type in shared:
             graft.finish(index, lambda raw: graft.cast(raw, *back))

@@ -19,6 +19,9 @@ def make_runnable(node: Node, opset: int) -> bool:
     op, dtype, variable = Graft(node, opset), data_type(node, opset), data_variable(schema)
     if node.op == "Relu":
         op.become("Mul", x, op.cast(op("Greater", x, number(0, dtype)), dtype))
+    elif node.op == "PRelu":
+        negative = op("Greater", number(0, dtype), x)
+        op.become("Mul", x, op("Where", negative, node.input(1), number(1, dtype)))
     elif node.op == "NonZero":
         wide, zero = op.cast(x, DType.FLOAT64), number(0, DType.FLOAT64)
         node.set_input(0, op("Or", op("IsNaN", wide), op("Greater", op("Abs", wide), zero)))

@@ -26,7 +26,7 @@ class TypeFault:
     problem: str
     #: The casts that mend it; None if none does, and then `problem` says why.
     remedy: str | None
-    #: Whether the node computes in a float that cannot hold all its integers.
+    #: Whether the node computes in a float that cannot hold every value of its promoted type.
     inexact: bool = False
 
     def __str__(self) -> str:

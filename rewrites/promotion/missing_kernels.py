@@ -9,9 +9,7 @@ from graphopt.formats.operators import Schema, signature, versions
 NUMBERS = FLOATS | INTEGERS | {DType.BOOL}
 # onnxruntime has no kernel for these either, and runs the operator's definition as a function instead.
 _EXPANDED = {
-    ("Clip", 13): {DType.INT16, DType.UINT16},
     ("LeakyRelu", 16): {DType.FLOAT64},
-    ("PRelu", 16): {DType.FLOAT64, DType.INT32, DType.INT64, DType.UINT32},
     ("ReduceLogSumExp", 18): {DType.UINT32, DType.UINT64},
     ("Swish", 24): {DType.FLOAT64},
 }

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphopt.formats.dtypes import COMPLEX, FLOATS, HALVES, INTEGERS, DType
+from graphopt.formats.dtypes import COMPLEX, FLOATS, HALVES, INTEGERS, SIGNED, DType
 from graphopt.formats.graph import Node, Value
 from graphopt.formats.operators import Schema, signature
 from graphopt.formats.tensor import Tensor
@@ -83,7 +83,7 @@ def _promoted_type(node: Node, operands: dict[int, Value]) -> DType:
 def _plan_operands(node: Node, schema: Schema, opset: int, operands: dict[int, Value], found: Plan) -> None:
     if odd := {value.dtype for value in operands.values()} & {DType.STRING}:
         raise UnmendableError(f"a {odd.pop()} is no number")
-    kind, variable = KINDS[node.op], data_variable(schema)
+    kind = KINDS[node.op]
     result = computed = _promoted_type(node, operands)
     first, *others = (value.dtype for _, value in sorted(operands.items()))
     if kind is Kind.NORMALIZING and first in HALVES and set(others) == {DType.FLOAT32}:
@@ -101,16 +101,16 @@ def _plan_operands(node: Node, schema: Schema, opset: int, operands: dict[int, V
         if wide:
             computed = DType.FLOAT32
             found.inputs = {k: (computed,) if k in wide else (result, computed) for k in operands}
-    if computed not in schema.types[variable]:
-        computed = _carrier(node, schema, opset, computed)
+    variables = {formal.type for index in operands if (formal := schema.formal(index))}
+    if computed not in (allowed := frozenset(DType).intersection(*(schema.types[v] for v in variables))):
+        computed = _carrier(node, schema, opset, computed, allowed)
         found.inputs = {index: (*route, computed) for index, route in found.inputs.items()}
-        found.inexact = result in INTEGERS and computed in FLOATS and not lossless(result, computed)
+        found.inexact = computed in FLOATS and not lossless(result, computed)
     if computed is not result:
         # Out of range, a cast from a float to an integer is undefined, and one between integers wraps.
         back = (DType.INT64, result) if computed in FLOATS and result in INTEGERS else (result,)
-        typed = {formal.type for formal in schema.inputs} if node.op in ALL_OPERANDS else {variable}
         outputs = [schema.outputs[min(k, len(schema.outputs) - 1)] for k in range(len(node.outputs))]
-        found.results = {k: back for k, formal in enumerate(outputs) if formal.type in typed}
+        found.results = {k: back for k, formal in enumerate(outputs) if formal.type in variables}
 
 
 def _holds(dtype: DType, scalar: Value) -> bool:
@@ -121,10 +121,10 @@ def _holds(dtype: DType, scalar: Value) -> bool:
         return bool(wide.astype(dtype.numpy).astype(np.float32) == wide)
 
 
-def _carrier(node: Node, schema: Schema, opset: int, dtype: DType) -> DType:
+def _carrier(node: Node, schema: Schema, opset: int, dtype: DType, allowed: frozenset[DType]) -> DType:
     """A type to compute in, since this opset's operator does not take `dtype`."""
-    allowed = schema.types[data_variable(schema)]
     options = [t for t in _CARRIERS if t in allowed and (t in FLOATS or dtype not in FLOATS)]
+    options = [t for t in options if t is not DType.UINT64 or dtype not in SIGNED]
     options = [t for t in options if t not in missing_types(node.op, opset)] or options
     if dtype not in NUMBERS or not options or not schema.types[schema.outputs[0].type]:
         raise UnmendableError(f"{node.op} does not take {dtype} in opset {opset}")
