@@ -34,6 +34,19 @@ def random_feed(session: ort.InferenceSession) -> dict[str, np.ndarray]:
     return feed
 
 
+def measure(sessions: dict, feed: dict, rounds: int) -> dict[str, dict[str, list[float]]]:
+    """Seconds by clock and by model. Each round runs every model once, in an order that rotates."""
+    clocks, names = {"wall": time.perf_counter, "CPU": time.process_time}, [*sessions]
+    times: dict[str, dict[str, list[float]]] = {clock: {name: [] for name in names} for clock in clocks}
+    for turn in range(-3, rounds):  # the first three warm up
+        for name in np.roll(names, turn).tolist():
+            starts = {clock: read() for clock, read in clocks.items()}
+            sessions[name].run(None, feed)
+            for clock, read in clocks.items() if turn >= 0 else ():
+                times[clock][name].append(read() - starts[clock])
+    return times
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", type=Path)
@@ -42,26 +55,27 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        guarded = Path(folder, "sanitized.onnx")
-        report = graphopt.rewrite(arguments.model, guarded, sanitize_relu=True, verify=False)
-        sessions = [open_session(path, arguments.threads) for path in (arguments.model, guarded)]
-        given = np.load(arguments.inputs) if arguments.inputs else random_feed(sessions[0])
-        feed = {port.name: given[port.name] for port in sessions[0].get_inputs()}
-        clocks = {"wall": time.perf_counter, "CPU": time.process_time}
-        times: dict[str, list[list[float]]] = {name: [[], []] for name in clocks}
-        for turn in range(-3, arguments.rounds):  # the first three warm up
-            for k in (turn % 2, 1 - turn % 2):
-                starts = {name: clock() for name, clock in clocks.items()}
-                sessions[k].run(None, feed)
-                for name, clock in clocks.items() if turn >= 0 else ():
-                    times[name][k].append(clock() - starts[name])
+        paths = {"original": arguments.model} | {
+            name: Path(folder, name) for name in ("rewritten", "sanitized")
+        }
+        graphopt.rewrite(arguments.model, paths["rewritten"], verify=False)
+        report = graphopt.rewrite(arguments.model, paths["sanitized"], sanitize_relu=True, verify=False)
+        sessions = {name: open_session(path, arguments.threads) for name, path in paths.items()}
+        given = np.load(arguments.inputs) if arguments.inputs else random_feed(sessions["original"])
+        times = measure(sessions, {name: given[name] for name in given}, arguments.rounds)
     guards = sum(count for name, count in report.rules.items() if name.startswith("sanitize-relu"))
-    print(f"{arguments.model.name}: {guards} guards, onnxruntime {ort.__version__}, {arguments.threads} thread(s)")
-    for name, (before, after) in times.items():
-        ratios = [b / a for a, b in zip(before, after, strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4)
-        medians = " -> ".join(f"{1000 * statistics.median(series):.1f} ms" for series in (before, after))
-        print(f"{name:>4}: {medians}; ratio {middle:.3f} (quartiles {low:.3f} to {high:.3f})")
+    print(
+        f"{arguments.model.name}: {guards} guards; onnxruntime {ort.__version__}, threads: {arguments.threads}"
+    )
+    for clock, series in times.items():
+        print(f"{clock} time, sanitized: {1000 * statistics.median(series['sanitized']):.1f} ms")
+        for name in ("original", "rewritten"):
+            ratios = [b / a for a, b in zip(series[name], series["sanitized"], strict=True)]
+            low, middle, high = statistics.quantiles(ratios, n=4)
+            print(
+                f"  {middle:.3f} times the {name} model's {1000 * statistics.median(series[name]):.1f} ms "
+                f"(quartiles {low:.3f} to {high:.3f})"
+            )
 
 
 if __name__ == "__main__":

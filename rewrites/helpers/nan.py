@@ -64,6 +64,7 @@ def pool_indices(draft: Draft, x: Value, kernel_shape: Any, attributes: Any) -> 
 
 def places_of(draft: Draft, mask: Value) -> Value:
     """In float64: 0 where a mask is false, and elsewhere numbers that rise in the order of the elements."""
-    ones = draft.add("Cast", mask, to=DType.FLOAT64)
+    ones = draft.add("Cast", mask, to=DType.INT64)
     counts = draft.add("CumSum", draft.add("Reshape", ones, (-1,)), draft.constant(0, DType.INT64))
-    return draft.add("Mul", ones, draft.add("Reshape", counts, draft.add("Shape", mask)))
+    places = draft.add("Mul", ones, draft.add("Reshape", counts, draft.add("Shape", mask)))
+    return draft.add("Cast", places, to=DType.FLOAT64)

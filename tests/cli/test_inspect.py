@@ -4,9 +4,9 @@ import json
 
 import numpy as np
 import pytest
+from models import i64, parse, write
 
 from graphopt.cli.main import run
-from models import i64, parse, write
 
 
 @pytest.fixture

@@ -3,13 +3,13 @@
 import json
 
 import pytest
+from models import f32, parse, write
 
 from graphopt.cli.main import run
 from graphopt.formats.dtypes import DType
 from graphopt.rewrites import catalog, repair, tie_masks
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.promotion import lattice, plan, table
-from models import f32, parse, write
 
 RELU = "(float[n, 70] x) => (float[n, 70] y) { y = Relu(x) }"
 TIES = """(float[70] x) => (float[70] y) { m = ReduceMax<keepdims=0>(x)  e = Equal(x, m)  f = Cast<to=1>(e)
@@ -53,15 +53,27 @@ BREAKAGES = {
         [],
         lambda patch: patch.setattr(plan, "SCALING", ()),
     ),
-    "kernel": ("(int64[70] x) => (int64[70] y) { y = Relu(x) }", [], rules("kernels", "Relu(x) => Max(x, 1)")),
+    "kernel": (
+        "(int64[70] x) => (int64[70] y) { y = Relu(x) }",
+        [],
+        rules("kernels", "Relu(x) => Max(x, 1)"),
+    ),
     "bool kernel": (
         "(bool[70] c, bool[70] a, bool[70] b) => (bool[70] y) { y = Where(c, a, b) }",
         [],
         rules("kernels", "Where(c, a, b) => Or(And(c, a), b)"),
     ),
     "fusion": (NAN_TO_NUM, [], rules("nan", "Where(_, _, Where(_, _, y := Where(IsNaN(x), 0, x))) => y")),
-    "guard keeps nan": (RELU, ["--sanitize-relu"], rules("sanitize-relu", "Relu(x) => Clip(x, 0, largest(x))")),
-    "guard keeps inf": (RELU, ["--sanitize-relu"], rules("sanitize-relu", "Relu(x) => ThresholdedRelu(x, alpha=0)")),
+    "guard keeps nan": (
+        RELU,
+        ["--sanitize-relu"],
+        rules("sanitize-relu", "Relu(x) => Clip(x, 0, largest(x))"),
+    ),
+    "guard keeps inf": (
+        RELU,
+        ["--sanitize-relu"],
+        rules("sanitize-relu", "Relu(x) => ThresholdedRelu(x, alpha=0)"),
+    ),
     "reduction": (
         "(float[n, 70] x) => (float[1, 1] y) { y = ReduceMax(x) }",
         ["--propagate-nan"],
@@ -72,7 +84,11 @@ BREAKAGES = {
         ["--propagate-nan"],
         rules("propagate-nan", "ArgMax(x, **rest) => ArgMax(Where(IsNaN(x), 0, x), **rest)"),
     ),
-    "ties": (TIES, ["--propagate-nan"], lambda patch: patch.setattr(tie_masks, "_is_tie_mask", lambda node: False)),
+    "ties": (
+        TIES,
+        ["--propagate-nan"],
+        lambda patch: patch.setattr(tie_masks, "_is_tie_mask", lambda node: False),
+    ),
 }
 
 

@@ -7,18 +7,23 @@ import warnings
 import numpy as np
 import onnx
 import pytest
+from models import f32, i64, ops, parse, rand, run, write
+from repairs import both_ways, rewritten, run_rounded
 
 import graphopt
 from graphopt.errors import UsageError
 from graphopt.formats.meaning import Meaning
-from models import f32, i64, ops, parse, rand, run, write
-from repairs import both_ways, rewritten, run_rounded
 
 torch = pytest.importorskip("torch")
 
 NAN, INF = math.nan, math.inf
 SANITIZE, PROPAGATE = Meaning(sanitize_relu=True), Meaning(propagate_nan=True)
-ONNX_NAMES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float", torch.float64: "double"}
+ONNX_NAMES = {
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.float32: "float",
+    torch.float64: "double",
+}
 
 
 def edges(dtype):
@@ -67,11 +72,15 @@ FORMS = [
 ]
 
 
-@pytest.mark.parametrize(("dynamo", "dtype"), [(d, t) for d in (False, True) for t in (torch.float32, torch.float16)])
+@pytest.mark.parametrize(
+    ("dynamo", "dtype"), [(d, t) for d in (False, True) for t in (torch.float32, torch.float16)]
+)
 def test_nan_to_num_from_both_exporters_is_fused_and_keeps_its_bits(dynamo, dtype):
     x, forms = edges(dtype), FORMS[:: 11 if dynamo and dtype is torch.float16 else 1]  # dynamo is slow
     # A row for each form, so that they share no nodes.
-    model = exported(lambda x: tuple(f(x[k]) for k, (f, _) in enumerate(forms)), rows := x.repeat(len(forms), 1), dynamo)
+    model = exported(
+        lambda x: tuple(f(x[k]) for k, (f, _) in enumerate(forms)), rows := x.repeat(len(forms), 1), dynamo
+    )
     result = rewritten(model)
     outputs = zip(forms, result.graph.output, run_rounded(result, x=array(rows)), strict=True)
     for k, ((function, most), output, found) in enumerate(outputs):
@@ -90,7 +99,12 @@ def test_nan_to_num_of_relu_is_three_nodes_and_two_when_sanitized(dtype):
 
 @pytest.mark.parametrize(
     ("dtype", "opset"),
-    [(t, opset) for t in ONNX_NAMES for opset in (9, 11, 14, 18, 22) if t is not torch.bfloat16 or opset > 12],
+    [
+        (t, opset)
+        for t in ONNX_NAMES
+        for opset in (9, 11, 14, 18, 22)
+        if t is not torch.bfloat16 or opset > 12
+    ],
 )
 def test_a_sanitized_relu_is_pytorchs_and_stays_so(dtype, opset):
     x, name = edges(dtype), ONNX_NAMES[dtype]
@@ -102,7 +116,9 @@ def test_a_sanitized_relu_is_pytorchs_and_stays_so(dtype, opset):
     assert rewritten(once) == once
 
 
-@pytest.mark.parametrize("after", ["Relu(r)", "Clip(r, zero)", "Clip(r, zero, big)", "Max(r, zero)", "LeakyRelu(r)"])
+@pytest.mark.parametrize(
+    "after", ["Relu(r)", "Clip(r, zero)", "Clip(r, zero, big)", "Max(r, zero)", "LeakyRelu(r)"]
+)
 def test_no_later_rule_loses_the_guard(after):
     model = parse(f"(float[n] x) => (float[n] y) {{ r = Relu(x)  y = {after} }}", zero=f32(0), big=f32(INF))
     once = rewritten(model, sanitize_relu=True)
@@ -142,7 +158,9 @@ def test_a_guard_is_left_out_only_where_the_input_is_provably_finite(tmp_path, s
     path = write(tmp_path, parse(text, low=f32(-1), high=f32(1)))
     report = graphopt.rewrite(path, verify=False, sanitize_relu=True)
     assert ("sanitize-relu" in report.rules) == guarded
-    assert np.isfinite(run_rounded(onnx.load(report.output), x=f32([[1, NAN], [INF, 0]]), k=i64([[0, 2**40]] * 2))).all()
+    assert np.isfinite(
+        run_rounded(onnx.load(report.output), x=f32([[1, NAN], [INF, 0]]), k=i64([[0, 2**40]] * 2))
+    ).all()
 
 
 def test_a_guard_that_cannot_be_written_is_never_dropped_in_silence(tmp_path):
@@ -150,7 +168,9 @@ def test_a_guard_that_cannot_be_written_is_never_dropped_in_silence(tmp_path):
     with pytest.raises(UsageError, match="add --opset 11"):
         rewritten(old, sanitize_relu=True)
     assert run(rewritten(old, sanitize_relu=True, opset=11), x=f32([NAN, 1]))[0].tolist() == [0, 1]
-    untyped = parse("(float[2] x) => (float[2] y) { u = my.Op(x)  [r] v = Relu(u)  y = Neg(v) }", domains=["my"])
+    untyped = parse(
+        "(float[2] x) => (float[2] y) { u = my.Op(x)  [r] v = Relu(u)  y = Neg(v) }", domains=["my"]
+    )
     report = graphopt.rewrite(write(tmp_path, untyped), verify=False, sanitize_relu=True)
     assert "type is not known: 'r'" in report.notes[0]
 
@@ -187,7 +207,10 @@ REDUCTIONS = [
 
 @pytest.mark.parametrize(("outputs", "body", "eager"), REDUCTIONS)
 def test_reductions_treat_nan_as_pytorch_does(outputs, body, eager):
-    model, x = parse(f"(float[1, 70, 3, 4] x) => ({outputs}) {{ {body} }}", rest=i64([0, 2, 3])), with_nans(1, 70, 3, 4)
+    model, x = (
+        parse(f"(float[1, 70, 3, 4] x) => ({outputs}) {{ {body} }}", rest=i64([0, 2, 3])),
+        with_nans(1, 70, 3, 4),
+    )
     for results in both_ways(model, PROPAGATE, x=x):
         for found, wanted in zip(results, eager(torch.tensor(x)), strict=True):
             np.testing.assert_array_equal(found, wanted.numpy(), strict=True)

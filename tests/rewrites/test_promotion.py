@@ -3,6 +3,8 @@
 import numpy as np
 import onnx
 import pytest
+from models import f32, i64, ops, parse, run, write
+from repairs import both_ways, rewritten
 
 import graphopt
 from graphopt.errors import ModelError
@@ -10,8 +12,6 @@ from graphopt.formats.meaning import Meaning
 from graphopt.formats.onnx.read import from_proto
 from graphopt.parity.reference import reference_model
 from graphopt.rewrites.promotion.mend import type_faults
-from models import f32, i64, ops, parse, run, write
-from repairs import both_ways, rewritten
 
 H, F = np.array([1, 2050], np.float16), f32([0.25, 0.5])
 
@@ -42,7 +42,9 @@ def test_an_input_that_is_an_output_of_another_type():
 
 
 def test_a_valid_node_keeps_its_onnx_meaning():
-    model = parse("(int64[2] a, int64[2] b, float[2] e) => (int64[2] q, int64[2] p) { q = Div(a, b)  p = Pow(b, e) }")
+    model = parse(
+        "(int64[2] a, int64[2] b, float[2] e) => (int64[2] q, int64[2] p) { q = Div(a, b)  p = Pow(b, e) }"
+    )
     assert ops(rewritten(model)) == ["Div", "Pow"]
     check(model, i64([3, -3]), i64([1, 1]), a=i64([7, -7]), b=i64([2, 2]), e=f32([0.5, 0.5]))
 
@@ -160,7 +162,11 @@ def test_looking_for_faults_changes_nothing():
 
 
 KERNELS = [
-    ("(int64[4] x) => (int64[4] y) { y = Relu(x) }", i64([-(2**63), -1, 2**31, 2**62 + 1]), lambda x: x.clip(0)),
+    (
+        "(int64[4] x) => (int64[4] y) { y = Relu(x) }",
+        i64([-(2**63), -1, 2**31, 2**62 + 1]),
+        lambda x: x.clip(0),
+    ),
     ("(int16[2] x) => (int16[2] y) { y = Relu(x) }", np.int16([-5, 32767]), lambda x: x.clip(0)),
     ("(bool[2] x) => (bool[2] y) { n = Not(x)  y = Where(x, n, n) }", np.array([True, False]), lambda x: ~x),
     ("(uint32[2] x) => (uint32[1] y) { y = ReduceMax(x) }", np.uint32([1, 2**32 - 1]), lambda x: x[1:]),

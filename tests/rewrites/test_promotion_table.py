@@ -7,6 +7,7 @@ from functools import cache, reduce
 import numpy as np
 import onnx
 import pytest
+from models import session
 
 from graphopt.formats.dtypes import FLOATS, HALVES, DType
 from graphopt.formats.graph import Graph, Model, Port, constant
@@ -24,7 +25,6 @@ from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, 
 from graphopt.rewrites.promotion.table import KINDS, Kind
 from graphopt.rewrites.promotion.validity import well_typed
 from graphopt.rewrites.shapes import infer
-from models import session
 
 torch = pytest.importorskip("torch")
 from promotion_cases import CASES  # noqa: E402
@@ -54,7 +54,10 @@ def test_result_type_is_pytorchs():
             with pytest.raises(NoCommonTypeError):
                 result_type([a, b])
         else:
-            assert TORCH[result_type([a, b])] == {torch.complex32: torch.complex64}.get(wanted, wanted), (a, b)
+            assert TORCH[result_type([a, b])] == {torch.complex32: torch.complex64}.get(wanted, wanted), (
+                a,
+                b,
+            )
 
 
 @cache
@@ -80,7 +83,9 @@ def meaning(op, arguments, places):
         dtype = torch.float32
 
     def on(*types):
-        return case.eager(*(reduce(torch.Tensor.to, types, a) if k in places else a for k, a in enumerate(arguments)))
+        return case.eager(
+            *(reduce(torch.Tensor.to, types, a) if k in places else a for k, a in enumerate(arguments))
+        )
 
     if op in ("Mul", "Div") and dtype in (torch.float16, torch.bfloat16):
         return case.eager(*((a.to(dtype) if a.ndim else a).float() for a in arguments)).to(dtype)
@@ -112,7 +117,11 @@ def ill_typed_nodes(op, opset):
                 inputs.append(constant(Tensor.of(given)))
                 arguments.append(torch.tensor(given))
                 continue
-            key = rest if k > places[0] else first, () if k == scalar else given, places.index(k) * (1 + (op == "Mod"))
+            key = (
+                rest if k > places[0] else first,
+                () if k == scalar else given,
+                places.index(k) * (1 + (op == "Mod")),
+            )
             if key not in values:
                 values[key] = graph.add_input(Port(name := f"x{len(values)}", *key[:2]))
                 feed[name] = (sample(*key).float() if key[0] is DType.BFLOAT16 else sample(*key)).numpy()
@@ -174,7 +183,11 @@ def test_ill_typed_nodes_agree_with_pytorch(op, opset, record_property):
     reference = reference_model(model, Meaning())
     refused = {fault.node for fault in mend(model) if fault.remedy is None}
     # ONNX has no shift of signed integers.
-    unsigned = {name for name, result in wanted.items() if op != "BitShift" or result is None or not result.is_signed()}
+    unsigned = {
+        name
+        for name, result in wanted.items()
+        if op != "BitShift" or result is None or not result.is_signed()
+    }
     assert refused & unsigned == {name for name, result in wanted.items() if result is None}
     apply_once(model, topic_rules("kernels"), Log())
     wanted |= dict.fromkeys(refused)
@@ -195,7 +208,9 @@ def test_other_operators_become_valid_or_are_refused(op):
     values = {t: graph.add_input(Port(str(t), t, (2,))) for t in (*TYPES, DType.STRING)}
     others = [values.get(min(schema.types[f.type] & {*values}, default=None)) for f in schema.inputs]
     wanted = {}
-    for first, rest in itertools.product(TYPES, repeat=2) if sum(operands) > 1 else zip(TYPES, TYPES, strict=True):
+    for first, rest in (
+        itertools.product(TYPES, repeat=2) if sum(operands) > 1 else zip(TYPES, TYPES, strict=True)
+    ):
         given = iter([values[first], *[values[rest]] * len(operands)])
         inputs = [next(given) if operand else other for operand, other in zip(operands, others, strict=True)]
         node = graph.add(op, inputs + inputs[-1:] * (schema.inputs[-1].option == "*"))
@@ -213,7 +228,9 @@ def test_other_operators_become_valid_or_are_refused(op):
                 assert port.name in refused
                 continue
             if not dtype.is_floating_point:
-                dtype = {Kind.INT_TO_FLOAT: torch.float32, Kind.ACCUMULATING: torch.int64}.get(KINDS[op], dtype)
+                dtype = {Kind.INT_TO_FLOAT: torch.float32, Kind.ACCUMULATING: torch.int64}.get(
+                    KINDS[op], dtype
+                )
             if schema.outputs[0].type == data_variable(schema):
                 assert port.name not in refused
                 assert TORCH[value.dtype] == dtype, port.name

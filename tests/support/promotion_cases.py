@@ -26,7 +26,9 @@ def named(names, **keywords):
     """`Op` or `Op=function`, from torch or torch.nn.functional."""
     pairs = (name.partition("=")[::2] for name in names.split())
     found = {op: name or op.lower() for op, name in pairs}
-    return {op: Case(getattr(torch, name, None) or getattr(nn, name), **keywords) for op, name in found.items()}
+    return {
+        op: Case(getattr(torch, name, None) or getattr(nn, name), **keywords) for op, name in found.items()
+    }
 
 
 PAIR = {"inputs": ((6,), (6,)), "broadcasts": True}
@@ -52,13 +54,17 @@ CASES = (
     | named("ReduceSum=sum ReduceProd=prod ReduceMax=amax ReduceMin=amin ArgMax ArgMin", attrs=ALL)
     | named("ReduceMean=mean", attrs=ALL, real=True)
     | {
-        "Mean": Case(lambda a, b: torch.stack(torch.broadcast_tensors(a, b)).mean(0), ((6,), (6,)), real=True),
+        "Mean": Case(
+            lambda a, b: torch.stack(torch.broadcast_tensors(a, b)).mean(0), ((6,), (6,)), real=True
+        ),
         "BitShift": Case(torch.bitwise_right_shift, attrs={"direction": "RIGHT"}, **PAIR),
         "Where": Case(torch.where, (MASK, (6,), (6,)), broadcasts=True),
         "Clip": Case(lambda x, lo, hi: torch.clamp(x, lo, hi), ((6,), (), ())),
         "PRelu": Case(nn.prelu, ((6,), (1,))),
         "Concat": Case(lambda *xs: torch.cat(xs), ((6,), (3,)), {"axis": 0}),
-        "Pad": Case(lambda x, _, fill: nn.pad(x, (1, 2), value=fill.to(x.dtype).item()), ((6,), ints(1, 2), ())),
+        "Pad": Case(
+            lambda x, _, fill: nn.pad(x, (1, 2), value=fill.to(x.dtype).item()), ((6,), ints(1, 2), ())
+        ),
         "ScatterElements": Case(lambda x, k, y: x.scatter(0, k, y), ((6,), ints(4, 1), (2,))),
         "ScatterND": Case(lambda x, k, y: x.index_put((k[:, 0],), y), ((6,), ints([4], [1]), (2,))),
         "MatMul": Case(torch.matmul, (MATRIX, (3, 2))),

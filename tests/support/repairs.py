@@ -1,13 +1,13 @@
 """Rewrite a ModelProto without the check, and run one with true half-precision rounding."""
 
 import onnx
+from models import run
 
 import graphopt
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.onnx.read import from_proto
 from graphopt.parity.program import compile_model
 from graphopt.parity.reference import reference_model
-from models import run
 
 
 def rewritten(model, **options):
