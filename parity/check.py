@@ -7,7 +7,7 @@ from graphopt.errors import CannotVerifyError
 from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning, recorded
 from graphopt.formats.onnx.read import name_nodes
-from graphopt.parity.births import births
+from graphopt.parity.births import Birth, births
 from graphopt.parity.comparison import Comparison
 from graphopt.parity.inputs import Inputs
 from graphopt.parity.inputs.given import save_feed
@@ -23,6 +23,7 @@ from graphopt.parity.validity import complaint_about, interface_difference, pinn
 from graphopt.parity.verdict import Feed, Settings, Verdict
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.passes.inlining import inline_functions
+from graphopt.rewrites.promotion.mend import type_faults
 
 
 def compare_models(
@@ -38,7 +39,7 @@ def compare_models(
         lacking = [name for name in other.names() if name not in own.names()]
         notes += [f"Taken from the {which} model's metadata: {name.replace('_', '-')}." for name in lacking]
         meaning = Meaning(**dict.fromkeys(lacking, True))
-        references.append(reference_model(model, meaning) if model is a or lacking else model)
+        references.append(reference_model(model, meaning) if lacking or not references else model)
     kinds = set(Kind)
     if meanings[0].edge_values_change or meanings[1].edge_values_change:
         kinds -= {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
@@ -64,6 +65,9 @@ def compare_models(
 def check_model(model: Model, settings: Settings, runtime: Runtime) -> Verdict:
     """Whether a model is valid and keeps its numbers finite. A finding has the status "mismatch"."""
     settings.progress("Checking the model's structure and types")
+    for fault in type_faults(model):
+        advice = f" `graphopt rewrite` mends it: {fault.remedy}." if fault.remedy else ""
+        return Verdict("mismatch", f"The model is ill typed: {fault}.{advice}", fault.node)
     complaint = complaint_about(model)
     if complaint and complaint.weight == "fault":
         return Verdict("mismatch", complaint.sentence, complaint.node)
@@ -111,6 +115,7 @@ def _search_for_births(
     groups: dict[frozenset[str], list[Feed]] = {}
     for feed in feeds:  # they may override different defaults
         groups.setdefault(frozenset(feed), []).append(feed)
+    harmful: list[tuple[Birth, Feed]] = []
     for fed, group in groups.items():
         stepper = Stepper(prepared(model, fed), group, runtime)
         summaries = summarize_steps(stepper)
@@ -118,11 +123,15 @@ def _search_for_births(
             raise error
         for index, feed in enumerate(group):
             found = births([*stepper.model.graph.nodes], {value: s[index] for value, s in summaries.items()})
-            if found and found[-1].harmful:
-                return Verdict("mismatch", found[-1].sentence, found[-1].node.name), feed
-            if found:
-                notes.append(f"NaN or Inf arises at {found[0].node}, but is masked before it can do harm.")
-    return Verdict("verified", "The model is valid, and no NaN or Inf is born in it."), None
+            harmful += [(birth, feed) for birth in found if birth.harmful]
+            masked = [birth.node for birth in found if not birth.harmful]
+            notes += [
+                f"NaN or Inf arises at {node}, but is masked before it does harm." for node in masked[:1]
+            ]
+    if not harmful:
+        return Verdict("verified", "The model is valid, and no NaN or Inf is born in it."), None
+    first, feed = min(harmful, key=lambda found: found[0].node.rank)
+    return Verdict("mismatch", first.sentence, first.node.name), feed
 
 
 def _with_paired_randomness(a: Model, b: Model) -> tuple[Model, Model]:

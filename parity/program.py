@@ -8,9 +8,11 @@ from pathlib import Path
 from graphopt.formats.dtypes import HALVES, NATIVE, DType
 from graphopt.formats.graph import Model, Port
 from graphopt.formats.onnx.messages import pb
+from graphopt.formats.onnx.save import MAX_EMBEDDED
 from graphopt.formats.onnx.write import embed, to_proto
 from graphopt.formats.tensor import LARGE, FileRange, Tensor
 from graphopt.parity import instrument
+from graphopt.parity.session import LoadError
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.passes.inlining import inline_functions
 
@@ -70,19 +72,27 @@ class _Weights:
         self.spill, self.embedded, self.root = spill, 0, ""
 
     def store(self, tensor: Tensor, proto: pb.TensorProto) -> None:
-        data = tensor.data
-        if not proto.name or tensor.nbytes < (_SHAPE_OPERAND if tensor.dtype is DType.INT64 else LARGE):
-            return embed(tensor, proto)
-        if not isinstance(data, FileRange) and self.spill and self.embedded + tensor.nbytes > _EMBEDDED:
-            data = self.spill(tensor)
-        if isinstance(data, FileRange):
-            path = Path(os.path.realpath(data.path))
-            self.root = self.root or path.anchor
-            if path.anchor == self.root:  # on Windows, another drive is out of reach
-                proto.data_location = pb.TensorProto.EXTERNAL
-                location = path.relative_to(self.root)
-                for key, value in (("location", location), ("offset", data.offset), ("length", data.length)):
-                    proto.external_data.add(key=key, value=str(value))
-                return None
-        self.embedded += tensor.nbytes
-        return embed(tensor, proto)
+        place = None
+        if proto.name and tensor.nbytes >= (_SHAPE_OPERAND if tensor.dtype is DType.INT64 else LARGE):
+            place = self._place(tensor.data)
+            if place is None and self.spill and self.embedded + tensor.nbytes > _EMBEDDED:
+                place = self._place(self.spill(tensor))
+        if place is None:
+            self.embedded += tensor.nbytes
+            if self.embedded > MAX_EMBEDDED:
+                raise LoadError("over 2 GiB of its weights cannot be handed over in files")
+            embed(tensor, proto)
+            return
+        proto.data_location = pb.TensorProto.EXTERNAL
+        for key, value in place.items():
+            proto.external_data.add(key=key, value=str(value))
+
+    def _place(self, data: object) -> dict[str, object] | None:
+        """None for what is in no file, on a second Windows drive, or under a name that is not text."""
+        if not isinstance(data, FileRange):
+            return None
+        path = Path(os.path.realpath(data.path))
+        if path.anchor != (self.root or path.anchor) or not str(path).isprintable():
+            return None
+        self.root = path.anchor
+        return {"location": path.relative_to(self.root), "offset": data.offset, "length": data.length}

@@ -52,6 +52,8 @@ def excerpt(
         for value in node.reads():
             if port := sources.get(value):
                 copies[value] = inputs.get(port.name) or inputs.setdefault(port.name, graph.add_input(port))
+            elif value not in copies and _is_sparse(value, model):
+                graph.pin(copies.setdefault(value, Value(value.name)))
         computed |= zip(node.outputs, graph.copy_nodes([node], copies)[0].outputs, strict=True)
     for value in results:
         graph.add_output(computed[value] if value.const is None else constant(value.const), Port(key(value)))
@@ -105,7 +107,10 @@ class Stepper:
         made: dict[Value, None] = {}
         runnable = []
         for node in nodes:
-            if all(v in self.ready or v in made or is_stored(v, self.model) for v in node.reads()):
+            if all(
+                v in self.ready or v in made or v.const is not None or _is_sparse(v, self.model)
+                for v in node.reads()
+            ):
                 runnable.append(node)
                 made |= {v: None for k, v in enumerate(node.outputs) if k not in node.omitted}
         results = [value for value in made if value in wanted or value in read_later]
@@ -144,11 +149,8 @@ class Stepper:
         return self.runtime.call(_improvise, like, plans)
 
 
-def is_stored(value: Value, model: Model) -> bool:
-    """Whether a value is a constant or a sparse initializer."""
-    return value.const is not None or (
-        value.pinned and value.producer is None and value not in model.graph.inputs
-    )
+def _is_sparse(value: Value, model: Model) -> bool:
+    return value.pinned and not (value.producer or value.const) and value not in model.graph.inputs
 
 
 def _start(worker: Worker, feeds: list[dict[str, Any]]) -> None:

@@ -1,11 +1,13 @@
 """Wrong rewrites are caught and located; right ones raise no alarm."""
 
 import numpy as np
+import onnx
 import pytest
 from checks import compare, model
-from models import f32, i64, rand
+from models import f32, i64, parse, rand, run
 
 from graphopt.formats.meaning import Meaning, record
+from graphopt.formats.onnx.read import from_proto
 
 X = "(float[N,8] x) => (float[N,8] y)"
 K = {"zero": f32(0), "one": f32(1), "two": f32(2), "six": f32(6), "tiny": f32(1e-10), "first": i64([0])}
@@ -121,8 +123,6 @@ def test_a_default_must_stay_overridable():
 
 
 def test_a_seeded_draw_is_no_constant():
-    from models import parse, run
-
     head, draw = "(float[4] x) => (float[4] y)", "r = RandomUniform<shape=[4], seed=7.0>() y = Add(x, r)"
     first = run(parse(f"{head} {{ {draw} }}"), x=f32([0] * 4))[0]
     assert compare(*pair(head, draw, "y = Add(x, k)", k=first)).status == "mismatch"
@@ -233,3 +233,28 @@ def test_trace_follows_the_error():
     points = compare(a, b, trace=True, inputs=({"x": rand(2, 8)},)).trace
     assert [(p.op, p.error) for p in points] == [("Sin", 0), ("Mul", 1), ("Neg", 1)]
     assert points[0].high == pytest.approx(np.sin(rand(2, 8)).max())
+
+
+def test_models_without_a_kernel_are_compared_through_equivalents():
+    a, b = pair("(int64[N] x) => (int64[N] y)", "y = Relu(x)", "t = Neg(x) y = Relu(t)", opset=17)
+    assert compare(a, a).status == "verified"
+    assert compare(a, b).status == "mismatch"
+
+
+def test_an_ill_typed_second_model_is_not_verified():
+    head = "(float[2] x, int64[2] n) => (float[2] y)"
+    mixed, mended = pair(head, "y = Add(x, n)", "f = Cast<to=1>(n) y = Add(x, f)")
+    assert compare(mixed, mended).status == "verified"
+    assert compare(mended, mixed).status == "mismatch"
+    assert compare(mixed, mixed).status == "unverified"
+
+
+def test_sparse_weights_are_compared():
+    def sparse(value):
+        proto = parse("(float[3] x) => (float[3] y) { [add] y = Add(x, w) }")
+        parts = onnx.numpy_helper.from_array(f32([value]), "w"), onnx.numpy_helper.from_array(i64([1]))
+        proto.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [3]))
+        return from_proto(proto)
+
+    assert compare(sparse(2), sparse(2)).status == "verified"
+    assert compare(sparse(2), sparse(3)).node == "add"

@@ -2,9 +2,10 @@
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from checks import compare, model, shared_runtime
-from models import f32, i64, rand
+from models import f32, i64, parse, rand
 
 from graphopt.errors import UsageError
 from graphopt.formats.onnx.read import from_proto
@@ -122,9 +123,6 @@ def test_every_kind_of_value_is_checked(text, wrong):
 
 
 def test_a_classifier_that_gives_maps():
-    import onnx
-    from models import parse
-
     def classifier(op):
         proto = parse(
             f"(float[N,2] x) => (y) {{ p = {op}(x) y = ai.onnx.ml.ZipMap<classlabels_int64s=[4,7]>(p) }}",

@@ -1,6 +1,8 @@
 """The worker process, and the facts about onnxruntime that the check relies on."""
 
+import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -106,7 +108,6 @@ def test_the_worker_needs_no_main_guard_and_ends_with_its_parent(tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import os, sys, threading
 from graphopt.formats.onnx.load import load
-from graphopt.parity.check import compare_models
 from graphopt.parity.runtime import Runtime
 runtime = Runtime().__enter__()
 compiled = runtime.compile(load({str(path)!r}))
@@ -118,9 +119,6 @@ runtime.run(compiled, {{"x": [1.0, 2.0]}})
     pid, imported = subprocess.check_output([sys.executable, tmp_path / "script.py"], text=True).split()
     assert imported == "[]"
     if hasattr(os, "pidfd_open"):
-        import contextlib
-        import select
-
         with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(int(pid))) as handle:
             assert select.select([handle], [], [], 30)[0]
 
