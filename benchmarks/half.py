@@ -2,9 +2,9 @@
 
     python benchmarks/half.py [--dir DIR] [--tools a,b] [--dtype bfloat16] [NAME ...]
 
-onnxruntime's CPU provider passes float32 between float16 nodes, which hides overflow. So the judge, which shares
-no code with graphopt, puts casts around each such node. Tools that calibrate get NAME.0.npz. The error is the
-relative L2 distance of the first output from the float32 model's, on NAME.1.npz.
+onnxruntime's CPU provider passes float32 between float16 nodes, which hides overflow. So the judge, which
+shares no code with graphopt, puts casts around each such node. Tools that calibrate get NAME.0.npz. The error
+is the relative L2 distance of the first output from the float32 model's, on NAME.1.npz.
 
 The other converters come from: pip install onnxslim onnxsim onnxconverter-common nvidia-modelopt
 """
@@ -70,7 +70,7 @@ TOOLS = {
 
 
 def typed(path: Path) -> ir.Model:
-    """The model with freshly inferred types. Inference needs the nodes in order, which not every tool leaves."""
+    """The model with freshly inferred types, for which some tools' nodes must first be put in order."""
     model = ir.load(path)
     model.graph.sort()
     proto = ir.to_proto(model)

@@ -1,20 +1,20 @@
 """The steps of `--dtype` and `--compute-at-float`, and what the report says of them."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping
 
-from graphopt.errors import CannotVerifyError, UsageError
-from graphopt.formats.dtypes import HALVES, PRECISION, DType
+from graphopt.errors import UsageError
+from graphopt.formats.dtypes import HALVES, DType
 from graphopt.formats.graph import Model, Node
-from graphopt.parity.calibration import Calibration, calibrate, conversion_error
+from graphopt.parity.calibration import Calibration, calibrate
+from graphopt.parity.calibration_trials import best_trial
 from graphopt.pipeline import Job
 from graphopt.rewrites.editor import Log
-from graphopt.rewrites.half.amplifiers import amplifiers
 from graphopt.rewrites.half.at_float import compute_at_float
 from graphopt.rewrites.half.hazards import Reason, hazards
 from graphopt.rewrites.half.narrow import narrow, narrowed_copy, opset_for, widen_other_half
 from graphopt.rewrites.half.ranges import Ranges
+from graphopt.rewrites.half.weights import Shelf
 from graphopt.rewrites.operator_groups import HEAVY
 from graphopt.rewrites.opsets import convert_opset
 from graphopt.rewrites.shapes import infer
@@ -22,9 +22,6 @@ from graphopt.rewrites.simplify import simplify
 
 #: How far real values may lie beyond those measured on given inputs, and on generated ones.
 HEADROOM_GIVEN, HEADROOM_GENERATED = 4.0, 8.0
-#: The relative L2 error that a conversion aims at, in roundings: 1e-2 for float16.
-TARGET_ROUNDINGS = 20
-_NEAR = 1.5
 
 
 def change_precision(model: Model, log: Log, job: Job) -> list[str]:
@@ -49,35 +46,24 @@ def _convert(model: Model, half: DType, log: Log, job: Job) -> list[str]:
     ranges = Ranges(half, measured.spans, HEADROOM_GIVEN if job.settings.inputs else HEADROOM_GENERATED)
     job.progress(f"Converting to {half}")
     wide = hazards(model, ranges, activations=job.options.compute_at_float)
-    wide |= dict.fromkeys(_amplifying(model, ranges, wide, measured, job), Reason.DIGITS)
+    shelf = Shelf()
+    if not measured.failure:
+        job.progress("Trying the conversion")
+        trial = best_trial(
+            model,
+            ranges,
+            measured,
+            lambda kept: narrowed_copy(model, ranges, {*wide, *kept}, shelf),
+            job.runtime,
+        )
+        wide = dict.fromkeys(trial.kept if trial else (), Reason.DIGITS) | wide
+        if trial and not job.options.verify:
+            notes.append(f"On the inputs that were measured, the relative L2 error is {trial.error:.2g}.")
     before = sum(1 for _ in model.graph.walk())
-    converted, stayed = narrow(model, ranges, wide)
+    converted, stayed = narrow(model, ranges, wide, shelf)
     if converted:
         log.add(f"to-{half}", saved=before - sum(1 for _ in model.graph.walk()))
     return [*notes, _outcome(half, converted, stayed), *_caveats(model, measured, ranges, job)]
-
-
-def _amplifying(
-    model: Model, ranges: Ranges, wide: Mapping[Node, Reason], measured: Calibration, job: Job
-) -> set[Node]:
-    """The fewest suspect places that bring the error down to its target, or near it. Most models have none."""
-    suspects = [rest for nodes in amplifiers(model, ranges) if (rest := nodes - wide.keys())]
-    if not suspects or measured.failure or job.runtime is None:
-        return set()
-    job.progress("Measuring the conversion's error")
-    trials: list[tuple[float, set[Node]]] = []
-    try:
-        exact = job.runtime.run_model(model, measured.feeds)
-        for count in dict.fromkeys(math.ceil(len(suspects) * share) for share in (0, 1 / 8, 1 / 4, 1 / 2, 1)):
-            kept = set[Node]().union(*suspects[:count])
-            trial = narrowed_copy(model, ranges, {*wide, *kept})
-            trials.append((conversion_error(exact, job.runtime.run_model(trial, measured.feeds)), kept))
-            if trials[-1][0] <= TARGET_ROUNDINGS * 2.0 ** -PRECISION[ranges.half]:
-                return kept
-    except CannotVerifyError:
-        return set()
-    best = min(error for error, _ in trials)
-    return next(kept for error, kept in trials if error <= _NEAR * best)
 
 
 def _raise_opset(model: Model, half: DType, log: Log, job: Job) -> list[str]:

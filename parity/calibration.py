@@ -1,7 +1,7 @@
 """Measure how large a model's float32 values get, those in subgraphs included."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -12,7 +12,6 @@ from graphopt.errors import CannotVerifyError
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Graph, Model, Node, Port, Value, constant
 from graphopt.formats.tensor import Tensor
-from graphopt.parity.difference import Tolerance, difference
 from graphopt.parity.inputs import input_sets
 from graphopt.parity.runtime import Runtime
 from graphopt.parity.stepper import Stepper, key, prepared
@@ -30,6 +29,8 @@ _UNSEEN = -1.0
 class Calibration:
     spans: dict[Value, Span]
     feeds: Sequence[Feed] = ()
+    #: What the model gave for each feed.
+    outputs: Sequence[Feed] = ()
     #: Why some or all of the model could not run.
     failure: str = ""
 
@@ -42,17 +43,8 @@ def calibrate(model: Model, settings: Settings, runtime: Runtime) -> Calibration
         if found.failure and not settings.inputs:  # searching for inputs that the model takes costs more runs
             found = _measure(model, input_sets(model, settings, runtime), runtime)
     except CannotVerifyError as error:
-        return Calibration(found.spans, found.feeds, found.failure or str(error))
+        return replace(found, failure=found.failure or str(error))
     return found
-
-
-def conversion_error(exact: Sequence[Feed], converted: Sequence[Feed]) -> float:
-    """The largest relative L2 error among the results of some runs."""
-    fit = Tolerance(0.0, whole=True)
-    runs = zip(exact, converted, strict=True)
-    return max(
-        (difference(want[name], got[name], fit).error for want, got in runs for name in want), default=0
-    )
 
 
 def _measure(model: Model, feeds: Sequence[Feed], runtime: Runtime) -> Calibration:
@@ -69,7 +61,13 @@ def _measure(model: Model, feeds: Sequence[Feed], runtime: Runtime) -> Calibrati
         and port.dtype is DType.FLOAT32
         and (span := span_of(port.default.array()))
     }
-    stepper, wanted, fresh = Stepper(copy, feeds, runtime), watched | reports.keys(), [*copy.graph.inputs]
+    ports = zip(copy.graph.output_ports, copy.graph.outputs, strict=True)
+    results = {port.name: value for port, value in ports if value.producer}
+    stepper, wanted, fresh = (
+        Stepper(copy, feeds, runtime),
+        {*watched, *reports, *results.values()},
+        [*copy.graph.inputs],
+    )
     for nodes in stepper.steps(wanted):
         fresh += [value for node in nodes for value in node.outputs]
         plain = [value for value in fresh if value in watched]
@@ -82,9 +80,10 @@ def _measure(model: Model, feeds: Sequence[Feed], runtime: Runtime) -> Calibrati
             spans |= {
                 original[v]: Span(peak) for v, peak in zip(reports[report], peaks, strict=True) if peak >= 0
             }
-        wanted.difference_update(fresh)
+        wanted.difference_update({*fresh} - {*results.values()})
         fresh = []
-    return Calibration(spans, feeds, next(map(str, stepper.broken.values()), ""))
+    outputs = runtime.call(_take, {name: key(value) for name, value in results.items()})
+    return Calibration(spans, feeds, outputs, next(map(str, stepper.broken.values()), ""))
 
 
 def _values(graph: Graph) -> list[Value]:
@@ -153,6 +152,11 @@ def _spans(worker: Worker, names: list[tuple[str, bool]]) -> list[Span | None]:
         spans = [span for run in worker.values if name in run and (span := span_of(run[name], with_least))]
         found.append(reduce(or_, spans) if spans else None)
     return found
+
+
+def _take(worker: Worker, names: dict[str, str]) -> list[Feed]:
+    runs, worker.values = worker.values, []
+    return [{name: run[held] for name, held in names.items() if held in run} for run in runs]
 
 
 def _peaks(worker: Worker, name: str, width: int) -> list[float]:

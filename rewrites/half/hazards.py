@@ -147,7 +147,7 @@ def _counting(nodes: list[Node]) -> Iterator[Node]:
 
 def _angles(nodes: list[Node], ranges: Ranges) -> Iterator[Node]:
     """Angles that are large, and those that come straight from an input, such as a time step."""
-    learned = downstream((v for node in nodes if is_layer(node) for v in floats_made(node)))
+    learned = downstream(v for node in nodes if is_layer(node) for v in floats_made(node))
 
     def delicate(node: Node) -> bool:
         spans = [span for value in floats_made(node) if (span := ranges.of(value))]

@@ -11,7 +11,7 @@ from graphopt.rewrites.half.masks import fit_fused_masks
 from graphopt.rewrites.half.operands import Slots, floats_read, is_indifferent, is_rigid, operator, slots_of
 from graphopt.rewrites.half.placement import place
 from graphopt.rewrites.half.ranges import Ranges
-from graphopt.rewrites.half.retype import retype
+from graphopt.rewrites.half.retype import Convert, retype
 from graphopt.rewrites.operator_groups import HEAVY
 
 
@@ -34,7 +34,7 @@ def widen_other_half(model: Model, half: DType) -> None:
 
 
 def narrow(
-    model: Model, ranges: Ranges, wide: Mapping[Node, Reason]
+    model: Model, ranges: Ranges, wide: Mapping[Node, Reason], convert: Convert
 ) -> tuple[list[Node], dict[Node, Reason]]:
     """Edit an inferred model. Returns the nodes that were converted, and why each of the others was not."""
     original = [node for node in model.graph.walk() if _works_in_float32(node)]
@@ -51,17 +51,17 @@ def narrow(
         for node in original
         if node not in plan
     }
-    retype(model, plan, DType.FLOAT32, ranges.half)
+    retype(model, plan, DType.FLOAT32, ranges.half, convert=convert)
     model.graph.sort()
     return [*plan], {node: reason for node, reason in stayed.items() if node.alive}
 
 
-def narrowed_copy(model: Model, ranges: Ranges, wide: Set[Node]) -> Model:
+def narrowed_copy(model: Model, ranges: Ranges, wide: Set[Node], convert: Convert) -> Model:
     copies: dict[Value, Value] = {}
     copy = model.clone(copies)
     twins = zip(model.graph.walk(), copy.graph.walk(), strict=True)
     measured = {copies[value]: span for value, span in ranges.measured.items()}
-    narrow(copy, replace(ranges, measured=measured), {b: Reason.KEPT for a, b in twins if a in wide})
+    narrow(copy, replace(ranges, measured=measured), {b: Reason.KEPT for a, b in twins if a in wide}, convert)
     return copy
 
 

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from graphopt.formats.dtypes import LARGEST, Array, DType
 from graphopt.formats.graph import Node, Value
 from graphopt.formats.tensor import Tensor
 from graphopt.rewrites.half.operands import REARRANGING, operator, stored
+from graphopt.rewrites.half.weights import pieces
 
 #: Below this a type loses digits.
 SMALLEST_NORMAL = {DType.FLOAT16: 2.0**-14, DType.BFLOAT16: 2.0**-126}
@@ -58,7 +61,8 @@ class Ranges:
         if (tensor := stored(value)) is None:
             return self.measured.get(value)
         if tensor not in self._stored:
-            self._stored[tensor] = span_of(tensor.array(), with_least=tensor.size < 1 << 16)
+            spans = [span for piece in pieces(tensor) if (span := span_of(piece, tensor.size < 1 << 16))]
+            self._stored[tensor] = reduce(or_, spans) if spans else None
         return self._stored[tensor]
 
     def too_large(self, value: Value) -> bool:

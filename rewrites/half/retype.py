@@ -1,18 +1,25 @@
 """Change the type that some nodes work in, with one cast for each value that crosses the border."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-import numpy as np
-
-from graphopt.formats.dtypes import HALVES, LARGEST, Array, DType
+from graphopt.formats.dtypes import HALVES, DType
 from graphopt.formats.graph import Model, Node, Value, constant
-from graphopt.formats.tensor import LARGE, Deferred, Tensor
+from graphopt.formats.tensor import Tensor
 from graphopt.rewrites.editor import MAX_GROWTH_EACH
 from graphopt.rewrites.half.operands import Slots, is_indifferent, operator, stored
+from graphopt.rewrites.half.weights import converted
+
+#: Gives a constant in another type.
+Convert = Callable[[Tensor, DType], Tensor]
 
 
 def retype(
-    model: Model, plan: Mapping[Node, Slots], source: DType, target: DType, grow: bool = False
+    model: Model,
+    plan: Mapping[Node, Slots],
+    source: DType,
+    target: DType,
+    grow: bool = False,
+    convert: Convert = converted,
 ) -> None:
     """Edit an inferred model. Large weights are stored in the narrower type, unless it may `grow`."""
     graphs = [*model.graph.graphs()]
@@ -42,7 +49,7 @@ def retype(
         tensor, producer = value.const, value.producer
         if tensor is not None and (grow or not _is_large(tensor) or (dtype in HALVES and value not in exact)):
             return constant(
-                converted(tensor, dtype), f"{value.name}_{dtype}" if value in needed else value.name
+                convert(tensor, dtype), f"{value.name}_{dtype}" if value in needed else value.name
             )
         if producer and _passes_through(producer, dtype) and (before := producer.inputs[0]):
             return version(before, dtype)
@@ -60,19 +67,6 @@ def retype(
         if (new := version(value, dtype)) is not node.inputs[index]:
             node.set_input(index, new)
     _drop_idle_casts(model)
-
-
-def converted(tensor: Tensor, dtype: DType) -> Tensor:
-    """Finite numbers stay finite: a bound such as float32's largest value becomes the new type's."""
-
-    def compute() -> Array:
-        values = np.asarray(tensor.array(), np.float32)
-        if dtype in HALVES and values.size and not max(-values.min(), values.max()) <= LARGEST[dtype]:
-            values = np.where(np.isinf(values), values, values.clip(-LARGEST[dtype], LARGEST[dtype]))
-        return values.astype(dtype.numpy)
-
-    steps = tensor.data.steps + 1 if isinstance(tensor.data, Deferred) else 1
-    return Tensor(dtype, tensor.shape, compute() if tensor.nbytes < LARGE else Deferred(compute, steps))
 
 
 def _rank(node: Node) -> float:

@@ -156,6 +156,17 @@ def test_cancellation_is_found_by_a_trial(convert):
     assert convert(model, {"x": X}, select=["dead-code"]).error(x=X) < 2e-3
 
 
+def test_a_layer_that_needs_its_digits_is_found_by_a_search(convert):
+    """The second layer undoes the first, whose smaller directions rounding would bury."""
+    squeeze = f32(np.linalg.qr(W)[0] * np.geomspace(1, 1e-3, 16) @ np.linalg.qr(V)[0])
+    nodes = "a = MatMul(x, w) r = Relu(a) b = MatMul(r, there) c = MatMul(b, back) t = Tanh(c) h0 = Relu(t) "
+    nodes += " ".join(f"m{k} = MatMul(h{k}, v) h{k + 1} = Tanh(m{k})" for k in range(27)) + " y = Neg(h27)"
+    model = model_of(nodes, there=squeeze, back=np.linalg.inv(squeeze))
+    result = convert(model, {"x": X}, select=["dead-code"])
+    assert result.types_of(*HEAVY) == [F32] * 3 + [F16] * 27
+    assert result.error(x=X) < 1e-2
+
+
 def test_a_harmless_suspect_is_converted(convert):
     result = convert(model_of("h = MatMul(x, w) p = Softmax(h) y = MatMul(p, v)"), {"x": X * 300})
     assert result.types_of(*HEAVY, "Softmax") == [F16] * 3
@@ -170,7 +181,8 @@ def test_clipping_bounds_saturate(convert):
 def test_operands_and_attributes_with_types_of_their_own(convert):
     text = """(float[N, 1, 4, 16] x, bool[16] on) => (float[N, 1, 8, 32] y) {
         h = MatMul(x, w) s = Shape(h) c = ConstantOfShape(s) k = Cast<to=1>(on) j = Concat<axis=2>(h, c)
-        m = Mul(j, k) n = RandomNormalLike<seed=1.0>(m) a = Add(m, n) g = MatMul(a, v) y = Resize(g, , scales) }"""
+        m = Mul(j, k) n = RandomNormalLike<seed=1.0>(m) a = Add(m, n) g = MatMul(a, v)
+        y = Resize(g, , scales) }"""
     result = convert(parse(text, w=W, v=V, scales=f32([1, 1, 1, 2])))
     assert result.types_of(*HEAVY) == [F16, F16]
     assert result.types_of("RandomNormalLike") == [F32]
@@ -190,7 +202,8 @@ def test_bfloat16_raises_the_opset_for_its_layers(convert):
 
 @pytest.mark.parametrize("scale", [1, 300])
 def test_branches_are_measured(convert, scale):
-    nodes = """y = If(c) <then_branch = a () => (float[N, 16] p) {h = MatMul(x, w) s = Mul(h, h) p = MatMul(s, v)},
+    nodes = """y = If(c) <then_branch = a () => (float[N, 16] p) {
+            h = MatMul(x, w) s = Mul(h, h) p = MatMul(s, v)},
         else_branch = b () => (float[N, 16] q) {q = MatMul(x, v)}>"""
     feed = {"x": X * scale, "c": np.array(True)}
     result = convert(model_of(nodes, ", bool c"), feed)
@@ -261,7 +274,8 @@ def test_a_partly_half_model_loses_its_inner_casts(convert, dtype, code):
 
 def test_a_large_weight_is_stored_once(convert):
     big = rand(16, 16384) / 4
-    text = "(float[N, 16] x, float[N, 16] z) => (float[N, 16384] a, float[N, 16384] b) {a = MatMul(x, w) b = MatMul(z, w)}"
+    text = """(float[N, 16] x, float[N, 16] z) => (float[N, 16384] a, float[N, 16384] b) {
+        a = MatMul(x, w) b = MatMul(z, w) }"""
     result = convert(parse(text, w=big), {"x": X, "z": X * 1e5})
     assert sorted(result.types_of(*HEAVY)) == [F32, F16]
     assert result.path.stat().st_size < 0.51 * big.nbytes

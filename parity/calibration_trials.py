@@ -1,0 +1,84 @@
+"""Run a conversion under true rounding, and if it loses too much, find what else must keep float32."""
+
+import math
+from collections.abc import Callable, Iterator, Set
+from dataclasses import dataclass
+
+from graphopt.errors import CannotVerifyError
+from graphopt.formats.dtypes import PRECISION
+from graphopt.formats.graph import Model, Node
+from graphopt.parity.calibration import Calibration
+from graphopt.parity.difference import Tolerance, difference
+from graphopt.parity.runtime import Runtime
+from graphopt.rewrites.half.amplifiers import amplifiers
+from graphopt.rewrites.half.operands import EXACT
+from graphopt.rewrites.half.ranges import Ranges
+from graphopt.rewrites.operator_groups import HEAVY
+
+#: The relative L2 error that is good enough, in roundings: 1.5e-2 for float16.
+TARGET_ROUNDINGS = 30
+#: Short of the target, more float32 is worth having only if it divides the error by this much.
+_GAIN = 1.3
+_STRETCHES = 10
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    #: The nodes that keep float32 besides those that must.
+    kept: frozenset[Node]
+    error: float
+
+
+def best_trial(
+    model: Model,
+    ranges: Ranges,
+    measured: Calibration,
+    convert: Callable[[Set[Node]], Model],
+    runtime: Runtime,
+) -> Trial | None:
+    """`convert` makes a converted copy in which some more nodes keep float32. None if nothing could run."""
+    target, best = TARGET_ROUNDINGS * 2.0 ** -PRECISION[ranges.half], None
+    try:
+        for stage in (_nothing, _suspects, _light_nodes, _stretches):
+            base, trials = best.kept if best else frozenset[Node](), []
+            for nodes in stage(model, ranges):
+                kept = base | nodes
+                trials.append(Trial(kept, _error(convert(kept), measured, runtime)))
+                if trials[-1].error <= target:
+                    return trials[-1]
+            found = min(trials, key=lambda trial: trial.error, default=best)
+            if best is None or (found and found.error * _GAIN < best.error):
+                best = found
+    except CannotVerifyError:  # the check will say why
+        pass
+    return best
+
+
+def _error(model: Model, measured: Calibration, runtime: Runtime) -> float:
+    fit = Tolerance(0.0, whole=True)
+    runs = zip(measured.outputs, runtime.run_model(model, measured.feeds), strict=True)
+    return max((difference(want[k], got[k], fit).error for want, got in runs for k in want), default=0)
+
+
+def _nothing(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
+    yield set()
+
+
+def _suspects(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
+    suspects = amplifiers(model, ranges)
+    for count in sorted({math.ceil(len(suspects) / part) for part in (8, 3, 1)} - {0}):
+        yield set[Node]().union(*suspects[:count])
+
+
+def _light_nodes(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
+    """Residual sums and activations, whose roundings add up in a deep model."""
+    yield {node for node in model.graph.walk() if node.op not in HEAVY | EXACT}
+
+
+def _stretches(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
+    """Each tenth of the layers, with the nodes between them."""
+    nodes = [*model.graph.walk()]
+    layers = [k for k, node in enumerate(nodes) if node.op in HEAVY]
+    starts = layers[:: max(len(layers) // _STRETCHES, 1)][1:]
+    if starts:
+        yield from ({*nodes[a:b]} for a, b in zip([0, *starts], [*starts, len(nodes)], strict=True))
