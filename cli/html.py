@@ -24,7 +24,7 @@ dl { display: flex; flex-wrap: wrap; gap: 8px 40px; margin: 14px 0 } dd { margin
   gap: 0 40px }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: 2px 10px 2px 0; text-align: left; border-bottom: 1px solid var(--line) }
-.number { text-align: right; white-space: nowrap } .bars { width: 35% }
+.number { text-align: right; white-space: nowrap } .bars { width: 24% }
 .bars div { height: 6px; margin: 1px 0; background: var(--after) }
 .bars div:first-child:not(:last-child) { background: var(--before) }
 svg { width: 100%; font-size: 12px } svg text { fill: var(--soft) } .grid { stroke: var(--line) }

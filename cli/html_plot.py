@@ -58,7 +58,9 @@ def plot(points: Sequence[TracePoint], fault: str | None) -> str:
     if range_axis.high > math.log10(limit := LARGEST[DType.FLOAT16]) > range_axis.low:
         y = range_axis.y(limit)
         shapes.append(f'<path class="fault" d="M{_LEFT} {y}h{_WIDTH}"/>')
-        shapes.append(f'<text x="{_LEFT + _WIDTH}" y="{y - 4}" text-anchor="end">float16 limit</text>')
+        shapes.append(
+            f'<text x="{_LEFT + _WIDTH}" y="{top - 10}" text-anchor="end">dashed: float16 limit</text>'
+        )
     for index, group in enumerate(groups):
         x = round(_LEFT + (index + 0.5) * step, 1)
         y = range_axis.y(max(map(_magnitude, group)))

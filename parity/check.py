@@ -131,6 +131,8 @@ def _search_for_births(
     if not harmful:
         return Verdict("verified", "The model is valid, and no NaN or Inf is born in it."), None
     first, feed = min(harmful, key=lambda found: found[0].node.rank)
+    if not settings.inputs:
+        notes.append("The inputs were generated. If the model is not meant for such values, give --inputs.")
     return Verdict("mismatch", first.sentence, first.node.name), feed
 
 

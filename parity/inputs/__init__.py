@@ -88,8 +88,10 @@ class Inputs:
     def probes(
         self, trials: list[Trial], kinds: set[Kind], program: Program, runtime: Runtime
     ) -> list[Trial]:
-        """Run those probes of the given kinds that the model takes."""
-        found = []
+        """Run those probes of the given kinds that the model takes. The user's inputs get none."""
+        found: list[Trial] = []
+        if self._recipe is None:
+            return found
         for kind, feed in probes(self._generator, [trial.feed for trial in trials], self._recipe):
             try:
                 found += [Trial(kind, feed, runtime.run(program, feed))] if kind in kinds else []

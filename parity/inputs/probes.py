@@ -32,7 +32,7 @@ class Kind(Enum):
     EMPTY = "an empty batch"
 
 
-def probes(generator: Generator, bases: list[Feed], recipe: Recipe | None) -> Iterator[tuple[Kind, Feed]]:
+def probes(generator: Generator, bases: list[Feed], recipe: Recipe) -> Iterator[tuple[Kind, Feed]]:
     """Variations of input sets that ran; `recipe` made the first. A model that is dear to run gets few."""
     rng = np.random.default_rng([abs(generator.seed), 1 << 16])
     smallest = min(bases, key=lambda feed: sum(map(math.prod, shapes_of(feed))))
@@ -43,8 +43,6 @@ def probes(generator: Generator, bases: list[Feed], recipe: Recipe | None) -> It
             name: _sprinkled(smallest[name], [0.0, -0.0, np.nan, np.inf, -np.inf], rng, 0) for name in floats
         }
         yield Kind.NON_FINITE, {**smallest, **mixed}
-    if recipe is None:
-        return
     yield from _overrides(generator, smallest, rng)
     if not generator.cheap:
         return

@@ -24,8 +24,11 @@ _CARRIED = _operands("""
 _SIZES = _operands("""
     ConstantOfShape Expand:1 Loop OneHot:1 Pad:1 Range:12 Resize:23 Tile:1 TopK:1 Upsample:1
 """)
+# The first axis and the first element are there in any tensor.
+_STARTS = _operands("CumProd:1 CumSum:1 ReduceMax:1 ReduceMean:1 ReduceSum:1 Slice:1 Squeeze:1 Unsqueeze:1")
 _LENGTHS = _operands("GRU:4 LSTM:4 RNN:4 ReverseSequence:1 Slice:2")
-_POSITIVE = _operands("Acosh BatchNormalization:4 Div:1 Log Mod:1 QuantizeLinear:1 Reciprocal Sqrt")
+# Numbers between 0 and 1 are safe for all of these.
+_POSITIVE = _operands("Acos Asin Atanh BatchNormalization:4 Div:1 Log Mod:1 QuantizeLinear:1 Reciprocal Sqrt")
 # The operand that is an index, and the operand whose rows it picks.
 _INDICES = {
     ("Gather", 1): 0,
@@ -121,9 +124,12 @@ def _note(role: Role, node: Node, index: int, offset: int) -> None:
         role.reshapes += [other.shape] if other and other.shape is not None else []
     elif operand in _SIZES:
         role.uses.add("size")
+    elif operand in _STARTS:
+        role.uses.add("index")
+        role.tables.append(1)
     elif operand in _LENGTHS:
         role.uses.add("length")
-    elif operand in _POSITIVE or (operand == ("Pow", 0) and (_scalar(other) or 0) % 1):
+    elif operand in _POSITIVE or (operand == ("Pow", 0) and _may_be_fraction(other)):
         role.uses.add("positive")
     elif node.op in _ORDERINGS and (counter := _counter(other)):
         role.uses.add("length")
@@ -132,6 +138,11 @@ def _note(role: Role, node: Node, index: int, offset: int) -> None:
         role.compared.append(number)
     if _is_mask_use(node, index, value, other):
         role.uses.add("mask")
+
+
+def _may_be_fraction(value: Value | None) -> bool:
+    number = _scalar(value)
+    return value is not None and value.dtype in FLOATS and (number is None or number % 1 != 0)
 
 
 def _is_mask_use(node: Node, index: int, value: Value, other: Value | None) -> bool:

@@ -59,7 +59,7 @@ def report():
 def assert_shows_the_report(page):
     assert page.count("script") == page.count("img") == page.count("link") == 0
     assert page.texts.count(NAME) == 5  # reason, note, node, operator and rule
-    assert {"1,234 → 3", "1,233", "1,231", "float16 limit"} <= set(page.texts)
+    assert {"1,234 → 3", "1,233", "1,231", "dashed: float16 limit"} <= set(page.texts)
     assert f"{NAME} ({NAME}): -1 to 1e+05, error 0.001" in page.texts
     assert (page.count("path", "range"), page.count("circle", "error"), page.count("circle", "bad")) == (
         3,
