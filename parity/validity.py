@@ -73,7 +73,7 @@ def complaint_about(model: Model) -> Complaint | None:
 def interface_difference(a: Model, b: Model) -> str:
     """A sentence on how the second model's inputs and outputs differ; empty if at most by pinned sizes."""
     for what, first, second in (
-        ("input", a.graph.input_ports, b.graph.input_ports),
+        ("input", a.graph.input_ports, _needed_inputs(a, b)),
         ("output", a.graph.output_ports, b.graph.output_ports),
     ):
         mine, theirs = ({port.name: port for port in ports} for ports in (first, second))
@@ -92,9 +92,15 @@ def pinned_inputs(a: Model, b: Model) -> list[str]:
     """The inputs that have a fixed size in the second model where the first leaves it open."""
     return [
         f"{one.name!r} is {_declaration(other)}"
-        for one, other in zip(a.graph.input_ports, b.graph.input_ports, strict=True)
+        for one, other in zip(a.graph.input_ports, _needed_inputs(a, b), strict=True)
         if sum(map(_is_fixed, other.shape or ())) > sum(map(_is_fixed, one.shape or ()))
     ]
+
+
+def _needed_inputs(a: Model, b: Model) -> list[Port]:
+    """The second model's inputs, less any new ones with defaults, which no caller of the first would miss."""
+    names = {port.name for port in a.graph.input_ports}
+    return [port for port in b.graph.input_ports if port.default is None or port.name in names]
 
 
 def _is_fixed(size: int | str | None) -> bool:

@@ -122,6 +122,12 @@ def test_a_default_must_stay_overridable():
     assert compare(a, b).status == "mismatch"
 
 
+def test_a_constant_may_become_a_default():
+    a = model("(float[2] x) => (float[2] y) { y = Mul(x, k) }", k=f32([1, 2]))
+    b = model("(float[2] k, float[2] x) => (float[2] y) { y = Mul(x, k) }", k=f32([1, 2]))
+    assert (compare(a, b).status, compare(b, a).status) == ("verified", "mismatch")
+
+
 def test_a_seeded_draw_is_no_constant():
     head, draw = "(float[4] x) => (float[4] y)", "r = RandomUniform<shape=[4], seed=7.0>() y = Add(x, r)"
     first = run(parse(f"{head} {{ {draw} }}"), x=f32([0] * 4))[0]
