@@ -1,5 +1,6 @@
 """The steps of `--dtype` and `--compute-at-float`, and what the report says of them."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 
@@ -7,7 +8,7 @@ from graphopt.errors import UsageError
 from graphopt.formats.dtypes import HALVES, DType
 from graphopt.formats.graph import Model, Node
 from graphopt.parity.calibration import Calibration, calibrate
-from graphopt.parity.calibration_trials import best_trial
+from graphopt.parity.calibration_trials import Trial, best_trial, target_error
 from graphopt.pipeline import Job
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.half.at_float import compute_at_float
@@ -57,8 +58,7 @@ def _convert(model: Model, half: DType, log: Log, job: Job) -> list[str]:
             job.runtime,
         )
         wide = dict.fromkeys(trial.kept if trial else (), Reason.DIGITS) | wide
-        if trial and not job.options.verify:
-            notes.append(f"On the inputs that were measured, the relative L2 error is {trial.error:.2g}.")
+        notes += _accuracy(trial, half, job) if trial else []
     before = sum(1 for _ in model.graph.walk())
     converted, stayed = narrow(model, ranges, wide, shelf)
     if converted:
@@ -98,6 +98,17 @@ def _outcome(half: DType, converted: list[Node], stayed: Mapping[Node, Reason]) 
             detail = ", ".join(filter(None, (detail, f"first at {nodes[0].name or nodes[0].op!r}")))
         parts += [f"{len(nodes)} {reason.value}" + (f" ({detail})" if detail else "")] if nodes else []
     return f"{text} In float32: {'; '.join(parts)}." if parts else text
+
+
+def _accuracy(trial: Trial, half: DType, job: Job) -> list[str]:
+    """The check may pass a model whose every region is right, however far its outputs move."""
+    if trial.error <= target_error(half):
+        return [] if job.options.verify else [f"In a trial run the relative L2 error was {trial.error:.2g}."]
+    moved = f"by {trial.error:.2g} (relative L2)" if math.isfinite(trial.error) else "in an index or a size"
+    return [
+        f"In {half} the outputs move {moved}, and no small part in float32 prevents that. "
+        "Judge the results before relying on them."
+    ]
 
 
 def _caveats(model: Model, measured: Calibration, ranges: Ranges, job: Job) -> list[str]:

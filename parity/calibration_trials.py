@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 
 from graphopt.errors import CannotVerifyError
-from graphopt.formats.dtypes import PRECISION
+from graphopt.formats.dtypes import PRECISION, DType
 from graphopt.formats.graph import Model, Node
 from graphopt.parity.calibration import Calibration
 from graphopt.parity.difference import Tolerance, difference
 from graphopt.parity.runtime import Runtime
 from graphopt.rewrites.half.amplifiers import amplifiers
+from graphopt.rewrites.half.formulas import formulas
 from graphopt.rewrites.half.operands import EXACT
 from graphopt.rewrites.half.ranges import Ranges
 from graphopt.rewrites.operator_groups import HEAVY
 
-#: The relative L2 error that is good enough, in roundings: 1.5e-2 for float16.
-TARGET_ROUNDINGS = 30
 #: Short of the target, more float32 is worth having only if it divides the error by this much.
 _GAIN = 1.3
+_HOPELESS = 8
 _STRETCHES = 10
 
 
@@ -37,21 +37,28 @@ def best_trial(
     runtime: Runtime,
 ) -> Trial | None:
     """`convert` makes a converted copy in which some more nodes keep float32. None if nothing could run."""
-    target, best = TARGET_ROUNDINGS * 2.0 ** -PRECISION[ranges.half], None
+    target = target_error(ranges.half)
+    gains: list[Trial] = []
     try:
         for stage in (_nothing, _suspects, _light_nodes, _stretches):
-            base, trials = best.kept if best else frozenset[Node](), []
+            base, trials = gains[-1].kept if gains else frozenset[Node](), []
             for nodes in stage(model, ranges):
                 kept = base | nodes
                 trials.append(Trial(kept, _error(convert(kept), measured, runtime)))
                 if trials[-1].error <= target:
                     return trials[-1]
-            found = min(trials, key=lambda trial: trial.error, default=best)
-            if best is None or (found and found.error * _GAIN < best.error):
-                best = found
+            found = min(trials, key=lambda trial: trial.error, default=None)
+            if found and (not gains or found.error * _GAIN < gains[-1].error):
+                gains.append(found)
     except CannotVerifyError:  # the check will say why
         pass
-    return best
+    # A model that is far off whatever is done amplifies any rounding, and more float32 only costs.
+    return gains[-1 if gains[-1].error < _HOPELESS * target else 0] if gains else None
+
+
+def target_error(half: DType) -> float:
+    """The relative L2 error that is good enough: 30 roundings, or 1.5e-2 for float16."""
+    return 30 * 2.0 ** -PRECISION[half]
 
 
 def _error(model: Model, measured: Calibration, runtime: Runtime) -> float:
@@ -71,8 +78,16 @@ def _suspects(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
 
 
 def _light_nodes(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
-    """Residual sums and activations, whose roundings add up in a deep model."""
-    yield {node for node in model.graph.walk() if node.op not in HEAVY | EXACT}
+    """Activations and residual sums, whose roundings add up in a deep model."""
+    if activations := {node for formula in formulas(model) for node in formula}:
+        yield activations
+    light = {node for node in model.graph.walk() if node.op not in HEAVY | EXACT}
+    yield {node for node in light if _is_residual(node) or node.op.endswith("Normalization")}
+    yield light
+
+
+def _is_residual(node: Node) -> bool:
+    return node.op in ("Add", "Sum") and all(value and value.const is None for value in node.inputs)
 
 
 def _stretches(model: Model, ranges: Ranges) -> Iterator[set[Node]]:

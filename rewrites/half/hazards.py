@@ -59,7 +59,8 @@ _COORDINATES = {
 }
 _STEPPED = {"Ceil", "Floor", "Round"}
 _PERIODIC = {"Cos", "Sin", "Tan"}
-_SUMS = {"CumProd", "CumSum", "LogCumSumExp", "ReduceL1", "ReduceProd", "ReduceSum", "ReduceSumSquare"}
+_SHORT_IF_STATIC = {"ReduceL1", "ReduceSum", "ReduceSumSquare"}
+_SUMS = _SHORT_IF_STATIC | {"CumProd", "CumSum", "LogCumSumExp", "ReduceProd"}
 _SIZED = {"ConstantOfShape", "Expand", "Pad", "Range", "Reshape", "Resize", "Slice", "Tile"}
 #: An angle is rounded by its own size, while its sine stays below 1.
 _LARGE_ANGLE = 32
@@ -229,5 +230,5 @@ def _long_sums(nodes: list[Node]) -> Iterator[Value]:
         if operator(node) in _SUMS and (x := node.input(0)) and floats_made(node):
             shapes = x.shape, node.output.shape
             terms, sums = (None if s is None else sum(isinstance(d, dims.Sym) for d in s) for s in shapes)
-            if not node.op.startswith("Reduce") or terms is None or terms != sums:
+            if node.op not in _SHORT_IF_STATIC or terms is None or terms != sums:
                 yield node.output

@@ -75,10 +75,14 @@ def slots_of(node: Node, opset: int, source: DType, target: DType) -> Slots | No
         elif value.dtype is source and not index:
             return None
     outputs = []
+    bound = {formal.type for index in inputs if (formal := schema.formal(index))}
     for index, value in enumerate(node.outputs):
-        allowed = schema.types[schema.outputs[min(index, len(schema.outputs) - 1)].type]
-        if value.dtype is source and target in allowed:
-            outputs.append(index)
+        variable = schema.outputs[min(index, len(schema.outputs) - 1)].type
+        if value.dtype is source and target in schema.types[variable]:
+            if variable in bound or node.op in ("Cast", "ConstantOfShape"):
+                outputs.append(index)
+            elif node.op != "LayerNormalization":  # whose statistics take their type from an attribute
+                return None
         elif value.dtype is source and not index:
             return None
     return Slots(tuple(inputs), tuple(outputs)) if inputs or outputs else None

@@ -22,6 +22,7 @@ def retype(
     convert: Convert = converted,
 ) -> None:
     """Edit an inferred model. Large weights are stored in the narrower type, unless it may `grow`."""
+    rounds = target not in HALVES and not grow  # a widened formula still owes its one rounding
     graphs = [*model.graph.graphs()]
     homes = {value: graph for graph in graphs for value in graph.inputs}
     reads = [
@@ -29,7 +30,8 @@ def retype(
         for graph in graphs
         for node in (*graph.nodes, graph.sink)
         for index, value in enumerate(node.inputs)
-        if value is not None and value.dtype is source and not is_indifferent(node, index)
+        if value is not None and value.dtype is source
+        if not is_indifferent(node, index) or (rounds and node.op.startswith("Cast"))
     ]
     for node, slots in plan.items():
         _retype_results(node, slots, target)

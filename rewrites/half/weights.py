@@ -1,12 +1,11 @@
 """Convert constants to another float type, one at a time."""
 
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import numpy as np
 
 from graphopt.formats.dtypes import HALVES, LARGEST, Array, DType
+from graphopt.formats.files import _Scratch
 from graphopt.formats.tensor import LARGE, Deferred, FileRange, Tensor
 
 _PIECE = 1 << 20
@@ -22,14 +21,14 @@ class Shelf:
     """Converts each weight once, into a scratch file that trial runs map and the writer copies from."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="graphopt-")
+        self._folder = _Scratch()
         self._done: dict[tuple[Tensor, DType], Tensor] = {}
 
     def __call__(self, tensor: Tensor, dtype: DType) -> Tensor:
         if tensor.nbytes < 2 * LARGE:
             return converted(tensor, dtype)
         if (tensor, dtype) not in self._done:
-            path = Path(self._folder.name, "weights")
+            path = self._folder.path / "weights"
             with path.open("ab") as file:
                 file.write(bytes(-file.tell() % 64))
                 start = file.tell()

@@ -58,6 +58,12 @@ def test_layers_biases_and_residuals_stay_half(tmp_path):
     )
 
 
+def test_the_one_rounding_survives_a_cast_after_it(tmp_path):
+    model = parse("(float16[N, 16] x) => (float[N, 16] y) {s = Sigmoid(x) m = Mul(x, s) y = Cast<to=1>(m)}")
+    got = run_rounding(Converted(tmp_path, model, compute_at_float=True).path, x=FINITE)
+    np.testing.assert_array_equal(got, got.astype(np.float16))
+
+
 def test_it_mends_what_verify_finds(tmp_path):
     feed = {"x": (rand(4, 16) * 300).astype("e")}
     result = Converted(tmp_path, model_of(RMS), compute_at_float=True, verify=True, inputs=feed)
