@@ -64,9 +64,7 @@ def main() -> None:
         given = np.load(arguments.inputs) if arguments.inputs else random_feed(sessions["original"])
         times = measure(sessions, {name: given[name] for name in given}, arguments.rounds)
     guards = sum(count for name, count in report.rules.items() if name.startswith("sanitize-relu"))
-    print(
-        f"{arguments.model.name}: {guards} guards; onnxruntime {ort.__version__}, threads: {arguments.threads}"
-    )
+    print(f"{guards} guards; onnxruntime {ort.__version__}, threads: {arguments.threads}")
     for clock, series in times.items():
         print(f"{clock} time, sanitized: {1000 * statistics.median(series['sanitized']):.1f} ms")
         for name in ("original", "rewritten"):

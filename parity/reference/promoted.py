@@ -141,10 +141,14 @@ def _fit_subgraphs(graft: Graft) -> None:
     node, graphs = graft.node, graft.node.subgraphs()
     stated = [[p.dtype or v.dtype for v, p in zip(g.outputs, g.output_ports, strict=True)] for g in graphs]
     wanted = [_join(set(types) - {DType.UNKNOWN}) for types in zip(*stated, strict=False)]
-    if node.op != "If" and len(node.inputs) == len(taken := graphs[0].inputs):
-        first = 2 if node.op == "Loop" else 0
-        for index, (outer, inner) in enumerate(zip(node.inputs, taken, strict=True)):
-            if index >= first and outer and outer.dtype and inner.dtype:
+    if node.op != "If" and len(node.inputs) >= len(taken := graphs[0].inputs):
+        for index, inner in enumerate(taken, len(node.inputs) - len(taken)):
+            if (
+                (node.op != "Loop" or index > 1)
+                and (outer := node.inputs[index])
+                and outer.dtype
+                and inner.dtype
+            ):
                 node.set_input(index, graft.cast(outer, inner.dtype))
         carried = {"Loop": taken[1:], "Scan": taken[: len(taken) - node.attrs.get("num_scan_inputs", 0)]}
         for index, value in enumerate(carried.get(node.op, [])[: len(wanted)]):

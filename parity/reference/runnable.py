@@ -22,6 +22,8 @@ def make_runnable(node: Node, opset: int) -> bool:
     elif node.op == "PRelu":
         negative = op("Greater", number(0, dtype), x)
         op.become("Mul", x, op("Where", negative, node.input(1), number(1, dtype)))
+    elif node.op == "Pow" and (exponent := node.input(1)):
+        node.set_input(1, op.cast(exponent, DType.INT64))
     elif node.op == "NonZero":
         wide, zero = op.cast(x, DType.FLOAT64), number(0, DType.FLOAT64)
         node.set_input(0, op("Or", op("IsNaN", wide), op("Greater", op("Abs", wide), zero)))

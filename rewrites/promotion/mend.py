@@ -11,7 +11,7 @@ from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.passes.inlining import inline_functions
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
 from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan
-from graphopt.rewrites.promotion.validity import plainly_healthy, well_typed
+from graphopt.rewrites.promotion.validity import misdeclared, plainly_healthy, well_typed
 from graphopt.rewrites.shapes import infer, infer_node
 
 #: Larger constants get a Cast node, which the folder removes if the file can afford it.
@@ -76,6 +76,12 @@ class _Mender:
                     self.faults.append(TypeFault(node.name, schema.op, problem, remedy, found.inexact))
             except UnmendableError as error:
                 self.faults.append(TypeFault(node.name, schema.op, f"{problem}, and {error}", None))
+        elif not node.subgraphs() and not any(value and misdeclared(value) for value in node.inputs):
+            # Only the first of a chain is named. The writer declares what inference found.
+            for value in node.outputs:
+                if value.source and misdeclared(value) and node.graph.sink not in value.uses:
+                    problem = f"its result {value.name!r} is {value.dtype}, and declared {value.source.dtype}"
+                    self.faults.append(TypeFault(node.name, node.op, problem, f"declare it {value.dtype}"))
         if node.op == "SequenceInsert" and (sequence := node.input(0)):
             self._bind(node, 1, sequence.item, "the sequence")
         elif node.op == "If" and len(branches := node.subgraphs()) == 2:
@@ -105,9 +111,9 @@ class _Mender:
         state = (
             taken[1:] if node.op == "Loop" else taken[: len(taken) - scanned] if type(scanned) is int else []
         )
-        if len(node.inputs) == len(taken):
+        if (extra := len(node.inputs) - len(taken)) >= 0:  # in opset 8 a Scan's first input is its lengths
             for index in range(2 * (node.op == "Loop"), len(taken)):
-                self._bind(node, index, taken[index], "the body")
+                self._bind(node, extra + index, taken[index], "the body")
         wanted = _output_types(body)
         for index, dtype in enumerate(state[: len(wanted)] if node.op != "SequenceMap" else ()):
             wanted[index] = dtype or wanted[index]
@@ -128,6 +134,9 @@ class _Mender:
         for index, (value, port, dtype) in enumerate(
             zip(graph.outputs, graph.output_ports, wanted, strict=True)
         ):
+            if value.item and port.item and value.item is not port.item:
+                problem = f"the output {port.name!r} is a sequence of {value.item}, not of {port.item}"
+                self.faults.append(TypeFault(None, None, problem, None))
             if (
                 not dtype
                 or not value.dtype

@@ -13,6 +13,7 @@ _EXPANDED = {
     ("ReduceLogSumExp", 18): {DType.UINT32, DType.UINT64},
     ("Swish", 24): {DType.FLOAT64},
 }
+_NARROW_EXPONENTS = INTEGERS - {DType.INT32, DType.INT64, DType.UINT64}
 # These functions use an operator that has no float64 kernel.
 _FLOAT32_FUNCTIONS = frozenset({"HardSwish", "Mish"})
 
@@ -64,4 +65,9 @@ def lacks_kernel(node: Node, opset: int) -> bool:
     dtype = data_type(node, opset)
     # Until opset 28, a float Mod must have the sign of its dividend.
     floored = node.op == "Mod" and dtype in FLOATS and not node.attrs.get("fmod") and opset < 28
-    return floored or dtype in missing_types(node.op, opset)
+    exponent = node.input(1) if node.op == "Pow" and dtype not in HALVES else None
+    return (
+        floored
+        or bool(exponent and exponent.dtype in _NARROW_EXPONENTS)
+        or dtype in missing_types(node.op, opset)
+    )

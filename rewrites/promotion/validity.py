@@ -51,10 +51,15 @@ def _accepts(op: str, opset: int, dtypes: tuple[DType, ...]) -> bool:
     return True
 
 
+def misdeclared(value: Value) -> bool:
+    """Whether the file stores another type for a value than it has, which onnxruntime refuses."""
+    return bool(value.source and value.source.dtype and value.dtype and value.source.dtype is not value.dtype)
+
+
 def plainly_healthy(model: Model) -> bool:
     """Whether a sorted model is flat, well typed, and has a kernel for every node. False proves nothing.
 
-    Most models are, and this is several times faster than `infer`. It leaves the model as it was.
+    Most models are, and this takes a fraction of the time of `infer`. It leaves the model as it was.
     """
     graph, opset, saved = model.graph, model.opset, []
     if opset < OLDEST_OPSET:  # onnxruntime runs none of them, and their Cast takes a string
@@ -70,10 +75,13 @@ def plainly_healthy(model: Model) -> bool:
                 if not value.dtype and value.source:
                     saved.append((value, value.dtype, value.item))
                     value.dtype = value.source.dtype
+                if misdeclared(value):
+                    return False
             if node.subgraphs():
                 return False
         pairs = zip(graph.outputs, graph.output_ports, strict=True)
-        return not model.functions and all(v.dtype is p.dtype or not (v.dtype and p.dtype) for v, p in pairs)
+        kept = (a is b or not (a and b) for v, p in pairs for a, b in ((v.dtype, p.dtype), (v.item, p.item)))
+        return not model.functions and all(kept)
     finally:
         for value, dtype, item in reversed(saved):
             value.dtype, value.item = dtype, item

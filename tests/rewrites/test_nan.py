@@ -112,8 +112,9 @@ def test_a_sanitized_relu_is_pytorchs_and_stays_so(dtype, opset):
     once = rewritten(model, sanitize_relu=True)
     for (found,) in (run_rounded(once, x=array(x)), run_rounded(model, SANITIZE, x=array(x))):
         np.testing.assert_array_equal(found, array(torch.nan_to_num(torch.relu(x))), strict=True)
-    assert rewritten(once, sanitize_relu=True) == once
-    assert rewritten(once) == once
+    if dtype is not torch.bfloat16:  # as it is deployed, too
+        np.testing.assert_array_equal(run(once, x=array(x))[0], found, strict=True)
+    assert rewritten(once, sanitize_relu=True) == once == rewritten(once)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,8 @@ def test_no_later_rule_loses_the_guard(after):
 def test_relus_in_subgraphs_and_functions_and_kept_ones_are_guarded():
     model = parse(
         """(bool c, float[2] x) => (float[2] y, float[2] z, float[2] w) {
-        y = If(c) <then_branch = a () => (float[2] p) { p = Relu(x) }, else_branch = b () => (float[2] q) { q = Neg(x) }>
+        y = If(c) <then_branch = a () => (float[2] p) { p = Relu(x) },
+                   else_branch = b () => (float[2] q) { q = Neg(x) }>
         n = Neg(x)  z = my.Act(n)  kept = Relu(x)  w = Neg(kept) }
         <domain: "my", opset_import: ["": 18]> Act (a) => (b) { b = Relu(a) }""",
         domains=["my"],

@@ -31,6 +31,13 @@ def test_new_types_are_carried_downstream_and_replace_the_stored_ones():
     assert {v.name: v.type.tensor_type.elem_type for v in result.graph.value_info} == {"a": 1, "b": 1}
 
 
+def test_a_cast_that_a_converter_left_at_float32():
+    model = parse("""(int64[2] k) => (bool[2] y) <float16[2] c, float16[2] n> {
+        [mask] c = Cast<to=1>(k)  n = Sqrt(c)  y = IsNaN(n) }""")
+    assert [(f.node, f.remedy) for f in type_faults(from_proto(model))] == [("mask", "declare it float32")]
+    assert run(rewritten(model), k=i64([-1, 1]))[0].tolist() == [True, False]
+
+
 def test_a_declared_output_type_is_kept():
     model = parse("(float16[2] h, float[2] f) => (float16[2] y, float[2] z) { y = Add(h, f)  z = Neg(y) }")
     check(model, (H + F).astype(np.float16), -(H + F), h=H, f=F)
@@ -74,7 +81,8 @@ def test_weights_are_not_widened_in_the_file():
 
 def test_arguments_take_the_type_that_the_operator_asks_for():
     model = parse(
-        "(float[2] f, uint8[2] k, int32[1] s) => (float[2] y) { g = Gather(f, k)  r = Reshape(f, s)  y = Where(k, g, r) }"
+        """(float[2] f, uint8[2] k, int32[1] s) => (float[2] y) {
+        g = Gather(f, k)  r = Reshape(f, s)  y = Where(k, g, r) }"""
     )
     check(model, f32([0.5, 0.5]), f=F, k=np.array([1, 0], np.uint8), s=np.array([2], np.int32))
 
@@ -97,7 +105,8 @@ def test_branches_share_one_cast_and_one_type(condition):
 def test_loop_state_keeps_its_declared_type():
     model = parse(
         """(float[2] f) => (float[2] y, float[3, 2] all) {
-        y, all = Loop(n, "", f) <body = g (int64 i, bool go, float16[2] s) => (bool more, float[2] t, float[2] u) {
+        y, all = Loop(n, "", f) <body = g (int64 i, bool go, float16[2] s)
+            => (bool more, float[2] t, float[2] u) {
             more = Identity(go)  t = Add(s, f)  u = Mul(t, i) }> }""",
         n=np.array(3, np.int32),
     )
@@ -106,13 +115,15 @@ def test_loop_state_keeps_its_declared_type():
 
 def test_scan_state_and_slices():
     model = parse("""(float16[2] h, int64[2, 2] k) => (float[2] y) {
-        y = Scan(h, k) <num_scan_inputs = 1, body = g (float[2] s, int64[2] e) => (float[2] t) { t = Add(s, e) }> }""")
+        y = Scan(h, k) <num_scan_inputs = 1,
+            body = g (float[2] s, int64[2] e) => (float[2] t) { t = Add(s, e) }> }""")
     check(model, f32([5, 2056]), h=H, k=i64([[1, 2], [3, 4]]))
 
 
 def test_stack_of_mixed_types():
     model = parse("""(int64[2] k, float[2] f, float16[2] h) => (float[3, 2] y) {
-        s = SequenceConstruct(k, f)  t = SequenceInsert(s, h)  y = ConcatFromSequence<axis=0, new_axis=1>(t) }""")
+        s = SequenceConstruct(k, f)  t = SequenceInsert(s, h)
+        y = ConcatFromSequence<axis=0, new_axis=1>(t) }""")
     check(model, np.stack([f32([1, 2]), F, H]), k=i64([1, 2]), f=F, h=H)
 
 
@@ -142,6 +153,23 @@ def test_what_no_cast_mends_is_an_error_that_names_the_node(tmp_path, a, b, op, 
     with pytest.raises(ModelError, match=f"{op} node 'culprit'.*{why}"):
         graphopt.rewrite(write(tmp_path, model), verify=False)
     assert [path.name for path in tmp_path.iterdir()] == ["model.onnx"]
+
+
+def test_a_sequence_of_another_type_than_declared_is_an_error():
+    model = parse("(float16[2] h) => (seq(float[2]) y) { y = SequenceConstruct(h) }")
+    with pytest.raises(ModelError, match="'y' is a sequence of float16"):
+        rewritten(model)
+
+
+def test_a_loops_counter_is_0_dim():
+    model = parse(
+        """(float16[2] h) => (float[1, 2] y) {
+        y = Loop(n, "") <body = g (int64 i, bool go) => (bool m, float[2] u) {
+        m = Identity(go)  c = Cast<to=1>(i)  d = Add(c, k)  u = Add(h, d) }> }""",
+        n=i64(1),
+        k=f32(0.25),
+    )
+    check(model, f32([[1.25, 2050]]), h=H)
 
 
 def test_an_inexact_stand_in_is_reported(tmp_path):

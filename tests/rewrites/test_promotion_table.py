@@ -153,7 +153,7 @@ def check_results(model, feed, wanted, tally):
             assert TORCH[value.dtype] == wanted[port.name].dtype, port.name
             assert all(well_typed(node, model.opset) for node in ancestors(value)), port.name
             tally["types"] += 1
-            # The runtime has no kernel for most functions in float64, nor for a BatchNormalization of two types.
+            # The runtime has no kernel for most functions in float64.
             if not any(lacks_kernel(node, model.opset) for node in ancestors(value)):
                 outputs.append((value, port))
     graph.set_outputs(outputs)

@@ -47,8 +47,8 @@ CASES = (
     | named("Div", real=True, **PAIR)
     | named("Abs Neg Sign Relu Ceil Floor Round IsInf IsNaN Not=logical_not BitwiseNot=bitwise_not")
     | named(
-        "Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Celu Elu Gelu "
-        "HardSwish Mish Selu Sigmoid Softplus Softsign LeakyRelu=leaky_relu Swish=silu",
+        "Reciprocal Sqrt Exp Log Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh Celu Elu "
+        "Gelu HardSwish Mish Selu Sigmoid Softplus Softsign LeakyRelu=leaky_relu Swish=silu",
         real=True,
     )
     | named("ReduceSum=sum ReduceProd=prod ReduceMax=amax ReduceMin=amin ArgMax ArgMin", attrs=ALL)
