@@ -38,7 +38,7 @@ def test_every_operator_with_inputs_has_a_row():
     installed = {s.name for s in onnx.defs.get_all_schemas() if s.domain == "" and s.inputs}
     tabled = {op for op in operator_names() if versions(op)[-1].inputs}
     assert set(KINDS) == tabled
-    assert installed & set(operator_names()) <= set(KINDS)
+    assert installed <= set(KINDS), "run scripts/write_operator_table.py, and give the new operators a kind"
 
 
 @pytest.mark.filterwarnings("ignore:ComplexHalf")
