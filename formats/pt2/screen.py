@@ -15,7 +15,7 @@ from typing import Any
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.pt2 import schema, symbols
 from graphopt.formats.pt2.archive import Content, write_archive
-from graphopt.formats.pt2.calls import operator_of
+from graphopt.formats.pt2.calls import names_in, operator_of
 from graphopt.formats.pt2.operators import LOOPS, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import FOLDERS, LIFTED, Program, config_entry, document_entry, samples_entry
 from graphopt.formats.pt2.schema import CPU, Json, only
@@ -105,13 +105,14 @@ def _is_plain(name: str) -> bool:
 
 
 def _flat_call(signature: Json) -> Json:
-    inputs = [kind for kind, _ in map(only, signature["input_specs"]) if kind not in (*LIFTED, "token")]
+    inputs = [spec for kind, spec in map(only, signature["input_specs"]) if kind not in (*LIFTED, "token")]
+    names = [next(iter(names_in(spec)), "") or f"constant_{k}" for k, spec in enumerate(inputs)]
     outputs = [
         kind for kind, _ in map(only, signature["output_specs"]) if kind in ("user_output", "loss_output")
     ]
     in_spec = _tuple([_tuple([_LEAF] * len(inputs)), _NO_KEYWORDS])
     specs = {"in_spec": json.dumps([1, in_spec]), "out_spec": json.dumps([1, _tuple([_LEAF] * len(outputs))])}
-    return {"fqn": "", "signature": {"inputs": [], "outputs": []} | specs}
+    return {"fqn": "", "signature": {"inputs": [], "outputs": [], "forward_arg_names": names} | specs}
 
 
 def _tuple(children: list[Any]) -> Json:

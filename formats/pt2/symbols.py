@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 from functools import reduce
 
+from graphopt.errors import ModelError
 from graphopt.formats import dims
 from graphopt.formats.dims import Atom, Dim, Shape, Sym
 from graphopt.formats.pt2.schema import Json, only
@@ -31,7 +32,7 @@ _ARITHMETIC: dict[str, Callable[[Dim, Dim], Dim]] = {
 _SPELLINGS = {"floordiv": "FloorDiv", "min": "Min", "max": "Max", "broadcast": "Max"}
 
 
-class InexpressibleError(Exception):
+class InexpressibleError(ModelError):
     """Something that an exported program has no way to say."""
 
 

@@ -88,7 +88,9 @@ def _respell(node: Node, dtype: DType) -> None:
     if name in ("amax", "amin") and not given.get("dim"):  # the exporter does not know the default
         axes = [*range(len(given["self"].shape))]
         set_call(node, node.op, {"self": given["self"], "dim": axes, "keepdim": given.get("keepdim", False)})
-    if dtype in HALVES and name in promotion.KEEPS_FACTOR_WIDE and not is_tensor(factor):
+    if dtype in HALVES and given.get("alpha", 1) != 1 and is_tensor(factor):  # torch rounds only once
+        promotion.compute_wide(node, dtype)
+    elif dtype in HALVES and name in promotion.KEEPS_FACTOR_WIDE and not is_tensor(factor):
         promotion.compute_wide(node, dtype)
         dtype = DType.FLOAT32
     if node.op in _WITH_TENSORS and numbers and dtype in FLOATS | INTEGERS | {DType.BOOL}:

@@ -97,7 +97,12 @@ def call(entries, target, **arguments):
 
 
 def operator_name(entries, marker):
-    call(entries, "torch.ops.aten.save.default", item={"as_int": 1}, filename={"as_string": str(marker)})
+    call(
+        entries,
+        "torch.ops.aten.save.default",
+        item={"as_tensor": {"name": "sin"}},
+        filename={"as_string": str(marker)},
+    )
 
 
 def operator_that_maps_a_file(entries, marker):
@@ -112,10 +117,10 @@ def operator_that_maps_a_file(entries, marker):
     graph_of(entries)["tensor_values"]["mapped"] = graph_of(entries)["tensor_values"]["p_w"]
 
 
-def value_name(entries, marker):
-    name = f"{touch(marker)}; mul"
-    text = json.dumps(entries[MODEL]).replace('"mul"', json.dumps(name))
-    entries[MODEL] = json.loads(text)
+def argument_name(entries, marker):
+    node = call(entries, "math.ceil", **{f"{touch(marker)}, key": {"as_int": 1}})
+    node["inputs"][0]["kind"], node["outputs"] = 2, [{"as_sym_int": {"as_name": "number"}}]
+    graph_of(entries)["sym_int_values"]["number"] = {"as_int": 1}
 
 
 def parameter_name(entries, marker):
@@ -138,7 +143,7 @@ ARCHIVES = {
     shape_expression_in_a_string: False,
     operator_name: False,
     operator_that_maps_a_file: False,
-    value_name: False,
+    argument_name: False,
 }
 
 
