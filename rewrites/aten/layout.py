@@ -4,11 +4,14 @@ A rule may hand a reader the same elements in another order in memory. `view` th
 writes to an output could overwrite a weight.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from graphopt.formats.dims import Dim, Shape
 from graphopt.formats.graph import Graph, Node, Port, Value
-from graphopt.formats.pt2.calls import Described, add_call, arguments, described, is_tensor, set_call
+from graphopt.formats.pt2.calls import Described, Tagged, add_call, arguments, described, is_tensor, set_call
 from graphopt.formats.pt2.operators import effects_of
 from graphopt.formats.pt2.program import Program
 from graphopt.formats.pt2.save import contiguous_strides, tensor_meta
@@ -16,14 +19,30 @@ from graphopt.formats.pt2.schema import CPU, Json
 from graphopt.formats.pt2.symbols import InexpressibleError, declared
 from graphopt.rewrites.aten.memory import Memory, family
 from graphopt.rewrites.aten.promotion import KINDS
-from graphopt.rewrites.aten.table import ROWS
+from graphopt.rewrites.aten.table import PRESERVE_FORMAT, ROWS
+from graphopt.rewrites.shapes import MALFORMED
 
 _VIEWS = {"view.default", "_unsafe_view.default"}
 _READS_STRIDES = ("as_strided", "view", "sym_stride", "sym_is_contiguous", "is_contiguous", "_reshape_alias")
 _KEEPS_ORDER = {"to", "_to_copy", "clone", "nan_to_num", "isnan", "relu"}
+_CONTIGUOUS_FORMAT = Tagged("as_memory_format", 1)
+_CHANGES_LAYOUT = ("as_strided", "resize", "set_", "swap", "t_", "transpose_")
+_ALWAYS_CONTIGUOUS = {
+    "addmm",
+    "bmm",
+    "contiguous",
+    "embedding",
+    "layer_norm",
+    "linear",
+    "mm",
+    "native_layer_norm",
+}
+_ALWAYS_CONTIGUOUS |= {"_log_softmax", "_softmax", "log_softmax", "softmax"}
 #: From contiguous operands they make a contiguous result.
 _KEEPS_CONTIGUITY = (
-    {row.aten.partition(".")[0] for row in ROWS} | set(KINDS) | {"embedding", "max_pool2d"}
+    {row.aten.partition(".")[0] for row in ROWS}
+    | set(KINDS)
+    | {"max_pool2d", "repeat", "roll", "tril", "triu"}
 ) - {"expand", "permute", "slice", "t", "transpose"}
 
 
@@ -65,15 +84,17 @@ def _is_contiguous(value: Value | None) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(*layout, contiguous_strides(layout[0]), strict=True))
 
 
-def _is_dense(shape: Shape, strides: Shape) -> bool:
-    """Whether some order of the axes is contiguous."""
-    sizes = {stride: size for size, stride in zip(shape, strides, strict=True) if size != 1}
+def _memory_order(shape: Shape, strides: Shape) -> list[int] | None:
+    """The order of the axes in which the tensor is contiguous, if there is one."""
+    order = [axis for axis, size in enumerate(shape) if size == 1]
+    axes = {strides[axis]: axis for axis in range(len(shape)) if axis not in order}
     step: Dim = 1
-    for _ in range(sum(size != 1 for size in shape)):
-        if step not in sizes:
-            return False
-        step = step * sizes.pop(step)
-    return True
+    while len(order) < len(shape):
+        if step not in axes:
+            return None
+        order.insert(0, axes.pop(step))
+        step = step * shape[order[0]]
+    return order
 
 
 def _same(old: Value | None, new: Value | None) -> bool:
@@ -87,23 +108,42 @@ def _same(old: Value | None, new: Value | None) -> bool:
 def _strides_of(node: Node, result: Value) -> Shape | None:
     """The strides of a call's result, where they follow from those of its operands."""
     operands = [value for value in node.inputs if is_tensor(value)]
-    name, given = family(node), arguments(node)
-    first = _layout(operands[0]) if operands else None
-    if first and name == "permute":
-        return tuple(first[1][axis] for axis in given["dims"])
-    if (
-        (effects := effects_of(node.op))
-        and effects.writes == ("self",)
-        and first
-        and first[0] == result.shape
-    ):
-        return first[1]
-    if given.get("memory_format") is not None or result.shape is None:
+    name, given, effects = family(node), arguments(node), effects_of(node.op)
+    if result.shape is None:
         return None
-    if first and name in _KEEPS_ORDER and _is_dense(*first):
-        return first[1]
-    plain = name == "contiguous" or (name in _KEEPS_CONTIGUITY and all(map(_is_contiguous, operands)))
+    if (wanted := given.get("memory_format")) not in (None, PRESERVE_FORMAT):
+        return contiguous_strides(result.shape) if wanted == _CONTIGUOUS_FORMAT and name == "clone" else None
+    if first := _layout(operands[0]) if operands else None:
+        if name in _REORDERS:
+            with suppress(*MALFORMED):
+                return _REORDERS[name]([*first[1]], given, result.shape)
+        in_place = (
+            effects is not None and effects.writes == ("self",) and not name.startswith(_CHANGES_LAYOUT)
+        )
+        unary = name in _KEEPS_ORDER and _memory_order(*first) is not None
+        if first[0] == result.shape and (in_place or unary):
+            return first[1]
+    plain = name in _ALWAYS_CONTIGUOUS or (name in _KEEPS_CONTIGUITY and all(map(_is_contiguous, operands)))
     return contiguous_strides(result.shape) if plain else None
+
+
+def _transposed(strides: list[Dim], given: dict[str, Any], _: Shape) -> Shape:
+    a, b = given.get("dim0", 0), given.get("dim1", -1)
+    strides[a], strides[b] = strides[b], strides[a]
+    return tuple(strides)
+
+
+def _unsqueezed(strides: list[Dim], given: dict[str, Any], shape: Shape) -> Shape:
+    strides.insert(given["dim"] % len(shape), 1)
+    return tuple(strides)
+
+
+_REORDERS: dict[str, Callable[[list[Dim], dict[str, Any], Shape], Shape]] = {
+    "permute": lambda strides, given, _: tuple(strides[axis] for axis in given["dims"]),
+    "transpose": _transposed,
+    "t": _transposed,
+    "unsqueeze": _unsqueezed,
+}
 
 
 def device_of(value: Value | None) -> Json | None:
@@ -114,6 +154,10 @@ def device_of(value: Value | None) -> Json | None:
 
 def _describe(value: Value, strides: Shape | None, device: Json, program: Program) -> None:
     before = described(value)
+    if strides and value.shape and 0 in strides:  # `_layout` hides the strides of unit axes
+        strides = tuple(
+            1 if size == 1 and step == 0 else step for size, step in zip(value.shape, strides, strict=True)
+        )
     meta = tensor_meta(value, strides, device, program.symbols)
     if before:  # the file's own spelling of the sizes, with their hints
         meta = before.json | ({"strides": meta["strides"]} if strides else {})
@@ -157,14 +201,14 @@ def mend(graph: Graph, program: Program, before: Layout, frozen: set[Node], devi
         moved = [k for k, old in enumerate(inputs) if not _same(old, node.inputs[k])] if survives else []
         if survives and not moved:
             continue
-        if node in frozen:
-            raise InexpressibleError(f"{node.name!r} writes to or reads memory whose layout would change")
-        if node.op in _VIEWS and not _is_contiguous(node.inputs[0]):
+        if node in frozen or (node.op not in _VIEWS and _reads_strides(node)):
+            for index in moved:
+                _restore_layout(node, index, inputs[index], program)
+            if survives:
+                continue
+        elif node.op in _VIEWS and not _is_contiguous(node.inputs[0]):
             given = arguments(node)
             set_call(node, "reshape.default", {"self": given["self"], "shape": given["size"]})
-        elif node.op not in _VIEWS and _reads_strides(node):
-            for index in moved:
-                _make_contiguous(node, index, inputs[index], program)
         for value in filter(is_tensor, node.outputs):
             _describe(value, _strides_of(node, value), device_of(value) or device, program)
 
@@ -174,15 +218,31 @@ def _reads_strides(node: Node) -> bool:
     return node.op.startswith(_READS_STRIDES) or effects_of(node.op) is None
 
 
-def _make_contiguous(node: Node, index: int, old: Value | None, program: Program) -> None:
-    value = node.inputs[index]
+def _restore_layout(node: Node, index: int, old: Value | None, program: Program) -> None:
+    """Copy an operand into the order that the call was traced with."""
+    value, layout = node.inputs[index], _layout(old)
     assert value is not None
-    if _is_contiguous(old) and not value.pinned:
-        packed = add_call(node, "contiguous.default", {"self": value}, like=value)
-        _describe(packed, contiguous_strides(value.shape or ()), device_of(value) or CPU, program)
-        node.set_input(index, packed)
-    elif node is not node.graph.sink:  # a caller can expect no more of an output that was not contiguous
+    order = layout and _memory_order(*layout)
+    if node is node.graph.sink and (value.pinned or not _is_contiguous(old)):
+        return  # a caller can expect nothing of an output that was not contiguous
+    if layout is None or order is None:
         raise InexpressibleError(f"{node.name!r} depends on strides that would change")
+    if _is_contiguous(old):
+        packed = add_call(node, "contiguous.default", {"self": value}, like=value)
+    else:
+        packed = _permuted(node, value, order, program)
+        packed = add_call(node, "contiguous.default", {"self": packed}, like=packed)
+        _describe(packed, contiguous_strides(packed.shape or ()), device_of(value) or CPU, program)
+        packed = _permuted(node, packed, [*map(order.index, range(len(order)))], program)
+    _describe(packed, layout[1], device_of(value) or CPU, program)
+    node.set_input(index, packed)
+
+
+def _permuted(near: Node, value: Value, order: list[int], program: Program) -> Value:
+    result = add_call(near, "permute.default", {"self": value, "dims": order}, like=value)
+    result.shape = tuple((value.shape or ())[axis] for axis in order)
+    _describe(result, None, device_of(value) or CPU, program)
+    return result
 
 
 def _separate_outputs(graph: Graph, program: Program, before: Layout) -> None:

@@ -114,6 +114,18 @@ def _statistic(index: int, fill: float | None) -> Codec:
     return Codec(up, down, (index,))
 
 
+def _pads_up(form: Form, given: list[int]) -> None:
+    """torch lists both ends of each axis from the last; ONNX lists all beginnings, then all ends."""
+    need(given, {*map(type, given)} == {int} and len(given) % 2 == 0 and len(given) <= 2 * len(form.shape))
+    whole = given + [0] * (2 * len(form.shape) - len(given))
+    form.inputs[1] = Tensor.of(whole[-2::-2] + whole[::-2], DType.INT64)
+
+
+def _pads_down(node: Node) -> list[int]:
+    listed, rank = integers_of(node, 1), len(shape_of(node))
+    return [listed[end * rank + axis] for axis in reversed(range(rank)) for end in (0, 1)]
+
+
 def _last_axes(form: Form, given: list[int]) -> None:
     form.attrs["axis"] = -len(need(given, given))
 
@@ -136,6 +148,7 @@ def _count(form: Form) -> None:
 X, A, B = tensor(0), tensor(0), tensor(1)
 #: On integers, torch and ONNX give different types or results.
 FLOATS_ONLY = frozenset({"Div", "Pow"})
+PRESERVE_FORMAT = Tagged("as_memory_format", 4)
 UP_ONLY = Codec(lambda form, given: None, refuse)
 #: Where a tensor lies is checked apart: a call goes up only if all its tensors are on one device.
 _PLACEMENT = {
@@ -144,7 +157,7 @@ _PLACEMENT = {
     "device": ignored(),
     "pin_memory": absent(None, False),
     "non_blocking": ignored(),
-    "memory_format": absent(None, Tagged("as_memory_format", 4)),
+    "memory_format": absent(None, PRESERVE_FORMAT),
 }
 _CAST = _PLACEMENT | {"copy": ignored(), "other": ignored(), "": derived(_result_type)}
 _TO = Codec(
@@ -158,6 +171,12 @@ _NORMALIZED = Codec(
 _NORM = {"input": X, "weight": _statistic(1, 1), "bias": _statistic(2, 0)}
 _NORM |= {"running_mean": tensor(3), "running_var": tensor(4)}
 _REDUCTION = {"self": X, "dim": integers(1), "keepdim": attribute("keepdims", bool, False), "dtype": absent()}
+_PADS = Codec(_pads_up, _pads_down, (1,))
+_PAD_VALUE = Codec(
+    lambda form, given: number(2).up(form, 0 if given is None else given),
+    lambda node: need(number(2).down)(node) if node.input(2) else 0,
+    (2,),
+)
 _BOUNDS = {"self": X, "min": number(1), "max": number(2)}
 
 _UNARY = {
@@ -240,6 +259,8 @@ ROWS = (
     row("Transpose", "permute", self=X, dims=Codec(_permutation, lambda n: [*n.attrs["perm"]], ("perm",))),
     row("Transpose", "transpose.int", self=X, dim0=derived(_swap_axes), dim1=ignored()),
     row("Transpose", "t", self=X, _=derived(_swap_axes)),
+    row("Pad", "constant_pad_nd", self=X, pad=_PADS, value=_PAD_VALUE),
+    row("Pad", "pad", self=X, pad=_PADS, mode=absent("constant"), value=_PAD_VALUE, _=UP_ONLY),
     row("Concat", "cat", tensors=tensors(), dim=axis("axis", 0)),
     row(
         "Slice", "slice.Tensor",

@@ -83,9 +83,17 @@ def guard_code(entries, marker):
     entries[MODEL]["guards_code"] = [f"{touch(marker)} is None"]
 
 
-def module_name(entries, marker):
+def module_beside(marker):
     marker.with_name(f"{marker.parent.name}.py").write_text(touch(marker))
-    context = {"default_factory_module": marker.parent.name, "default_factory_name": "f", "dict_context": []}
+    return marker.parent.name
+
+
+def module_name(entries, marker):
+    context = {
+        "default_factory_module": module_beside(marker),
+        "default_factory_name": "f",
+        "dict_context": [],
+    }
     spec = {"type": "collections.defaultdict", "context": context, "children_spec": []}
     entries[MODEL]["graph_module"]["module_call_graph"][0]["signature"]["out_spec"] = json.dumps([1, spec])
 
@@ -97,12 +105,12 @@ def call(entries, target, **arguments):
 
 
 def operator_name(entries, marker):
-    call(
-        entries,
-        "torch.ops.aten.save.default",
-        item={"as_tensor": {"name": "sin"}},
-        filename={"as_string": str(marker)},
-    )
+    target = "torch.export.custom_ops._call_custom_autograd_function_in_pre_dispatch"
+    node = call(entries, target, name={"as_string": f"{module_beside(marker)}.Function"})
+    node["outputs"] = [{"as_tensor": {"name": "custom"}}]
+    graph_of(entries)["tensor_values"]["custom"] = graph_of(entries)["tensor_values"]["p_w"]
+    graph_of(entries)["nodes"][0]["inputs"][1]["arg"] = node["outputs"][0]
+    graph_of(entries)["nodes"].insert(0, graph_of(entries)["nodes"].pop())
 
 
 def operator_that_maps_a_file(entries, marker):

@@ -71,7 +71,7 @@ f64 / 0.3
 0.1 - f64
 torch.add(f32, i64, alpha=2)
 torch.add(f64, f32, alpha=0.1)
-torch.sub(i64, f16, alpha=3)
+torch.sub(i64, f16, alpha=4)
 torch.rsub(i32, f32)
 torch.rsub(i64, 2.5)
 1 - f16

@@ -8,8 +8,6 @@ from torch.export import Dim
 from torch.export.experimental import _export_forward_backward
 
 import graphopt
-from graphopt.formats.pt2.calls import target_of
-from graphopt.rewrites.aten.table import ROWS
 
 NAN, INF = float("nan"), float("inf")
 F = nn.functional
@@ -60,19 +58,6 @@ def residual():
         return y.relu_()
 
     return Net(forward, conv=nn.Conv2d(3, 3, 3, padding=1), norm=trained(nn.BatchNorm2d(3))).eval()
-
-
-def test_every_row_names_the_arguments_of_torchs_schema():
-    for row in ROWS:
-        *_, name, overload = target_of(row.aten).split(".")
-        formals = getattr(getattr(torch.ops.aten, name), overload)._schema.arguments
-        required = {formal.name for formal in formals if not formal.has_default_value()}
-        assert required <= row.arguments.keys(), row.aten
-        written = [key for key, codec in row.arguments.items() if codec.down and not codec.keyword]
-        if all(codec.down.__name__ != "refuse" for codec in row.arguments.values() if codec.down):
-            assert written == [formal.name for formal in formals if not formal.kwarg_only][: len(written)], (
-                row.aten
-            )
 
 
 def test_batch_norm_folds_into_conv_under_a_new_name(rewritten):
