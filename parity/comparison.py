@@ -80,6 +80,10 @@ class Comparison:
             self._run_first(inputs)
         except RunError as error:
             return self._without_reference(inputs, error)
+        usual = [trial.results for trial in self.trials if trial.kind in (Kind.ORDINARY, Kind.UNUSUAL)]
+        self._tolerances = {
+            n: fit.given([results[n] for results in usual]) for n, fit in self._tolerances.items()
+        }
         self.settings.progress("Running the second model")
         program = self.runtime.compile(self.b, self.observe)
         outcomes: list[_Outcome] = []

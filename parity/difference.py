@@ -1,6 +1,7 @@
 """How far two results are apart, and how far they may be."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from graphopt.parity.verdict import Settings
 ELEMENTWISE = {DType.FLOAT64: 1e-9, DType.FLOAT32: 1e-4, DType.FLOAT16: 4e-3, DType.BFLOAT16: 3.2e-2}
 #: For a model that was converted to the type: a share of the whole tensor's L2 norm.
 CONVERTED = {DType.FLOAT16: 3e-2, DType.BFLOAT16: 1.5e-1}
-_SAMPLE = 1 << 14
+_SAMPLE, _FEW = 1 << 14, 64
 # Masks hold the lowest number of their type, which says nothing of how large the other elements are.
 _MASKED = 6e4
 
@@ -26,6 +27,17 @@ class Tolerance:
     absolute: float | None = None
     #: Whether the whole tensor is judged, by its L2 norm, instead of each element.
     whole: bool = False
+    #: The least that an element counts for in that norm: a lone score may be near 0 by chance.
+    floor: float = 0.0
+
+    def given(self, results: Sequence[Any]) -> "Tolerance":
+        """With the floor that an output's values on several input sets suggest."""
+        floats = [x.ravel() for x in results if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+        if not (self.whole and floats) or max(x.size for x in floats) > _FEW:
+            return self
+        values = np.concatenate(floats)
+        values = values[abs(values) < _MASKED]
+        return replace(self, floor=_norm(values) / math.sqrt(max(values.size, 1)))
 
     @staticmethod
     def fit_for(reference: DType, other: DType, settings: Settings) -> "Tolerance":
@@ -106,8 +118,9 @@ def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind)
             return replace(_unlike(_example(want, got, int(odd.argmax())), tolerance), at_edge=True)
         a, b = np.where(both, a, 0), np.where(both, b, 0)
     gap = abs(a - b)
+    errors: Array
     if tolerance.whole:
-        error = _norm(gap) / (_norm(a) or _norm(b) or 1)
+        error = _norm(gap) / (max(_norm(a), tolerance.floor * math.sqrt(a.size)) or _norm(b) or 1)
         fault = f"its relative L2 error is {error:.2g}" if error > tolerance.relative else ""
         return Difference(error, tolerance.relative, fault, telling)
     if tolerance.absolute is None:

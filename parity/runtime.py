@@ -124,7 +124,7 @@ class Runtime:
     def _start(self) -> subprocess.Popen[bytes]:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed by `_stop`
         process = self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START, json.dumps([os.fspath(p) for p in sys.path if p])],
+            [sys.executable, "-P", "-c", _START, json.dumps([*map(os.path.abspath, sys.path)])],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._log,

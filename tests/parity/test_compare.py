@@ -221,6 +221,12 @@ def test_a_conversion_is_judged_under_true_rounding(to, error):
     assert compare(model(f"{X} {{ y = Tanh(x) }}"), halved("r = Sigmoid(h)", to)).status == "mismatch"
 
 
+def test_a_score_near_zero_does_not_fail_a_conversion():
+    head, total = "(float[3] x) => (float[1] y)", "h = Cast<to=10>(x) r = ReduceSum(h) y = Cast<to=1>(r)"
+    inputs = ({"x": [1.0004, -1, 0]}, {"x": [1, 2, -1]})
+    assert compare(*pair(head, "y = ReduceSum(x)", total), inputs=inputs).status == "verified"
+
+
 def test_a_conversion_that_overflows_is_located():
     a = model(f"{X} {{ [square] s = Mul(x, x) y = Div(s, x) }}")
     verdict = compare(a, halved("s = Mul(h, h) r = Div(s, h)"), inputs=({"x": np.full((1, 8), 300)},))

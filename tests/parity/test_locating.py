@@ -7,6 +7,7 @@ from models import f32, i64, rand
 
 from graphopt.formats.graph import constant
 from graphopt.formats.tensor import Tensor
+from graphopt.parity import stepper
 
 LAYER = """
     [q#] q# = MatMul(h#, wq#)  [k#] k# = MatMul(h#, wk#)  [t#] t# = Transpose<perm=[0,2,1]>(k#)
@@ -85,6 +86,40 @@ def test_a_planted_fault_is_named(name, plant, shuffled):
     rename(b.graph, shuffled)
     verdict = compare(a, b)
     assert (verdict.status, verdict.node) == ("mismatch", name)
+
+
+def test_regions_span_stretches(monkeypatch):
+    monkeypatch.setattr(stepper, "_STRETCH_NODES", 3)
+    b = transformer()
+    swap(next(node for node in b.graph.nodes if node.name == "z1"))
+    assert compare(transformer(), b).node == "z1"
+
+
+def test_a_large_model_gets_few_sets_and_still_a_nan():
+    head, w = "(float[N,1500] x) => (float[N,1500] y)", rand(1500, 1500)
+    a = model(f"{head} {{ y = MatMul(x, w) }}", w=w)
+    b = model(
+        f"{head} {{ c = IsNaN(x) i = IsInf(x) o = Or(c, i) t = Where(o, k, x) y = MatMul(t, w) }}",
+        w=w,
+        k=f32(0),
+    )
+    verdict = compare(a, b)
+    assert (verdict.status, verdict.input_sets) == ("mismatch", 3)
+
+
+def test_a_flipped_bucket_is_no_mismatch():
+    def quantized(first):
+        body = f"{first} q = QuantizeLinear(t, step) y = DequantizeLinear(q, step)"
+        constants = {"three": f32(3), "third": f32(1 / 3), "off": f32(0.334), "step": f32(0.1)}
+        return model(f"(float[N] x) => (float[N] y) {{ {body} }}", **constants)
+
+    ties = ({"x": (np.arange(200) + 0.5) * 0.3},)
+    verdict = compare(quantized("t = Div(x, three)"), quantized("t = Mul(x, third)"), inputs=ties)
+    assert (verdict.status, len(verdict.notes)) == ("verified", 1)
+    assert (
+        compare(quantized("t = Div(x, three)"), quantized("t = Mul(x, off)"), inputs=ties).status
+        == "mismatch"
+    )
 
 
 def test_a_value_that_is_rescaled_under_its_name_is_not_blamed():
