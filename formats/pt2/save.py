@@ -92,6 +92,7 @@ def _changed_weights(model: Model, writer: "_GraphWriter") -> tuple[list[Weight]
     unread = set(was_read) - kept
     dropped = [weight for weight in stored.values() if weight.name in unread]
     in_state_dict = any(weight.folder == "weights" for weight in dropped)
+    learns = any(weight.payload["tensor_meta"]["requires_grad"] for weight in dropped)
     paths = {path.partition(".")[0] for config in program.configs.values() for path in config["config"]}
     free_paths = (path for k in count() if (path := f"folded_{k}") not in paths)
     added = []
@@ -101,14 +102,14 @@ def _changed_weights(model: Model, writer: "_GraphWriter") -> tuple[list[Weight]
         if value.const in stored:
             writer.names[value] = stored[value.const].name
             continue
-        trainable = in_state_dict and value.dtype in FLOATS and bool(value.shape)
-        kind, folder, stem = _PARAMETER if trainable else _CONSTANT
+        is_param = in_state_dict and value.dtype in FLOATS and bool(value.shape)
+        kind, folder, stem = _PARAMETER if is_param else _CONSTANT
         files = (f"{stem}_{k}" for k in numbers)
         file = next(name for name in files if f"data/{folder}/{name}" not in program.archive.entries)
-        payload = {"path_name": file, "is_param": trainable, "use_pickle": False}
+        payload = {"path_name": file, "is_param": is_param, "use_pickle": False}
         path = next(free_paths)
-        name = writer.name_anew(value, f"{'p' if trainable else 'c'}_{path}")
-        meta = writer.describe(value)[1]
+        name = writer.name_anew(value, f"{'p' if is_param else 'c'}_{path}")
+        meta = writer.describe(value)[1] | {"requires_grad": is_param and learns}
         added.append(Weight(kind, name, path, folder, payload | {"tensor_meta": meta}, value.const))
     return added, dropped
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import importlib.util
 import tempfile
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from graphopt.parity.pt2.session import Session
 
 INSTALL = "pip install 'graphopt[torch]'"
+_R = TypeVar("_R")
 
 
 class NoTorchError(CannotVerifyError):
@@ -41,6 +42,14 @@ def require_torch(*also: str) -> None:
     for module in ("torch", *also):
         if importlib.util.find_spec(module) is None:
             raise NoTorchError(f"{module} is not installed; install it with {INSTALL}")
+
+
+def _call(runtime: Runtime, function: Callable[..., _R], *arguments: Any) -> _R:
+    engine, runtime.engine = runtime.engine, "torch"  # for the message, if the worker dies
+    try:
+        return runtime.call(function, *arguments)
+    finally:
+        runtime.engine = engine
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,14 +72,14 @@ class Runner:
 
     def run(self, feed: Feed, observe: Collection[str] = ()) -> tuple[dict[str, Any], dict[str, Any]]:
         """The results, and samples of the values that `observe` names. Raises `RunError`."""
-        return self.runtime.call(_run, self.runnable, [*feed.values()], frozenset(observe))
+        return _call(self.runtime, _run, self.runnable, [*feed.values()], frozenset(observe))
 
     def summarize(self, feed: Feed) -> dict[str, Summary]:
-        return self.runtime.call(_summarize, self.runnable, [*feed.values()])
+        return _call(self.runtime, _summarize, self.runnable, [*feed.values()])
 
     def run_nudged(self, feed: Feed) -> dict[str, Any]:
         """The results when every float that is computed is off by a step or two."""
-        return self.runtime.call(_run_nudged, self.runnable, [*feed.values()])
+        return _call(self.runtime, _run_nudged, self.runnable, [*feed.values()])
 
     def first_fault(
         self, other: Runner, feed: Feed, kind: Kind, tolerances: Mapping[str, Tolerance]
@@ -79,7 +88,7 @@ class Runner:
 
         Returns the first such value that differs and how, and the results of that run.
         """
-        return self.runtime.call(_force, self.runnable, other.runnable, [*feed.values()], kind, tolerances)
+        return _call(self.runtime, _force, self.runnable, other.runnable, [*feed.values()], kind, tolerances)
 
 
 @contextmanager
@@ -90,7 +99,10 @@ def runner_for(model: Model, meaning: Meaning, runtime: Runtime, trust: bool) ->
     memory = Memory(model.graph, program)
     written = frozenset(value.name for value in model.constants() if memory.is_volatile(value))
     with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-        write_screened(program, path := Path(folder, "screened.pt2"), trust)
+        try:
+            write_screened(program, path := Path(folder, "screened.pt2"), trust)
+        except OSError as error:
+            raise CannotVerifyError(f"torch's copy cannot be written to {folder}: {error.strerror}") from None
         yield Runner(runtime, Runnable(path, meaning, written, settings.custom_ops, settings.seed))
 
 
@@ -98,7 +110,7 @@ def export_to_onnx(model: Model, path: Path, runtime: Runtime, trust: bool) -> N
     """Convert with torch's exporter, and leave optimizing to graphopt. Raises `CannotVerifyError`."""
     require_torch("onnxscript")
     with runner_for(model, Meaning(), runtime, trust) as runner:
-        runtime.call(_export, runner.runnable, path)
+        _call(runtime, _export, runner.runnable, path)
 
 
 # What follows runs in the worker, which holds one program at a time.

@@ -1,4 +1,4 @@
-"""A program's main graph in ONNX's words, for the analyses that read those: roles, activations and births.
+"""A program in ONNX's words, for the analyses that read those: roles, activations and births.
 
 A sketch is never run or written. Values keep their names, and what is written to memory is disregarded.
 """
@@ -31,15 +31,13 @@ _LIKE = {name: op for op, names in _LIKENESSES.items() for name in names.split()
 
 def sketch(model: Model) -> Model:
     model = model.clone()
-    graph = model.graph
-    translation = Translation(graph, program_of(model).symbols, CPU)
-    for node in [*graph.nodes]:
-        node.op = out_of_place(node.op) or node.op
-        if node.subgraphs():
-            node.attrs = {}
-        elif node.outputs and not translation.lift(node):
-            _liken(graph, node)
-    graph.sort()
+    for graph in [*model.graph.graphs()]:
+        translation = Translation(graph, program_of(model).symbols, CPU)
+        for node in [*graph.nodes]:
+            node.op = out_of_place(node.op) or node.op
+            if node.outputs and not node.subgraphs() and not translation.lift(node):
+                _liken(graph, node)
+    model.graph.sort()
     return model
 
 

@@ -200,6 +200,17 @@ def test_truncation_and_flipped_bits_are_noticed(path, tmp_path):
         graphopt.rewrite(bad, verify=False)
 
 
+def test_a_size_of_an_unknown_kind_cannot_be_passed_on(tmp_path):
+    """Found by fuzzing: a new value would need the same size."""
+
+    def blur(entries):
+        graph_of(entries)["tensor_values"]["relu"]["sizes"] = [{"as_future": 1}]
+
+    path = edited(export(tmp_path / "m.pt2", torch.relu, torch.ones(2)), tmp_path / "odd.pt2", blur)
+    with pytest.raises(ModelError, match="shape is not known"):
+        graphopt.rewrite(path, verify=False, sanitize_relu=True)
+
+
 def test_a_zip_bomb_is_refused_before_it_is_unpacked(path, tmp_path):
     bomb = zipped(tmp_path / "bomb.pt2", entries_of(path) | {SAMPLES: bytes(80 << 20)}, zipfile.ZIP_DEFLATED)
     with pytest.raises(ModelError, match="limit of 100 times"):

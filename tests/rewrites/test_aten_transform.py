@@ -1,8 +1,22 @@
 """The rules on exported programs: what they gain, and what they must leave alone."""
 
+import json
+
 import pytest
 import torch
-from programs import MODEL, Net, calls, edited, export, in_process, module_of, read, same  # noqa: F401
+from programs import (  # noqa: F401
+    MODEL,
+    WEIGHTS,
+    Net,
+    calls,
+    edited,
+    entries_of,
+    export,
+    in_process,
+    module_of,
+    read,
+    same,
+)
 from torch import nn
 from torch.export import Dim
 from torch.export.experimental import _export_forward_backward
@@ -24,7 +38,7 @@ def rewritten(tmp_path):
 
     def go(model, *inputs, dynamic=None, then=lambda program: program, exporting={}, **options):  # noqa: B006
         path = export(tmp_path / "m.pt2", model, *inputs, dynamic=dynamic, then=then, **exporting)
-        report = graphopt.rewrite(path, backend="auto", **options)
+        report = graphopt.rewrite(path, **options)
         assert report.status == "verified", report.reason
         assert not [note for note in report.notes if "No rule" in note]
         output = tmp_path / "m.opt.pt2"
@@ -66,6 +80,7 @@ def test_batch_norm_folds_into_conv_under_a_new_name(rewritten):
     assert calls(path) == {"conv2d": 1, "add_": 1, "relu_": 1}
     module, larger = module_of(path), torch.randn(5, 3, 5, 5)
     same(module(larger), net(larger), rtol=1e-5, atol=1e-5)
+    assert all(parameter.requires_grad for parameter in module.parameters())
     with pytest.raises(RuntimeError, match=r"Missing key.*folded"):
         module.load_state_dict(net.state_dict())
 
@@ -86,6 +101,29 @@ def test_a_decomposed_program_stays_core_aten(rewritten):
 def test_other_convolutions_fold_too(rewritten, layer, norm, shape):
     net = nn.Sequential(layer(), trained(norm(4, affine=len(shape) > 3)), nn.Hardtanh(inplace=True)).eval()
     assert "batch_norm" not in calls(rewritten(net, torch.randn(shape)))
+
+
+def test_a_program_for_another_device_keeps_it_and_is_checked_on_the_cpu(tmp_path):
+    def move(entries):
+        for name in (MODEL, WEIGHTS):
+            entries[name] = json.dumps(entries[name]).replace('"type": "cpu"', '"type": "cuda"')
+
+    path = edited(
+        export(tmp_path / "m.pt2", residual(), torch.randn(2, 3, 5, 5)), tmp_path / "cuda.pt2", move
+    )
+    report = graphopt.rewrite(path)
+    assert (report.status, report.rules) == ("verified", {"conv-batchnorm": 1})
+    written = entries_of(report.output)
+    assert '"type": "cpu"' not in json.dumps([written[MODEL], written[WEIGHTS]])
+
+
+def test_strides_are_restored_for_a_call_that_reads_them(rewritten):
+    def forward(x):
+        return (x.t()[::2] * 1).erfinv().as_strided((2, 2), (1, 3))
+
+    path, x = rewritten(forward, torch.rand(3, 4)), torch.rand(3, 4)
+    assert "mul" not in calls(path)
+    same(module_of(path)(x), forward(x))
 
 
 def test_batch_norm_in_training_keeps_its_updates(rewritten):
