@@ -34,7 +34,7 @@ def compare_models(
         return Verdict("mismatch", reason)
     meanings = recorded(a), recorded(b)
     notes = [f"In the second model {pin}; no other size was compared." for pin in pinned_inputs(a, b)]
-    references = []
+    references: list[Model] = []
     for model, own, other, which in ((a, *meanings, "second"), (b, *meanings[::-1], "first")):
         lacking = [name for name in other.names() if name not in own.names()]
         notes += [f"Taken from the {which} model's metadata: {name.replace('_', '-')}." for name in lacking]

@@ -108,7 +108,7 @@ class Comparison:
                 _Outcome(trial, name, d, results[name] if d.fault else None) for name, d in found.items()
             ]
         self.runtime.unload()
-        outcomes = self._allowing_for_fusion(outcomes)
+        outcomes = self._allowing_for_guards(self._allowing_for_fusion(outcomes))
         if failures := [outcome for outcome in outcomes if outcome.difference.fault]:
             return self._explain(failures)
         told = {outcome.output for outcome in outcomes if outcome.difference.telling}
@@ -157,6 +157,22 @@ class Comparison:
                 "the second is as close as the first to the result without that rounding."
             )
         return [better.get(id(outcome), outcome) for outcome in outcomes]
+
+    def _allowing_for_guards(self, outcomes: list[_Outcome]) -> list[_Outcome]:
+        """A guard turns Inf into the largest number, and where that overflows depends on the rounding."""
+        failed = {id(o.trial): o.trial for o in outcomes if o.difference.fault}
+        if {trial.kind for trial in failed.values()} != {Kind.NON_FINITE}:
+            return outcomes
+        found = self._survey(self._sets([*failed.values()]))
+        if not found or found.culprit or not found.complete:
+            return outcomes
+        if not any(region.difference and region.difference.saturated for region in found.regions):
+            return outcomes
+        self.notes.append(
+            "The model turns Inf into numbers that overflow later, so on NaN and Inf "
+            "each changed region was checked by itself, unless it computes with such numbers."
+        )
+        return [replace(o, difference=Difference()) if o.difference.fault else o for o in outcomes]
 
     def _varies(self, name: str) -> bool:
         """Whether other inputs could give an output something to compare."""

@@ -62,10 +62,14 @@ class Difference:
     telling: bool = False
     #: Whether the fault is a NaN or Inf on one side, which no rounding accounts for.
     at_edge: bool = False
+    #: Whether a difference was let pass because a guard had turned Inf into numbers that overflow.
+    saturated: bool = False
 
     def __or__(self, other: "Difference") -> "Difference":
         worse = max(self, other, key=lambda d: (bool(d.fault), d.error / (d.tolerance or 1), d.tolerance))
-        return replace(worse, telling=self.telling or other.telling)
+        return replace(
+            worse, telling=self.telling or other.telling, saturated=self.saturated or other.saturated
+        )
 
 
 def difference(want: Any, got: Any, tolerance: Tolerance, kind: Kind = Kind.ORDINARY) -> Difference:

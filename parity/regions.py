@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats.dtypes import FLOATS, NATIVE, Array, DType
+from graphopt.formats.dtypes import FLOATS, LARGEST, NATIVE, Array, DType
 from graphopt.formats.graph import Model, Node, Value
 from graphopt.formats.operators import is_random
 from graphopt.parity.difference import Difference, Tolerance, difference
@@ -24,12 +24,15 @@ from graphopt.parity.session import RunError
 from graphopt.parity.stepper import Stepper, excerpt, key, prepared
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.parity.worker import Worker
+from graphopt.rewrites.operator_groups import HEAVY
 
 #: A region of more nodes than this may amplify rounding so much that a fault could hide in it.
 SMALL_REGION = 64
 #: How far past a failed pair a second look reaches.
 _HEALING_STEPS = 6
 _NUDGE_STEPS, _NUDGES, _NOISE_MARGIN = 4, 3, 4
+#: A region with one of these may overflow in other places once it is reordered.
+_ARITHMETIC = HEAVY | {"Add", "Sub", "Mul", "Div", "Pow", "BatchNormalization", "LayerNormalization", "Gelu"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +103,8 @@ class _Check:
     tolerance: Tolerance
     #: Whether a difference may be put down to the region's sensitivity to rounding.
     excusable: bool
+    #: Its float operands, each with a size from which its arithmetic may overflow.
+    limits: dict[str, float]
 
 
 @dataclass(slots=True)
@@ -177,6 +182,11 @@ class _Walk:
                 key(region.partner),
                 Tolerance.fit_for(types[region.partner], types[region.value], self.settings),
                 steady and len(region.nodes) <= SMALL_REGION and not self.settings.sets_tolerance,
+                {
+                    sources[v].name: LARGEST[v.dtype] ** 0.75
+                    for v in (v for node in region.nodes for v in node.reads())
+                    if v in sources and v.dtype in FLOATS and any(n.op in _ARITHMETIC for n in region.nodes)
+                },
             )
             for region in regions
         ]
@@ -221,6 +231,8 @@ def _run_regions(
         for index, check in enumerate(checks):
             want, got = results.get(check.want), results.get(check.got)
             found = difference(want, got, check.tolerance, kind)
+            if found.fault and kind is Kind.NON_FINITE and _saturated(feed, check.limits):
+                found = Difference(saturated=True)
             if found.fault and check.excusable and inputs and not found.at_edge:
                 others = others or _nudged_runs(
                     worker, feed, {name for name in feed if inputs[name][1] in FLOATS}
@@ -229,6 +241,12 @@ def _run_regions(
                     found = Difference(0, found.tolerance, telling=True)
             totals[index] |= found
     return totals
+
+
+def _saturated(feed: dict[str, Any], limits: dict[str, float]) -> bool:
+    """Whether an operand holds numbers near the largest, which is what nan_to_num makes of Inf."""
+    sizes = ((abs(feed[name]), limit) for name, limit in limits.items() if name in feed)
+    return any(((size > limit) & np.isfinite(size)).any() for size, limit in sizes)
 
 
 def _nudged_runs(worker: Worker, feed: dict[str, Any], floats: set[str]) -> list[dict[str, Any]]:
