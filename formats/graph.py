@@ -17,6 +17,8 @@ from graphopt.formats.dims import Shape
 from graphopt.formats.dtypes import DType
 from graphopt.formats.tensor import Tensor
 
+_WIDE = 32
+
 
 class Value:
     """A node's result, a graph's input, or a constant. Writers make names unique."""
@@ -54,10 +56,8 @@ class Value:
 
     def replace_with(self, other: Value) -> None:
         """Make every reader of this value read `other`."""
-        for user in self.uses:
-            user.inputs = [other if v is self else v for v in user.inputs]
-            other.uses[user] = None
-        self.uses = {}
+        for user in [*self.uses]:
+            user.replace_input(self, other)
 
 
 def constant(tensor: Tensor, name: str = "") -> Value:
@@ -75,7 +75,8 @@ class Node:
     """
 
     __slots__ = (
-        "attrs", "domain", "graph", "inputs", "name", "omitted", "op", "outputs", "pinned", "rank", "source",
+        "_places", "attrs", "domain", "graph", "inputs", "name", "omitted", "op", "outputs", "pinned", "rank",
+        "source",
     )  # fmt: skip
 
     def __init__(self, graph: Graph, op: str, domain: str, attrs: dict[str, Any], rank: float) -> None:
@@ -90,6 +91,7 @@ class Node:
         self.pinned = False
         #: The node as the file had it: doc string, metadata, and whatever else this class does not model.
         self.source: Any = None
+        self._places: tuple[int, dict[Value | None, list[int]]] | None = None
 
     def __repr__(self) -> str:
         return f"{self.op} node {self.name!r}"
@@ -106,7 +108,7 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def set_inputs(self, inputs: Iterable[Value | None]) -> None:
-        before, self.inputs = self.inputs, list(inputs)
+        before, self.inputs, self._places = self.inputs, list(inputs), None
         for value in before:
             if value is not None:
                 value.uses.pop(self, None)
@@ -118,6 +120,21 @@ class Node:
         inputs = self.inputs + [None] * (index + 1 - len(self.inputs))
         inputs[index] = value
         self.set_inputs(inputs)
+
+    def replace_input(self, old: Value, new: Value) -> None:
+        if len(self.inputs) < _WIDE:
+            self.inputs = [new if v is old else v for v in self.inputs]
+        else:  # an index, or replacing each input in turn would take quadratic time
+            if self._places is None or self._places[0] != len(self.inputs):
+                self._places = len(self.inputs), {}
+                for k, value in enumerate(self.inputs):
+                    self._places[1].setdefault(value, []).append(k)
+            places = self._places[1].pop(old)
+            self._places[1].setdefault(new, []).extend(places)
+            for k in places:
+                self.inputs[k] = new
+        del old.uses[self]
+        new.uses[self] = None
 
     def subgraphs(self) -> list[Graph]:
         return [a for a in self.attrs.values() if type(a) is Graph] if self.attrs else []

@@ -104,7 +104,7 @@ class Editor:
         """Whether constants may be added as nodes go. A weight that several folds share counts in part."""
         dead, freed = set(dead), 0.0
         for value in {v for node in dead for v in node.inputs if v is not None}:
-            if value.const is not None and (value.const.nbytes >= LARGE or len(value.uses) == 1):
+            if value.const is not None and len(value.uses) < (64 if value.const.nbytes >= LARGE else 2):
                 rest = [user for user in value.uses if user not in dead]
                 if len(rest) < 64 and all(
                     user.op and all(v is None or v.const for v in user.inputs) for user in rest
@@ -139,6 +139,7 @@ class Editor:
     ) -> None:
         """Replace each old value with its new one, and remove what that leaves unused."""
         root, olds, added = matched[0], [], list(draft.nodes if draft else ())
+        fresh = set(added)
         for node in added:
             node.set_inputs([v and self._adopt(v) for v in node.inputs])
         for old, new in pairs:
@@ -146,7 +147,7 @@ class Editor:
             if new.const is not None and not new.name and not new.uses:
                 new.name = old.name
             new = self._adopt(new)
-            if new.producer in added and not new.name and (before := old.producer):
+            if new.producer in fresh and not new.name and (before := old.producer):
                 new.name, new.source = old.name, old.source
                 if not new.producer.name:
                     new.producer.name, new.producer.source = before.name, before.source
@@ -183,7 +184,7 @@ class Editor:
                     old.dtype,
                     old.shape,
                 )
-            sink.set_inputs([stand_in if v is old else v for v in sink.inputs])
+            sink.replace_input(old, stand_in)
         old.replace_with(new)
         return extra
 

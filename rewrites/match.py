@@ -135,11 +135,13 @@ class Matcher:
                     ahead = inputs[count] if count < len(inputs) else None
                     if next(self.value(after[0], ahead, node, bound), None) is None:
                         continue
+                if self.steps > MAX_STEPS:
+                    return
                 taken = tuple(inputs[:count])
                 if first.name is None:
                     yield from self._inputs(patterns[1:], inputs[count:], node, bound)
-                elif bound.get(first.name, taken) == taken and self.steps <= MAX_STEPS:
-                    self.steps += 1
+                elif bound.get(first.name, taken) == taken:
+                    self.steps += 1 + count
                     yield from self._inputs(patterns[1:], inputs[count:], node, {**bound, first.name: taken})
 
 

@@ -11,6 +11,9 @@ from graphopt.rewrites.editor import Editor, needs_identity
 from graphopt.rewrites.passes import Pass, Sweep
 from graphopt.rewrites.shapes.contents import CONTENTS
 
+_READERS = ("Shape", "Size")
+_FUSIBLE = ("Add", "BatchNormalization", "Div", "Mul")
+
 
 def _share(sweep: Sweep, node: Node) -> bool:
     old = node.output
@@ -95,7 +98,7 @@ def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
     def offer(value: Value, sizes: Shape | None, is_shape: bool) -> None:
         for size in sizes or ():
             if isinstance(size, Sym) and size not in sources:
-                sources[size] = _Source(value, sizes or (), is_shape)
+                sources[size] = _Source(_past_constants(value) if is_shape else value, sizes or (), is_shape)
 
     for value in graph.inputs:
         offer(value, value.shape, True)
@@ -113,10 +116,23 @@ def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
     return sources, movers
 
 
-def _lateness(nodes: list[Node]) -> float:
-    """How late the tensors are whose shapes these nodes read. A late one may be in a fusion's way."""
-    read = [node.inputs[0] for node in nodes if node.op in ("Shape", "Size")]
-    return sum(value.producer.rank + 1 for value in read if value and value.producer)
+def _past_constants(value: Value) -> Value:
+    """The end of the steps that only apply constants to a value. Reading its shape there lets them fuse."""
+    for _ in range(8):
+        users = [user for user in value.uses if user.op not in _READERS]
+        if value.producer is None or len(users) != 1 or users[0].graph is not value.producer.graph:
+            break
+        alone = all(v is None or v is value or v.const is not None for v in users[0].inputs)
+        if not alone or users[0].op not in _FUSIBLE or users[0].output.shape != value.shape:
+            break
+        value = users[0].output
+    return value
+
+
+def _strays(nodes: list[Node], sources: dict[Dim, _Source]) -> int:
+    """How many nodes read the shape of a tensor that is no source, and so may be in a fusion's way."""
+    chosen = {source.value for source in sources.values()}
+    return sum(node.op in _READERS and node.inputs[0] not in chosen for node in nodes)
 
 
 def _rebuild(editor: Editor) -> None:
@@ -130,8 +146,8 @@ def _rebuild(editor: Editor) -> None:
         pairs = [(old, program.tensor(old.elements or (), old.shape == ())) for old in needed]
         new = program.draft.nodes
         outputs = [value for old, value in pairs if graph.sink in old.uses]
-        identities = len(outputs) - len({value for value in outputs if value.producer in new})
-        better = (len(new) + identities, _lateness(new)) < (len(movers), _lateness([*movers]))
+        identities = len(outputs) - len({value.producer for value in outputs}.intersection(new))
+        better = (len(new) + identities, 0) < (len(movers), _strays([*movers], sources))
         if better and editor.can_build(new, [*movers]):
             editor.commit(SHAPE_ARITHMETIC.name, [*movers], pairs, program.draft)
         else:

@@ -68,7 +68,9 @@ def _means_itself(k: int, target: Shape, source: Shape | None, allowzero: bool) 
 
 def _empties(size: Dim, shape: Shape) -> bool:
     """Whether a tensor of this shape is empty whenever `size` is 0."""
-    return size in shape or (len(dims.terms_of(size)) == 1 and dims.atoms([size]) <= _factors(shape))
+    if any(dim != 0 and dims.exact_quotient(dim, size) is not None for dim in shape):
+        return True
+    return (len(dims.terms_of(size)) == 1 and dims.atoms([size]) <= _factors(shape))
 
 
 def _factors(shape: Shape) -> set[dims.Atom]:
@@ -169,6 +171,8 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
         whole = step == start == -1 and isinstance(end, int) and end <= -dims.HUGE
         return size if whole else dims.symbol("sliced", size, start, end, step)
     first, last = slice_bound(size, start), slice_bound(size, end)
+    if step == 1 and last == size and isinstance(start, int) and start < 0:
+        return dims.minimum(size, -start)
     length = last - first if first == 0 or last == size else dims.maximum(last - first, 0)
     return dims.floor_divide(length + (step - 1), step)
 
