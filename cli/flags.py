@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,13 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return apply
 
 
+def _writable(context: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
+    """Fail before the work is done, and not after."""
+    if path is not None and (path == "-" or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or ".")):
+        raise click.BadParameter(f"{path} is no file in a folder that exists")
+    return path
+
+
 def complete_rule(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     from graphopt.rewrites.catalog import everything
 
@@ -36,7 +44,7 @@ checking = stack(
     click.option("--atol", type=float, help="Absolute tolerance of the check."),
     click.option("--seed", type=int, default=0, help="Seed for generated inputs."),
     click.option(
-        "--save-inputs", type=FILE, metavar="FILE.npz", help="Save the inputs that show a mismatch."
+        "--save-inputs", type=FILE, callback=_writable, metavar="FILE.npz", help="Save the inputs that show a mismatch."
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where native kernels run."),
     click.option("--provider", metavar="NAME", help="Check on this onnxruntime execution provider."),
@@ -53,7 +61,7 @@ checking = stack(
 )
 reporting = stack(
     as_json,
-    click.option("--html", type=FILE, metavar="FILE", help="Write a report as one web page."),
+    click.option("--html", type=FILE, callback=_writable, metavar="FILE", help="Write a report as one web page."),
     click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors."),
     click.option("-v", "--verbose", is_flag=True, help="Print every step, operator and rule."),
 )

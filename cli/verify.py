@@ -20,7 +20,7 @@ def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bo
     \b
     verify A B    do the two agree, and if not, where do they part?
     verify A      is it valid, where is a NaN or Inf born, do native kernels agree?
-    verify        test every rule and kernel on this machine
+    verify        test every kernel, and every rule or those of --rules
     """
     from graphopt.cli.summary import show, write_page
     from graphopt.commands import self_test, verify_files

@@ -102,6 +102,8 @@ def staging(destination: str | os.PathLike[str]) -> Iterator[Path]:
     except BrokenPipeError:
         raise
     except OSError as error:
+        if error.filename and ".graphopt-" not in str(error.filename) and os.fspath(error.filename) != name:
+            raise ModelError(f"cannot use {error.filename}: {error.strerror}") from None
         raise ModelError(f"cannot write {name}: {error.strerror or error}") from None
 
 

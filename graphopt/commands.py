@@ -63,12 +63,14 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
 
 
 def self_test(options: Options, progress: Progress) -> SelfTestReport:
-    """Test every rule, the user's too, and every native kernel."""
+    """Test every native kernel, and the user's rules or else the built-in ones."""
     from graphopt.parity.kernel_report import require_backend
     from graphopt.parity.kernel_selftest import check_kernels
     from graphopt.parity.selftest import check_rule
 
     rules = [rule for rule in catalog.everything(options.rules) if isinstance(rule, Rule)]
+    if options.rules and not (rules := [*filter(catalog.is_users, rules)]):
+        raise UsageError(f"there is no rule in {', '.join(map(str, options.rules))}")
     require_backend(options.backend)
     failures = {}
     for k, rule in enumerate(rules):

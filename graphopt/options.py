@@ -85,7 +85,7 @@ class Options:
 
 
 def from_keywords(keywords: Mapping[str, Any], allowed: frozenset[str] | None = None) -> Options:
-    known = allowed or {f.name for f in fields(Options)}
+    known = (allowed or {f.name for f in fields(Options)}) - {"html"}  # pages are the command line's
     if unknown := sorted(keywords.keys() - known):
         raise TypeError(f"unexpected option {unknown[0]!r}; the options are {', '.join(sorted(known))}")
     return Options(**keywords)

@@ -70,11 +70,7 @@ class Job:
         """The rule that causes a mismatch, confirmed by rewriting without it."""
         if report.status != "mismatch" or self.settings is None:
             return None, report
-        own = {
-            r.name
-            for r in self.selection.chosen
-            if Path(getattr(r, "location", "").rpartition(":")[0]) in map(Path, self.options.rules)
-        }
+        own = {r.name for r in self.selection.chosen if catalog.is_users(r)}
         here = [name for name, nodes in log.places if report.node in nodes]
         suspects = [
             *dict.fromkeys([*reversed(here), *(name for name in log.fired if name in own), *log.fired])

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from graphopt.rewrites.language.vocabulary import suggestion
 from graphopt.rewrites.passes import Pass, control_flow, folding, inlining, redundancy, shape_values, splitting, withholding
 
 Rewrite = Rule | Pass
+_FOLDER = Path(__file__).with_name("rules")
 
 PROMOTE_TYPES = Pass(
     "promote-types", "types", "Give ill-typed nodes the casts that PyTorch's promotion rules call for."
@@ -48,12 +49,16 @@ class Selection:
 
 @cache
 def topic_rules(topic: str) -> tuple[Rule, ...]:
-    return tuple(read_rules(Path(__file__).with_name("rules") / f"{topic}.rules"))
+    return tuple(read_rules(_FOLDER / f"{topic}.rules"))
+
+
+def is_users(rewrite: Rewrite) -> bool:
+    return isinstance(rewrite, Rule) and Path(rewrite.location).parent != _FOLDER
 
 
 def everything(rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Rewrite]:
     """The passes, then the user's rules, which so get the first try, then the built-in ones."""
-    topics = sorted(path.stem for path in Path(__file__).with_name("rules").glob("*.rules"))
+    topics = sorted(path.stem for path in _FOLDER.glob("*.rules"))
     found: dict[str, Rewrite] = {p.name: p for p in PASSES}
     found |= {rule.name: rule for topic in topics for rule in topic_rules(topic)}
     own: dict[str, Rule] = {}
@@ -62,7 +67,7 @@ def everything(rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Rewrit
             if rule.name in own or isinstance(found.get(rule.name), Pass):
                 other = own[rule.name].location if rule.name in own else "a built-in pass"
                 raise RuleError(f"{rule.location}: the name {rule.name} is taken by {other}")
-            own[rule.name] = rule
+            own[rule.name] = replace(rule, topic="user") if rule.topic in OPTION_TOPICS else rule
     # A user's rule takes the place of a built-in one of its name, so a new release cannot break their file.
     rest = [r for r in found.values() if r.name not in own]
     return [*rest[: len(PASSES)], *own.values(), *rest[len(PASSES) :]]

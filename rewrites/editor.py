@@ -106,9 +106,7 @@ class Editor:
         for value in {v for node in dead for v in node.inputs if v is not None}:
             if value.const is not None and len(value.uses) < (64 if value.const.nbytes >= LARGE else 2):
                 rest = [user for user in value.uses if user not in dead]
-                if len(rest) < 64 and all(
-                    user.op and all(v is None or v.const for v in user.inputs) for user in rest
-                ):
+                if all(user.op and all(v is None or v.const for v in user.inputs) for user in rest):
                     freed += value.const.nbytes / (1 + len(rest))
         growth = sum(tensor.nbytes for tensor in added) - freed
         return growth <= 256 or (growth <= MAX_GROWTH_EACH and self.growth + growth <= MAX_GROWTH)

@@ -51,6 +51,8 @@ def _matmul(a: Shape, b: Shape) -> Shape:
 
 def _gemm(node: Node) -> Shape:
     a, b = (unknown_shape(2) if v is None or v.shape is None else v.shape for v in node.inputs[:2])
+    if len(a) != 2 or len(b) != 2:  # opset 29 allows more
+        raise UnknownError
     return a[bool(node.attrs.get("transA"))], b[not node.attrs.get("transB")]
 
 

@@ -5,6 +5,7 @@
 
 import sys
 import warnings
+from functools import cache
 
 import numpy as np
 import onnx
@@ -65,6 +66,7 @@ def faults(case, **options):
             yield None if is_right(rewritten, given, wanted, case) else f"{case.name}, {form}"
 
 
+@cache
 def cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
         return collect_testcases()
