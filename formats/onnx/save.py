@@ -83,14 +83,22 @@ def publish(saved: Saved, destination: str | os.PathLike[str]) -> None:
     stand_in, copy = folder / f"{folder.name}.onnx", folder / spare.name
     shutil.copyfile(saved.weights, copy)
     stand_in.write_bytes(_relocated(saved.path, spare.name))
+
+    def finish() -> None:
+        if not stand_in.exists():
+            if saved.weights and saved.weights.exists():
+                os.replace(saved.weights, weights)
+            if saved.path.exists():
+                files.publish(saved.path, destination)
+        spare.unlink(missing_ok=True)
+
     try:
         os.replace(copy, spare)
         files.publish(stand_in, destination)
-    finally:  # once the stand-in is there, even Ctrl-C finishes the job
-        if not stand_in.exists():
-            os.replace(saved.weights, weights)
-            files.publish(saved.path, destination)
-        spare.unlink(missing_ok=True)
+        finish()
+    except BaseException:  # once the stand-in is there, even Ctrl-C finishes the job
+        finish()
+        raise
 
 
 def _embedded(model: Model) -> list[wire.Piece]:
