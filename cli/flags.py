@@ -24,7 +24,9 @@ def stack(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 def _writable(context: click.Context, parameter: click.Parameter, path: str | None) -> str | None:
     """Fail before the work is done, and not after."""
-    if path is not None and (path == "-" or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or ".")):
+    if path is not None and (
+        path == "-" or os.path.isdir(path) or not os.path.isdir(os.path.dirname(path) or ".")
+    ):
         raise click.BadParameter(f"{path} is no file in a folder that exists")
     return path
 
@@ -44,7 +46,11 @@ checking = stack(
     click.option("--atol", type=float, help="Absolute tolerance of the check."),
     click.option("--seed", type=int, default=0, help="Seed for generated inputs."),
     click.option(
-        "--save-inputs", type=FILE, callback=_writable, metavar="FILE.npz", help="Save the inputs that show a mismatch."
+        "--save-inputs",
+        type=FILE,
+        callback=_writable,
+        metavar="FILE.npz",
+        help="Save the inputs that show a mismatch.",
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where native kernels run."),
     click.option("--provider", metavar="NAME", help="Check on this onnxruntime execution provider."),
@@ -61,7 +67,9 @@ checking = stack(
 )
 reporting = stack(
     as_json,
-    click.option("--html", type=FILE, callback=_writable, metavar="FILE", help="Write a report as one web page."),
+    click.option(
+        "--html", type=FILE, callback=_writable, metavar="FILE", help="Write a report as one web page."
+    ),
     click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors."),
     click.option("-v", "--verbose", is_flag=True, help="Print every step, operator and rule."),
 )

@@ -18,7 +18,19 @@ from graphopt.cli.verify import verify
 from graphopt.errors import GraphoptError
 
 
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            code = super().invoke(ctx)
+            sys.stdout.flush()
+        except BrokenPipeError:  # click would exit with 1, which here means a mismatch
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains when it flushes at exit
+            return 141  # as if SIGPIPE had ended it
+        return code
+
+
 @click.group(
+    cls=_Commands,
     commands=[rewrite, verify, inspect, rules, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 0 success, 1 a mismatch or a finding, 2 bad usage or a bad file, 3 not checked.",
@@ -32,7 +44,6 @@ def run(arguments: list[str] | None = None) -> int:
     """Run one command line, and return its exit code."""
     try:
         code: int = cli.main(arguments, "graphopt", standalone_mode=False) or 0
-        sys.stdout.flush()
     except click.ClickException as error:
         error.show()
         return error.exit_code
@@ -41,12 +52,6 @@ def run(arguments: list[str] | None = None) -> int:
         return error.exit_code
     except (click.Abort, KeyboardInterrupt):
         return 128 + signal.SIGINT
-    except BrokenPipeError:
-        return _closed_pipe()
-    except SystemExit as request:  # click turns a closed pipe into exit code 1, which here means a mismatch
-        if isinstance(request.__context__, BrokenPipeError):
-            return _closed_pipe()
-        raise
     except MemoryError:
         show_error("out of memory")
         return 2
@@ -61,11 +66,6 @@ def run(arguments: list[str] | None = None) -> int:
         )
         return 2
     return code
-
-
-def _closed_pipe() -> int:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python complains when it flushes at exit
-    return 141  # as if SIGPIPE had ended it
 
 
 def _terminate(number: int, frame: FrameType | None) -> None:

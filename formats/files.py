@@ -65,7 +65,7 @@ def open_source(location: str | os.PathLike[str]) -> Source:
     return Source(name, path, path.stat().st_size, folders, head, owner)
 
 
-class _Scratch:
+class Scratch:
     """A temporary folder that goes when its last reference does, or at exit."""
 
     def __init__(self) -> None:
@@ -74,7 +74,7 @@ class _Scratch:
 
 
 def _spool(pipe: IO[bytes]) -> tuple[object, Path]:
-    scratch = _Scratch()
+    scratch = Scratch()
     with (path := scratch.path / "piped").open("wb") as file:
         shutil.copyfileobj(pipe, file, 1 << 20)
     return scratch, path

@@ -67,8 +67,8 @@ class Job:
         return check_rewrite(before, after, self.settings, self.runtime, self.options.backend)
 
     def blame(self, original: Model, log: Log, report: Report) -> tuple[str | None, Report]:
-        """The rule that causes a mismatch, confirmed by rewriting without it."""
-        if report.status != "mismatch" or self.settings is None:
+        """The rule that causes a mismatch, confirmed by rewriting without it. A conversion is no rule."""
+        if report.status != "mismatch" or self.settings is None or self.options.dtype:
             return None, report
         own = {r.name for r in self.selection.chosen if catalog.is_users(r)}
         here = [name for name, nodes in log.places if report.node in nodes]

@@ -10,7 +10,16 @@ from graphopt.errors import RuleError, UsageError
 from graphopt.rewrites.language.parse import read_rules
 from graphopt.rewrites.language.syntax import OPT_IN, TAGS, Rule
 from graphopt.rewrites.language.vocabulary import suggestion
-from graphopt.rewrites.passes import Pass, control_flow, folding, inlining, redundancy, shape_values, splitting, withholding
+from graphopt.rewrites.passes import (
+    Pass,
+    control_flow,
+    folding,
+    inlining,
+    redundancy,
+    shape_values,
+    splitting,
+    withholding,
+)
 
 Rewrite = Rule | Pass
 _FOLDER = Path(__file__).with_name("rules")

@@ -33,7 +33,7 @@ _STRANDED_AFTER = 21
 
 
 def loadable_opset(model: Model, target: int) -> tuple[int, list[str]]:
-    """The opset nearest to `target` at which onnxruntime still loads the model, and a note if it is another."""
+    """The opset nearest to `target` at which onnxruntime still loads the model, and why if it is another."""
     ops = sorted({node.op for node in model.graph.walk() if not node.domain} & STRANDED)
     if not ops or not model.opset <= _STRANDED_AFTER < target:
         return target, []

@@ -24,6 +24,10 @@ def without_examples(text):
     return "\n".join(kept)
 
 
+def summary(function):
+    return " ".join(inspect.getdoc(function).partition("\n\n")[0].split())
+
+
 def page():
     entries, blocks = describe(), [HEAD.rstrip()]
     for topic in sorted({entry.topic for entry in entries}):
@@ -31,10 +35,7 @@ def page():
         passes = [f"- `{entry.name}` (pass): {entry.doc}" for entry in own if not entry.text]
         rules = [f"# {e.doc}\n" * bool(e.doc) + without_examples(e.text) for e in own if e.text]
         blocks += [f"## {topic}", "\n".join(passes), "```\n" + "\n\n".join(rules) + "\n```" if rules else ""]
-    rows = [
-        f"| `{helper.signature}` | {' '.join(inspect.getdoc(helper.function).split(chr(10) * 2)[0].split())} |"
-        for _, helper in sorted(HELPERS.items())
-    ]
+    rows = [f"| `{helper.signature}` | {summary(helper.function)} |" for _, helper in sorted(HELPERS.items())]
     blocks += ["## Helpers", "\n".join(["| Helper | Gives |", "|---|---|", *rows])]
     return "\n\n".join(filter(None, blocks)) + "\n"
 

@@ -112,8 +112,8 @@ class _Writer:
             if ir_version < 4:  # an initializer must be an input too, which a subgraph cannot have
                 self.homes[value] = root
             self.constants[self.homes[value]].append(value)
-        #: The constants that are written as nodes: a function has no initializers, and a reader that sees an
-        #: output among a graph's takes it for a weight.
+        #: The constants that are written as nodes: a function has no initializers, and a reader that sees
+        #: an output among a graph's takes it for a weight.
         self.as_nodes = set(self.homes) if constant_nodes else {v for g in graphs for v in self._computed(g)}
         self._name_values(graphs)
 
@@ -202,7 +202,10 @@ class _Writer:
             if port.shape and declared.shape and len(port.shape) == len(declared.shape):
                 # A dynamic dimension keeps its name, since runtimes choose kernels by which names are equal.
                 pairs = zip(port.shape, declared.shape, strict=True)
-                port = replace(port, shape=tuple(b if isinstance(b, str) and not isinstance(a, int) else a for a, b in pairs))
+                port = replace(
+                    port,
+                    shape=tuple(b if isinstance(b, str) and not isinstance(a, int) else a for a, b in pairs),
+                )
             _write_port(port, self.names[value], protos.add())
 
     def nodes(self, graph: Graph, protos: Any) -> None:

@@ -27,7 +27,16 @@ _MEANINGS = {"sanitize-relu": Meaning(sanitize_relu=True), "propagate-nan": Mean
 _OPSETS = (24, 24, 24, 18, 13, 11, 9)
 _N = dims.symbol("named", "n")
 # Above 64 elements, so that a kernel's vector loop runs as well as its scalar tail.
-_SHAPES: tuple[Shape, ...] = ((2, 3, 4), (67,), (_N, 3), (2, 1, 3), (3, 3), (1, 2, 3, 4), (_N, 2, 4), (2, 2, 2))
+_SHAPES: tuple[Shape, ...] = (
+    (2, 3, 4),
+    (67,),
+    (_N, 3),
+    (2, 1, 3),
+    (3, 3),
+    (1, 2, 3, 4),
+    (_N, 2, 4),
+    (2, 2, 2),
+)
 _EVERY_HALF: tuple[Shape, ...] = ((2**16,), (32, 32, 64), (256, 1, 256), (256, 256))
 
 
@@ -69,7 +78,9 @@ def check_rule(rule: Rule, seed: int = 0) -> str | None:
         if number < len(rule.examples) and not fired:
             return f"the rule does not fire on `given` example {number + 1}, or onnxruntime cannot run that"
         total += fired
-    return None if total else "the rule never fires on a model built from its left side; add a `given` example"
+    return (
+        None if total else "the rule never fires on a model built from its left side; add a `given` example"
+    )
 
 
 def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | None:

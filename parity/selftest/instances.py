@@ -88,8 +88,14 @@ class Instance:
             case Name(name, inner):
                 if name is not None and name in self.bound:
                     known = self.bound[name]
-                    return known if known is None or isinstance(known, Value) else self._numbers(known, slot.dtype)
-                value = self.build(inner, slot) if inner and name not in self.given else self._leaf(name, slot)
+                    return (
+                        known
+                        if known is None or isinstance(known, Value)
+                        else self._numbers(known, slot.dtype)
+                    )
+                value = (
+                    self.build(inner, slot) if inner and name not in self.given else self._leaf(name, slot)
+                )
                 if name is not None:
                     self.bound[name] = value
                 return value
@@ -100,9 +106,13 @@ class Instance:
                 shape = np.shape(slot.numbers) if slot.numbers is not None else dims.static(slot.shape) or ()
                 if slot.formal in self.given:
                     return self._leaf(None, slot)
-                return self._numbers(value if isinstance(value, tuple) or not wide else np.full(shape, value), slot.dtype)
+                return self._numbers(
+                    value if isinstance(value, tuple) or not wide else np.full(shape, value), slot.dtype
+                )
             case Constant(inner, scalar):
-                return self.build(inner, Slot(slot.dtype, () if scalar else slot.shape, slot.formal, slot.numbers, True))
+                return self.build(
+                    inner, Slot(slot.dtype, () if scalar else slot.shape, slot.formal, slot.numbers, True)
+                )
             case Optional(inner):
                 return self.build(inner, slot) if self.rng.random() < 0.6 else None
             case Either(options):
@@ -118,7 +128,9 @@ class Instance:
         if None in declared:
             raise UnknownError
         taken = {port.name for port in self.graph.input_ports}
-        value = self.graph.add_input(Port(name if name not in taken else f"{name}{len(taken)}", dtype, declared))
+        value = self.graph.add_input(
+            Port(name if name not in taken else f"{name}{len(taken)}", dtype, declared)
+        )
         value.shape = shape
         return value
 
@@ -148,7 +160,9 @@ class Instance:
         choices = _NUMBERS if dtype in FLOATS else (0, 1) if dtype is DType.BOOL else (1, 2, 3, 7)
         generator = np.random.default_rng(self.rng.getrandbits(32))
         plain = dtype not in FLOATS or not sizes
-        return self._numbers(generator.choice(choices, sizes) if plain else generator.standard_normal(sizes), dtype)
+        return self._numbers(
+            generator.choice(choices, sizes) if plain else generator.standard_normal(sizes), dtype
+        )
 
     def _numbers(self, given: Any, dtype: DType) -> Value:
         array = np.asarray(given)
@@ -193,16 +207,26 @@ class Instance:
         parts: list[Pattern] = []
         for part in pattern.inputs:
             if isinstance(part, Variadic):
-                parts += [_ANY] * (self.rng.randint(alone, 2) if variadic else len(schema.inputs) - len(parts))
+                parts += [_ANY] * (
+                    self.rng.randint(alone, 2) if variadic else len(schema.inputs) - len(parts)
+                )
             else:
                 parts.append(part)
         return parts
 
     def _slot(
-        self, op: str, schema: Schema, formal: Formal, operands: list[Value | None], proposal: dict[str, Any], outer: Slot
+        self,
+        op: str,
+        schema: Schema,
+        formal: Formal,
+        operands: list[Value | None],
+        proposal: dict[str, Any],
+        outer: Slot,
     ) -> Slot:
         allowed = schema.types[formal.type]
-        siblings = [v for k, v in enumerate(operands) if v and (f := schema.formal(k)) and f.type == formal.type]
+        siblings = [
+            v for k, v in enumerate(operands) if v and (f := schema.formal(k)) and f.type == formal.type
+        ]
         first = next((v for v in operands if v), None)
         proposed = proposal.get(formal.name)
         wishes = [v.dtype for v in siblings]
@@ -220,7 +244,9 @@ class Instance:
             return Slot(dtype, outer.shape, formal.name, (2, 3) if op == "ConstantOfShape" else None)
         if proposed is not None or (formal.option == "?" and op not in BROADCASTING):
             return Slot(dtype, (), formal.name, proposed, True)
-        return Slot(dtype, companion(first.shape, self.rng) if op in BROADCASTING else first.shape, formal.name)
+        return Slot(
+            dtype, companion(first.shape, self.rng) if op in BROADCASTING else first.shape, formal.name
+        )
 
     def _keywords(self, pattern: Operator, schema: Schema, proposal: dict[str, Any]) -> dict[str, Any]:
         found: dict[str, Any] = {}
@@ -240,6 +266,8 @@ class Instance:
             case Name(name, inner) if name is not None:
                 if name not in self.bound:
                     label = name.partition(".")[0]
-                    self.bound[name] = self.get(label) if label in self.given else self._keyword(inner or _ANY, proposed)
+                    self.bound[name] = (
+                        self.get(label) if label in self.given else self._keyword(inner or _ANY, proposed)
+                    )
                 return self.bound[name]
         return proposed

@@ -66,7 +66,10 @@ class Pair:
             names = sorted({d for port in ports for d in port.shape or () if isinstance(d, str)})
             sizes = {name: (3 + k, 1, 2, 0 if k == 0 else 2)[turn] for k, name in enumerate(names)}
             for sample, closeness in kinds[: 1 if dynamic and turn == 3 else None]:
-                shapes = [tuple(sizes[d] if isinstance(d, str) else d or 0 for d in port.shape or ()) for port in ports]
+                shapes = [
+                    tuple(sizes[d] if isinstance(d, str) else d or 0 for d in port.shape or ())
+                    for port in ports
+                ]
                 yield {p.name: sample(p.dtype, s, rng) for p, s in zip(ports, shapes, strict=True)}, closeness
         if self.is_exhaustive() and not self.tags - {"rounding"} and (self.elementwise or not self.tags):
             shape: Any = ports[0].shape
@@ -74,9 +77,9 @@ class Pair:
 
     def is_exhaustive(self) -> bool:
         """Whether the one input has room for every float16."""
-        port, *others = self.left.graph.input_ports or [None]
-        sizes = [d for d in (port and port.shape) or () if isinstance(d, int)]
-        return bool(port and not others and port.dtype is DType.FLOAT16 and np.prod(sizes) == 2**16)
+        ports = self.left.graph.input_ports
+        sizes = [d if isinstance(d, int) else 0 for port in ports for d in port.shape or ()]
+        return [port.dtype for port in ports] == [DType.FLOAT16] and bool(np.prod(sizes) == 2**16)
 
     def _difference(self, feed: dict[str, Array], want: Any, got: Any, closeness: str) -> str | None:
         if isinstance(want, list):
@@ -93,8 +96,9 @@ class Pair:
             return None
         at = tuple(int(k) for k in np.argwhere(wrong)[0])
         shown = [
-            f"{name} = {np.broadcast_to(array, want.shape)[at]}" if self.elementwise else
-            f"{name} = {' '.join(np.array2string(array, separator=', ', threshold=48).split())}"
+            f"{name} = {np.broadcast_to(array, want.shape)[at]}"
+            if self.elementwise
+            else f"{name} = {' '.join(np.array2string(array, separator=', ', threshold=48).split())}"
             for name, array in feed.items()
             if not self.elementwise or np.broadcast_shapes(array.shape, want.shape) == want.shape
         ]
@@ -133,7 +137,9 @@ class Pair:
         return found
 
     def _heading(self) -> str:
-        ports = ", ".join(f"{p.name}: {p.dtype}[{', '.join(map(str, p.shape or ()))}]" for p in self.left.graph.input_ports)
+        ports = ", ".join(
+            f"{p.name}: {p.dtype}[{', '.join(map(str, p.shape or ()))}]" for p in self.left.graph.input_ports
+        )
         return f"counterexample: {_text(self.left.graph.outputs[0])[:400]} with {ports}"
 
 
@@ -144,5 +150,8 @@ def _text(value: Value | None, depth: int = 0) -> str:
         return str(value.const.array().tolist()) if value.const.size <= 8 else repr(value.const)
     if (node := value.producer) is None:
         return value.name
-    attrs = [f"{k}={DType.from_code(a) if k == 'to' else list(a) if isinstance(a, tuple) else a}" for k, a in node.attrs.items()]
+    attrs = [
+        f"{k}={DType.from_code(a) if k == 'to' else list(a) if isinstance(a, tuple) else a}"
+        for k, a in node.attrs.items()
+    ]
     return f"{node.op}({', '.join([*(_text(v, depth + 1) for v in node.inputs), *attrs])})"

@@ -56,7 +56,9 @@ def _reshape(shape: Shape, rng: Random) -> dict[str, Any]:
         sizes.append(rng.choice([d for d in (1, 2, 3, 4) if rest % d == 0]))
         rest //= sizes[-1]
     known = all(isinstance(d, int) for d in shape[keep:])
-    last = [] if known and rest == 1 and rng.random() < 0.5 else [rest if known and rng.random() < 0.7 else -1]
+    last = (
+        [] if known and rest == 1 and rng.random() < 0.5 else [rest if known and rng.random() < 0.7 else -1]
+    )
     target = (*lead, *rng.sample(sizes + last, len(sizes + last)))
     return {"shape": target, "allowzero": int(0 not in target and rng.random() < 0.3)}
 
@@ -66,7 +68,12 @@ def _slice(shape: Shape, rng: Random) -> dict[str, Any]:
     steps = tuple(rng.choice((1, 1, 1, 2, -1, -2)) for _ in axes)
     starts = tuple(rng.choice((0, 0, 1, -2, -9) if step > 0 else (-1, -1, 2, END, -9)) for step in steps)
     ends = tuple(rng.choice((END, END, 2, -1, 1) if step > 0 else (-END, -END, 0, -3)) for step in steps)
-    return {"starts": starts, "ends": ends, "axes": axes, "steps": None if set(steps) == {1} and rng.random() < 0.5 else steps}
+    return {
+        "starts": starts,
+        "ends": ends,
+        "axes": axes,
+        "steps": None if set(steps) == {1} and rng.random() < 0.5 else steps,
+    }
 
 
 def _gather(shape: Shape, rng: Random) -> dict[str, Any]:
@@ -108,7 +115,9 @@ def _gemm(shape: Shape, rng: Random) -> dict[str, Any]:
 
 
 def _channel_norm(shape: Shape, rng: Random) -> dict[str, Any]:
-    variance = TensorExample(DType.UNKNOWN, (_size(shape[1]),), [rng.uniform(0.5, 2) for _ in range(_size(shape[1]))])
+    variance = TensorExample(
+        DType.UNKNOWN, (_size(shape[1]),), [rng.uniform(0.5, 2) for _ in range(_size(shape[1]))]
+    )
     others = dict.fromkeys(("scale", "B", "mean", "input_mean"), shaped(shape[1]))
     return others | {"var": variance, "input_var": variance, "epsilon": rng.choice((1e-5, 0.1))}
 
@@ -123,8 +132,12 @@ def _clip(shape: Shape, rng: Random) -> dict[str, Any]:
 
 
 PROPOSALS: dict[str, Proposal] = {
-    **dict.fromkeys(REDUCTIONS, lambda s, r: {"axes": _axes([*range(len(s))], len(s), r), "keepdims": r.randint(0, 1)}),
-    **dict.fromkeys(("ArgMax", "ArgMin"), lambda s, r: {"axis": _axis(len(s), r), "keepdims": r.randint(0, 1)}),
+    **dict.fromkeys(
+        REDUCTIONS, lambda s, r: {"axes": _axes([*range(len(s))], len(s), r), "keepdims": r.randint(0, 1)}
+    ),
+    **dict.fromkeys(
+        ("ArgMax", "ArgMin"), lambda s, r: {"axis": _axis(len(s), r), "keepdims": r.randint(0, 1)}
+    ),
     **dict.fromkeys(("AveragePool", "MaxPool"), _window),
     **dict.fromkeys(("BatchNormalization", "InstanceNormalization"), _channel_norm),
     **dict.fromkeys(("Concat", "Flatten", "LogSoftmax", "Softmax"), lambda s, r: {"axis": _axis(len(s), r)}),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from graphopt.formats.dtypes import HALVES, LARGEST, Array, DType
-from graphopt.formats.files import _Scratch
+from graphopt.formats.files import Scratch
 from graphopt.formats.tensor import LARGE, Deferred, FileRange, Tensor
 
 _PIECE = 1 << 20
@@ -21,7 +21,7 @@ class Shelf:
     """Converts each weight once, into a scratch file that trial runs map and the writer copies from."""
 
     def __init__(self) -> None:
-        self._folder = _Scratch()
+        self._folder = Scratch()
         self._done: dict[tuple[Tensor, DType], Tensor] = {}
 
     def __call__(self, tensor: Tensor, dtype: DType) -> Tensor:

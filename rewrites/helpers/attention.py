@@ -22,7 +22,9 @@ def joined(x: Value) -> Shape:
     return *lead, heads * width
 
 
-def attention_mask(draft: Draft, mask: Value | None, bias: Value | None, q: Value, keys: Value) -> Value | None:
+def attention_mask(
+    draft: Draft, mask: Value | None, bias: Value | None, q: Value, keys: Value
+) -> Value | None:
     """The mask with which Attention gives what adding `bias` and `mask` before a Softmax did.
 
     Attention gives zeros on a row that is all -Inf or all the lowest value, where the steps give NaN and the
@@ -31,8 +33,15 @@ def attention_mask(draft: Draft, mask: Value | None, bias: Value | None, q: Valu
     if mask is None:
         return None
     node = mask.producer
-    if bias is None and node and (node.op, node.domain) == ("Where", "") and all(v and v.const and finite(v.const) for v in node.inputs[1:]):
-        mask = draft.add("Where", node.inputs[0], *(draft.add("Max", v, _ABOVE_LOWEST) for v in node.inputs[1:]))
+    if (
+        bias is None
+        and node
+        and (node.op, node.domain) == ("Where", "")
+        and all(v and v.const and finite(v.const) for v in node.inputs[1:])
+    ):
+        mask = draft.add(
+            "Where", node.inputs[0], *(draft.add("Max", v, _ABOVE_LOWEST) for v in node.inputs[1:])
+        )
     elif bias is not None or mask.const is None or not mask.const.array().min() > _LOWEST:
         mask = mask if bias is None else draft.add("Add", bias, mask)
         zero_or_nan = draft.add("Mul", draft.add("ReduceMax", with_rank(draft, mask, 4), axes=(-1,)), 0)

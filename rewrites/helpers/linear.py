@@ -38,7 +38,9 @@ def norm_factor(draft: Draft, scale: Value, variance: Value, epsilon: float) -> 
     return draft.add("Div", widened(draft, scale), spread)
 
 
-def norm_offset(draft: Draft, b: Value | None, mean: Value, factor: Value, offset: Value, like: Value) -> Value:
+def norm_offset(
+    draft: Draft, b: Value | None, mean: Value, factor: Value, offset: Value, like: Value
+) -> Value:
     """The bias `b` after a BatchNormalization with this mean, factor and offset, in the type of `like`."""
     centred = draft.add("Sub", 0 if b is None else widened(draft, b), widened(draft, mean))
     result = draft.add("Add", draft.add("Mul", centred, factor), widened(draft, offset))

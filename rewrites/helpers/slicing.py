@@ -74,7 +74,7 @@ def piece_bounds(size: Dim, sizes: Value, index: int) -> Ints:
 
 
 def spatial_pads(pads: Ints, own: Ints | None) -> Ints:
-    """A Pad's amounts for the spatial axes, added to an operator's own. No others may be padded or cropped."""
+    """A Pad's amounts for the spatial axes, added to an operator's own. It may do nothing else."""
     rank = len(pads) // 2
     if min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):
         raise UnknownError

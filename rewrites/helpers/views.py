@@ -39,7 +39,10 @@ def constant_target(x: Value, sizes: Shape, before: Value | None) -> tuple[int, 
     beside a -1 before.
     """
     own = x.shape or ()
-    target = [d if isinstance(d, int) and d > 0 else 0 if own[k : k + 1] == (d,) else -1 for k, d in enumerate(sizes)]
+    target = [
+        d if isinstance(d, int) and d > 0 else 0 if own[k : k + 1] == (d,) else -1
+        for k, d in enumerate(sizes)
+    ]
     if -1 in target:
         rest = [d for d, entry in zip(sizes, target, strict=True) if entry != -1 and dims.lowest(d) < 1]
         if rest:

@@ -27,14 +27,18 @@ def read_example(text: str, line: int, names: set[str]) -> dict[str, Any]:
         ast.increment_lineno(definition, line - 2)
         used = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
         scope = Scope({argument.arg: argument.arg for argument, _ in arguments})
-        return {a.arg: _entry(a, default, names | used | {"opset", "left"}, scope) for a, default in arguments}
+        return {
+            a.arg: _entry(a, default, names | used | {"opset", "left"}, scope) for a, default in arguments
+        }
     except (SyntaxError, RecursionError, MemoryError, ValueError):
         raise RuleSyntaxError(_USAGE, line, len(text) - len(text.lstrip()) + 1) from None
 
 
 def _entry(argument: ast.arg, default: ast.expr | None, names: set[str], scope: Scope) -> Any:
     if argument.arg not in names:
-        raise fault(f"{argument.arg} is not bound by the left side{suggestion(argument.arg, names)}", argument)
+        raise fault(
+            f"{argument.arg} is not bound by the left side{suggestion(argument.arg, names)}", argument
+        )
     value = None if default is None else literal(default)
     if argument.annotation is not None:
         if isinstance(default, ast.Name) and default.id == "random":

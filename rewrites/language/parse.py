@@ -127,7 +127,12 @@ def _entries(lines: list[str]) -> Iterator[_Entry]:
             yield from [entry] if entry else []
             entry, depth = _Entry(header, " ".join(comments)), 0
         if entry is None or not (
-            header or clause or start or depth > 0 or "=>" not in entry.parts[0].text or line.startswith(("=>", "|"))
+            header
+            or clause
+            or start
+            or depth > 0
+            or "=>" not in entry.parts[0].text
+            or line.startswith(("=>", "|"))
         ):
             raise RuleSyntaxError(
                 "expected a rule, as in `name: Relu(Relu(x)) => Relu(x)`", number, start + 1
@@ -247,7 +252,9 @@ def _rule(entry: _Entry, subpatterns: dict[str, SubPattern], topic: str, locatio
     replacement = compile_expression(trees[0], scope)
     names = {str(p.name).split(".")[0] for p in everything if isinstance(p, Name | Variadic)} | {*scope.names}
     names = names.union(*(keywords_of(op) for p in everything if isinstance(p, Operator) for op in p.ops))
-    examples = tuple(read_example(part.text, part.line, names) for part in entry.parts if part.word == "given")
+    examples = tuple(
+        read_example(part.text, part.line, names) for part in entry.parts if part.word == "given"
+    )
     return Rule(
         header["name"], topic, tags, pattern, tuple(clauses), replacement,
         _drops_operand(everything, trees), examples, entry.doc, "\n".join(entry.lines), location,

@@ -70,7 +70,9 @@ def _unroll(sweep: Sweep, node: Node) -> bool:
         if trips is None or not _movable(node) or not editor.is_pure(node):
             return False
         constant = all(value.const is not None for value in node.reads())
-        if trips > 1 and not (constant and trips <= MAX_TRIPS and trips * len([*body.walk()]) <= MAX_UNROLLED_NODES):
+        if trips > 1 and not (
+            constant and trips <= MAX_TRIPS and trips * len([*body.walk()]) <= MAX_UNROLLED_NODES
+        ):
             return False
         state = [value for value in node.inputs[2:] if value is not None]
         scans: list[list[Value]] = [[] for _ in node.outputs[len(state) :]]

@@ -13,7 +13,13 @@ from graphopt.rewrites.operator_groups import BROADCASTING, REDUCTIONS, UNARY
 from graphopt.rewrites.passes import Pass, Sweep
 from graphopt.rewrites.shapes.facts import MAX_ELEMENTS
 
-_ARITHMETIC = (UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Softmax"}) - {"Abs", "Cast", "Identity", "Neg", "Where"}
+_ARITHMETIC = (UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Softmax"}) - {
+    "Abs",
+    "Cast",
+    "Identity",
+    "Neg",
+    "Where",
+}
 
 
 def _is_dequantization(node: Node) -> bool:

@@ -106,7 +106,12 @@ def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
         for value in node.outputs:
             offer(value, value.shape, True)
             sizes = value.elements
-            if not sizes or value.dtype is not DType.INT64 or len(value.shape or ()) > 1 or dims.static(sizes):
+            if (
+                not sizes
+                or value.dtype is not DType.INT64
+                or len(value.shape or ()) > 1
+                or dims.static(sizes)
+            ):
                 continue
             known = all(isinstance(size, int) or size in sources for size in sizes)
             if known and not node.domain and not node.pinned and not value.pinned and node.op in CONTENTS:

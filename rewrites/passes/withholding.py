@@ -1,8 +1,8 @@
 """Keep a clearer graph from switching onnxruntime to a slower kernel.
 
-onnxruntime merges a residual Add and the layer norm after it into SkipLayerNormalization once it can prove that
-the Add's operands have one shape. Constant Reshape targets give it that proof, and on a CPU the merged kernel
-is slower than the two that it replaces.
+onnxruntime merges a residual Add and the layer norm after it into SkipLayerNormalization once it can prove
+that the Add's operands have one shape. Constant Reshape targets give it that proof, and on a CPU the merged
+kernel is slower than the two that it replaces.
 """
 
 from dataclasses import replace
@@ -37,5 +37,5 @@ WITHHOLD_SHAPES = Pass(
     "withhold-shapes",
     "shapes",
     "Once Reshape targets are constant, declare a residual Add's operand with dimension names of its own, so "
-    "that onnxruntime does not start using SkipLayerNormalization, which is slow on a CPU. It changes no node.",
+    "that onnxruntime does not start using SkipLayerNormalization, which is slow on a CPU.",
 )

@@ -53,7 +53,7 @@ def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Sha
 
 
 def _means_itself(k: int, target: Shape, source: Shape | None, allowzero: bool) -> bool:
-    """Whether a computed size of a Reshape target is the result's. If it turns out 0 or -1, it need not be."""
+    """Whether a computed size of a Reshape target is the result's. One that turns out 0 need not be."""
     size = target[k]
     if dims.lowest(size) >= (0 if allowzero else 1) or (source is not None and source[k : k + 1] == (size,)):
         return True
@@ -70,7 +70,7 @@ def _empties(size: Dim, shape: Shape) -> bool:
     """Whether a tensor of this shape is empty whenever `size` is 0."""
     if any(dim != 0 and dims.exact_quotient(dim, size) is not None for dim in shape):
         return True
-    return (len(dims.terms_of(size)) == 1 and dims.atoms([size]) <= _factors(shape))
+    return len(dims.terms_of(size)) == 1 and dims.atoms([size]) <= _factors(shape)
 
 
 def _factors(shape: Shape) -> set[dims.Atom]:

@@ -30,7 +30,13 @@ def custom(tmp_path):
 def test_rewrite_checks_writes_and_sums_up(cli, model, tmp_path):
     result = cli("rewrite", model)
     assert (result.code, result.out) == (0, "")
-    for part in ("nodes", "operator", "reshape-constant-target", "verified: largest error", "encoder.opt.onnx"):
+    for part in (
+        "nodes",
+        "operator",
+        "reshape-constant-target",
+        "verified: largest error",
+        "encoder.opt.onnx",
+    ):
         assert part in result.err
     assert "\x1b" not in result.err
     assert " \n" not in result.err
@@ -42,7 +48,11 @@ def test_json(cli, model, tmp_path):
     report = json.loads(result.out)
     assert (result.err, result.out.count("\n"), report["status"]) == ("", 1, "verified")
     assert report["nodes_before"] == sum(op != "Constant" for op in ops(onnx.load(model)))
-    assert report["nodes_after"] == len(ops(onnx.load(tmp_path / "encoder.opt.onnx"))) < report["nodes_before"] / 2
+    assert (
+        report["nodes_after"]
+        == len(ops(onnx.load(tmp_path / "encoder.opt.onnx")))
+        < report["nodes_before"] / 2
+    )
     assert report["rules"]["attention"] == 1
     assert {"backend", "checked"} <= report["kernels"].keys()
 
@@ -51,7 +61,12 @@ def test_mismatch_names_the_rule_and_writes_nothing(cli, model, tmp_path):
     (rules := tmp_path / "mine.rules").write_text("wrong-erf: Erf(x) => Tanh(x)")
     result = cli("rewrite", model, "--rules", rules, "--json")
     report = json.loads(result.out)
-    assert (result.code, report["status"], report["rule"], report["node"]) == (1, "mismatch", "wrong-erf", "/Erf")
+    assert (result.code, report["status"], report["rule"], report["node"]) == (
+        1,
+        "mismatch",
+        "wrong-erf",
+        "/Erf",
+    )
     assert "--ignore wrong-erf avoids it" in result.err
     assert sorted(os.listdir(tmp_path)) == ["encoder.onnx", "mine.rules"]
     assert cli("rewrite", model, "--rules", rules, "--ignore", "wrong-erf").code == 0
@@ -73,7 +88,9 @@ def test_model_that_cannot_be_checked(cli, custom, tmp_path):
 
 def test_pipes(model, tmp_path):
     with open(model, "rb") as file:
-        rewritten = subprocess.run([*COMMAND, "rewrite", "-"], stdin=file, capture_output=True, check=True, cwd=tmp_path)
+        rewritten = subprocess.run(
+            [*COMMAND, "rewrite", "-"], stdin=file, capture_output=True, check=True, cwd=tmp_path
+        )
     assert len(onnx.load_from_string(rewritten.stdout).graph.node) < len(onnx.load(model).graph.node)
     subprocess.run([*COMMAND, "verify", model, "-"], input=rewritten.stdout, check=True, cwd=tmp_path)
 
@@ -82,7 +99,11 @@ def test_piped_model_finds_its_weights_in_the_current_folder(tmp_path):
     proto = parse("(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=rand(64, 64))
     onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, location="w.bin")
     done = subprocess.run(
-        [*COMMAND, "rewrite", "-"], input=(tmp_path / "m.onnx").read_bytes(), capture_output=True, check=True, cwd=tmp_path
+        [*COMMAND, "rewrite", "-"],
+        input=(tmp_path / "m.onnx").read_bytes(),
+        capture_output=True,
+        check=True,
+        cwd=tmp_path,
     )
     assert onnx.load_from_string(done.stdout).graph.initializer[0].raw_data == rand(64, 64).tobytes()
 
@@ -121,7 +142,10 @@ def test_dry_run_writes_nothing(cli, model, tmp_path):
 
 
 def test_keep(cli, tmp_path):
-    proto = parse("(float[2] x) => (float[2] y) { a = Neg(x)  b = Neg(a)  c = Add(k, k)  d = Identity(b)  y = Mul(d, c) }", k=f32(1))
+    proto = parse(
+        "(float[2] x) => (float[2] y) { a = Neg(x)  b = Neg(a)  c = Add(k, k)  d = Identity(b)  y = Mul(d, c) }",
+        k=f32(1),
+    )
     proto.graph.node[2].name = "sum"
     assert cli("rewrite", write(tmp_path, proto), "--keep", "sum", "--keep", "b").code == 0
     graph = onnx.load(tmp_path / "model.opt.onnx").graph
@@ -131,7 +155,9 @@ def test_keep(cli, tmp_path):
 
 
 def test_outputs(cli, tmp_path):
-    proto = parse("(float[n] x, float[n] z) => (float[n] y) { a = Sin(x)  b = my.Op(a, z)  y = Neg(b) }", domains=["my"])
+    proto = parse(
+        "(float[n] x, float[n] z) => (float[n] y) { a = Sin(x)  b = my.Op(a, z)  y = Neg(b) }", domains=["my"]
+    )
     assert "verified: largest" in cli("rewrite", write(tmp_path, proto), "--outputs", "a").err
     onnx.checker.check_model(path := tmp_path / "model.opt.onnx", full_check=True)
     np.testing.assert_allclose(run(path, x=f32([1]))[0], np.sin(f32([1])), rtol=1e-6)
@@ -174,7 +200,9 @@ def test_rules_lists_and_explains(cli):
     assert all(word in cli("rules").out for word in ("fold-constants", "conv-batchnorm", "[unsafe]"))
     assert "conv-batchnorm" not in cli("rules", "clamps").out
     explained = cli("rules", "add-zero").out
-    assert all(part in explained for part in ("turns -0 into +0", "Add(x, 0) => x", "--select default,add-zero"))
+    assert all(
+        part in explained for part in ("turns -0 into +0", "Add(x, 0) => x", "--select default,add-zero")
+    )
     assert cli("rules", "no-such-rule").code == 2
 
 
@@ -189,18 +217,29 @@ def test_self_test_of_a_users_rules(cli, tmp_path):
 
 def test_completion(cli, tmp_path):
     assert "_GRAPHOPT_COMPLETE" in cli("completion", "bash").out
-    words = {"_GRAPHOPT_COMPLETE": "bash_complete", "COMP_WORDS": "graphopt rewrite --ignore conv-bat", "COMP_CWORD": "3"}
+    words = {
+        "_GRAPHOPT_COMPLETE": "bash_complete",
+        "COMP_WORDS": "graphopt rewrite --ignore conv-bat",
+        "COMP_CWORD": "3",
+    }
     done = subprocess.run(COMMAND, env=os.environ | words, capture_output=True, text=True, cwd=tmp_path)
     assert done.stdout.split() == ["plain,conv-batchnorm"]
 
 
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
-    [(["--help"], {"onnx", "onnxruntime", "numpy"}), (["rewrite", "encoder.onnx"], {"onnx", "ml_dtypes", "torch"})],
+    [
+        (["--help"], {"onnx", "onnxruntime", "numpy"}),
+        (["rewrite", "encoder.onnx"], {"onnx", "ml_dtypes", "torch"}),
+    ],
 )
 def test_what_is_not_needed_is_not_imported(arguments, unwanted, model, tmp_path):
     done = subprocess.run(
-        [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True, check=True, cwd=tmp_path
+        [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments],
+        capture_output=True,
+        text=True,
+        check=True,
+        cwd=tmp_path,
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "click" in imported

@@ -43,7 +43,9 @@ def rewrite(folder):
 def test_pair_is_whole_after_every_step(folder, monkeypatch):
     """A kill leaves the files as they are between two renames."""
     seen, replace = [], os.replace
-    monkeypatch.setattr(os, "replace", lambda *paths: (replace(*paths), seen.append(assert_output_works(folder))))
+    monkeypatch.setattr(
+        os, "replace", lambda *paths: (replace(*paths), seen.append(assert_output_works(folder)))
+    )
     rewrite(folder)
     assert (seen[0], seen[-1]) == (0, 1)
     assert_tidy(folder)
@@ -99,7 +101,9 @@ def test_signal_removes_temporary_files(number, folder, tmp_path_factory):
     assert_tidy(folder)
 
 
-@pytest.mark.parametrize("arguments", [["rewrite", "new.onnx", "-o", "-", "--no-verify"], ["rules"], ["inspect", "new.onnx"]])
+@pytest.mark.parametrize(
+    "arguments", [["rewrite", "new.onnx", "-o", "-", "--no-verify"], ["rules"], ["inspect", "new.onnx"]]
+)
 def test_closed_pipe_ends_quietly(arguments, folder):
     reading, writing = os.pipe()
     os.close(reading)

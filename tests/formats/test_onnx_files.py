@@ -26,7 +26,13 @@ def two_layers():
 
 
 def write_external(folder, one_file=True, name="model.onnx"):
-    onnx.save(two_layers(), folder / name, save_as_external_data=True, all_tensors_to_one_file=one_file, location="weights")
+    onnx.save(
+        two_layers(),
+        folder / name,
+        save_as_external_data=True,
+        all_tensors_to_one_file=one_file,
+        location="weights",
+    )
     return folder / name
 
 
@@ -37,7 +43,14 @@ def assert_rewrites(path, output=None, **options):
     return report
 
 
-@pytest.mark.parametrize(("name", "output"), [("M.ONNX", "M.opt.onnx"), ("mon modèle v1.2.onnx", "mon modèle v1.2.opt.onnx"), ("model", "model.opt.onnx")])
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("M.ONNX", "M.opt.onnx"),
+        ("mon modèle v1.2.onnx", "mon modèle v1.2.opt.onnx"),
+        ("model", "model.opt.onnx"),
+    ],
+)
 def test_file_names(name, output, tmp_path):
     (tmp_path / name).write_bytes(two_layers().SerializeToString())
     assert assert_rewrites(tmp_path / name).output == str(tmp_path / output)
@@ -138,13 +151,19 @@ def test_stale_value_info_is_mended(tmp_path):
 
 
 def test_plugin_operator_in_the_default_domain(tmp_path):
-    model = parse("(float[2] x) => (float[2] y) { a = Identity(x)  b = NMS_TRT<top=3, eps=[0.5]>(a, k)  y = Neg(b) }", k=f32([1]))
+    model = parse(
+        "(float[2] x) => (float[2] y) { a = Identity(x)  b = NMS_TRT<top=3, eps=[0.5]>(a, k)  y = Neg(b) }",
+        k=f32([1]),
+    )
     model.graph.value_info.append(helper.make_tensor_value_info("b", TensorProto.FLOAT, [2]))
     report = graphopt.rewrite(write(tmp_path, model))
     result = onnx.load(report.output)
     assert (report.status, ops(result)) == ("unverified", ["NMS_TRT", "Neg"])
     assert "NMS_TRT" in report.reason
-    assert (result.graph.node[0].attribute, result.graph.value_info) == (model.graph.node[1].attribute, model.graph.value_info)
+    assert (result.graph.node[0].attribute, result.graph.value_info) == (
+        model.graph.node[1].attribute,
+        model.graph.value_info,
+    )
 
 
 @pytest.mark.parametrize(("ir", "opset"), [(99, 18), (10, 99)])
@@ -158,7 +177,9 @@ def test_newer_than_onnxruntime_knows(ir, opset, tmp_path):
 
 
 def test_sparse_tensors(tmp_path):
-    sparse = helper.make_sparse_tensor(numpy_helper.from_array(f32([5, 6]), "w"), numpy_helper.from_array(i64([0, 3])), [4])
+    sparse = helper.make_sparse_tensor(
+        numpy_helper.from_array(f32([5, 6]), "w"), numpy_helper.from_array(i64([0, 3])), [4]
+    )
     model = parse("(float[4] x) => (float[4] y) { a = Add(x, w)  b = Identity(a)  y = Mul(b, k) }")
     model.graph.sparse_initializer.append(sparse)
     model.graph.node.insert(0, helper.make_node("Constant", [], ["k"], sparse_value=sparse))
@@ -168,7 +189,9 @@ def test_sparse_tensors(tmp_path):
     assert run(report.output, x=f32([1, 1, 1, 1]))[0].tolist() == [30, 0, 0, 42]
 
 
-@pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.int8])
+@pytest.mark.parametrize(
+    "dtype", [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.int8]
+)
 @pytest.mark.parametrize("size", [7, 9001])
 def test_narrow_weights_keep_their_bits(dtype, size, tmp_path):
     weights = (np.arange(size) % 7).astype(dtype)
@@ -179,7 +202,23 @@ def test_narrow_weights_keep_their_bits(dtype, size, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["f", "d", "e", "?", "i1", "u2", "i4", "u4", "i8", "u8", "F", ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.float8_e5m2]
+    "dtype",
+    [
+        "f",
+        "d",
+        "e",
+        "?",
+        "i1",
+        "u2",
+        "i4",
+        "u4",
+        "i8",
+        "u8",
+        "F",
+        ml_dtypes.bfloat16,
+        ml_dtypes.int4,
+        ml_dtypes.float8_e5m2,
+    ],
 )
 @pytest.mark.parametrize("size", [5, 3001])
 def test_values_stored_as_lists(dtype, size, tmp_path):
@@ -209,14 +248,18 @@ def test_weights_stay_on_disk_wherever_they_are(tmp_path):
 
 
 def test_notes_of_every_kind_survive():
-    model = parse("(float[2] x) => (float[2] y) { t = LeakyRelu<alpha=0.5>(x)  y = Add(t, k) }", ir=10, k=f32([1, 2]))
+    model = parse(
+        "(float[2] x) => (float[2] y) { t = LeakyRelu<alpha=0.5>(x)  y = Add(t, k) }", ir=10, k=f32([1, 2])
+    )
     graph = model.graph
     for part in (model, graph, *graph.node, graph.node[0].attribute[0], *graph.initializer, *graph.input):
         part.doc_string = "a note"
     for part in (model, graph, *graph.node, *graph.initializer, *graph.output):
         part.metadata_props.add(key="key", value="value")
     graph.node[0].name, graph.node[1].name = "first", "second"
-    graph.quantization_annotation.add(tensor_name="t").quant_parameter_tensor_names.add(key="SCALE_TENSOR", value="k")
+    graph.quantization_annotation.add(tensor_name="t").quant_parameter_tensor_names.add(
+        key="SCALE_TENSOR", value="k"
+    )
     for node in graph.node:
         node.ClearField("domain")
     assert graphopt.optimize(model, verify=False) == model

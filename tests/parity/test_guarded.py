@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from models import f32, parse, rand, write
 
 import graphopt
 from graphopt.rewrites import repair
 from graphopt.rewrites.language.parse import parse_rules
-from models import f32, parse, rand, write
 
 
 @pytest.fixture

@@ -41,13 +41,14 @@ def test_counterexample_names_the_value():
 
 
 def test_every_float16_is_tried():
-    assert "x = 1234.0 gives" in check("r: Neg(x) => Where(Equal(x, 1234), x, Neg(x))\n  if is_float(x)").replace(
-        "1.234e+03", "1234.0"
-    )
+    assert "x = 1234.0 gives" in check(
+        "r: Neg(x) => Where(Equal(x, 1234), x, Neg(x))\n  if is_float(x)"
+    ).replace("1.234e+03", "1234.0")
 
 
 @pytest.mark.parametrize(
-    "text", ["r: Relu(x) => x\n  if rank(x) > 99", "r: Relu(Not(x)) => x", "r: Cast(x, to=t) => x\n  if t == string"]
+    "text",
+    ["r: Relu(x) => x\n  if rank(x) > 99", "r: Relu(Not(x)) => x", "r: Cast(x, to=t) => x\n  if t == string"],
 )
 def test_rule_that_never_fires_fails(text):
     assert "never fires" in check(text)

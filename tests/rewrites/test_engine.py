@@ -26,7 +26,9 @@ def test_operands_commute(apply):
     assert ops(apply("r: Div(x, 1) => x", chain("t = Div(one, x)", one=f32(1)))) == ["Div", "Sin"]
 
 
-@pytest.mark.parametrize(("value", "fires"), [(0.1, True), (np.nextafter(f32(0.1), 1), False), ([0.1, 0.2, 0.1], False)])
+@pytest.mark.parametrize(
+    ("value", "fires"), [(0.1, True), (np.nextafter(f32(0.1), 1), False), ([0.1, 0.2, 0.1], False)]
+)
 def test_constants_match_exactly(apply, value, fires):
     assert ("Add" not in ops(apply("r: Add(x, 0.1) => x", chain("t = Add(x, k)", k=f32(value))))) == fires
 

@@ -68,7 +68,9 @@ def test_attention_keeps_fully_masked_rows(fill):
     mask = np.triu(np.full((2, 1, 5, 5), fill, np.float32), 1)
     mask[0, 0, :, :2] = fill  # padded on the left, so the first two rows see nothing
     result = fused(*exported(llama_attention, rand(2, 5, 16), rand(2, 5, 8), rand(2, 5, 8, seed=1), mask))
-    assert [op for op in ops(result) if op in ("Attention", "RotaryEmbedding", "Transpose", "MatMul", "Reshape")] == [
+    assert [
+        op for op in ops(result) if op in ("Attention", "RotaryEmbedding", "Transpose", "MatMul", "Reshape")
+    ] == [
         "RotaryEmbedding",
         "RotaryEmbedding",
         "Attention",
@@ -102,7 +104,9 @@ def test_onnxruntime_is_not_led_to_its_slow_skip_layer_norm(encoder, tmp_path):
 
 
 def test_opset_stops_where_onnxruntime_would_lose_a_kernel(tmp_path):
-    path = write(tmp_path, parse("(float[2] x) => (float[2] y) { r = RandomNormalLike(x)  y = Mul(r, k) }", k=f32(2)))
+    path = write(
+        tmp_path, parse("(float[2] x) => (float[2] y) { r = RandomNormalLike(x)  y = Mul(r, k) }", k=f32(2))
+    )
     report = graphopt.rewrite(path, opset=23, verify=False)
     assert "opset 21, not 23" in report.notes[0]
     assert session(report.output).run(None, {"x": rand(2)})[0].shape == (2,)

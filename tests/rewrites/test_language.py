@@ -79,7 +79,16 @@ def test_fault_is_located(text, place, message):
 
 
 @pytest.mark.parametrize(
-    "code", ["__import__('os').getcwd()", "x.name", "(lambda: x)()", "[x for x in x]", "f'{x}'", "open('f')", "9**9**9"]
+    "code",
+    [
+        "__import__('os').getcwd()",
+        "x.name",
+        "(lambda: x)()",
+        "[x for x in x]",
+        "f'{x}'",
+        "open('f')",
+        "9**9**9",
+    ],
 )
 def test_rules_are_not_python(code):
     for text in (f"r: Relu(x) => {code}", f"r: Relu(x) => x\n if {code}", f"r: Relu({code}) => x"):

@@ -21,7 +21,12 @@ CONSTANTS = {
 
 def model(nodes, opset):
     used = {name: value for name, value in CONSTANTS.items() if f" {name}," in nodes or f" {name})" in nodes}
-    return parse(f"(float[n,4,4,5] x) => (float[?,?,?,?] y) {{ {nodes} }}", opset=opset, ir=7 if opset < 19 else 10, **used)
+    return parse(
+        f"(float[n,4,4,5] x) => (float[?,?,?,?] y) {{ {nodes} }}",
+        opset=opset,
+        ir=7 if opset < 19 else 10,
+        **used,
+    )
 
 
 @pytest.mark.parametrize(
@@ -31,7 +36,11 @@ def model(nodes, opset):
         (11, 13, "y = LogSoftmax<axis=2>(x)"),
         (11, 18, "y = Hardmax<axis=3>(x)"),
         (13, 11, "y = Softmax<axis=1>(x)"),
-        (9, 23, "t = Clip<min=-0.5>(x)  p = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(t)  y = ReduceMax<axes=[1]>(p)"),
+        (
+            9,
+            23,
+            "t = Clip<min=-0.5>(x)  p = Pad<pads=[0,0,1,0,0,0,0,1], value=2.0>(t)  y = ReduceMax<axes=[1]>(p)",
+        ),
         (9, 18, "s = Slice<starts=[1], ends=[3], axes=[1]>(x)  a, b = Split<axis=1>(s)  y = Sub(a, b)"),
         (18, 13, "a, b = Split<axis=3, num_outputs=2>(x)  y = Concat<axis=3>(b, a)"),
         (18, 9, "s = Slice(x, one, three, one, one)  y = ReduceMean(s, three)"),
@@ -55,12 +64,18 @@ def test_conversion_keeps_the_result(source, target, nodes):
     after = graphopt.optimize(before, verify=False, opset=target, select="dead-code")
     assert after.opset_import[0].version == target
     onnx.checker.check_model(after, full_check=True)
-    np.testing.assert_allclose(run(after, x=rand(2, 4, 4, 5))[0], run(before, x=rand(2, 4, 4, 5))[0], atol=1e-6)
+    np.testing.assert_allclose(
+        run(after, x=rand(2, 4, 4, 5))[0], run(before, x=rand(2, 4, 4, 5))[0], atol=1e-6
+    )
 
 
 @pytest.mark.parametrize(
     ("source", "target", "nodes"),
-    [(20, 17, "y = Gelu(x)"), (14, 13, "s = Shape(x)  y = Reshape<allowzero=1>(x, s)"), (16, 13, "y = RoiAlign(x, boxes, one)")],
+    [
+        (20, 17, "y = Gelu(x)"),
+        (14, 13, "s = Shape(x)  y = Reshape<allowzero=1>(x, s)"),
+        (16, 13, "y = RoiAlign(x, boxes, one)"),
+    ],
 )
 def test_node_without_an_equivalent_is_named(source, target, nodes):
     with pytest.raises(graphopt.UsageError, match=f"node '.*' has no equivalent in opset {target}"):
@@ -70,4 +85,6 @@ def test_node_without_an_equivalent_is_named(source, target, nodes):
 def test_opset_6_broadcast_along_an_axis():
     before = model("y = Add<broadcast=1, axis=1>(x, c)", 6)
     after = graphopt.optimize(before, verify=False, opset=13)
-    np.testing.assert_array_equal(run(after, x=rand(2, 4, 4, 5))[0], rand(2, 4, 4, 5) + CONSTANTS["c"][:, None, None])
+    np.testing.assert_array_equal(
+        run(after, x=rand(2, 4, 4, 5))[0], rand(2, 4, 4, 5) + CONSTANTS["c"][:, None, None]
+    )

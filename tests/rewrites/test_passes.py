@@ -21,7 +21,9 @@ def constant(model, name):
 
 
 def test_dead_code_goes_but_unknown_operators_stay():
-    model = parse("(float[2] x) => (float[2] y) { a = Sin(x)  b = Cos(a)  c = my.Log(x)  y = Neg(x) }", domains=["my"])
+    model = parse(
+        "(float[2] x) => (float[2] y) { a = Sin(x)  b = Cos(a)  c = my.Log(x)  y = Neg(x) }", domains=["my"]
+    )
     assert ops(graphopt.optimize(model, verify=False)) == ["Log", "Neg"]
 
 
@@ -62,10 +64,17 @@ def test_many_small_folds_stay_under_the_cap():
 
 
 @pytest.mark.parametrize(
-    ("nodes", "k"), [("t = Div(k, zero)", i64([1, 2])), ("t = Gather(k, far)", i64([1, 2])), ("t = Cast<to=7>(k)", f32([np.nan, 1]))]
+    ("nodes", "k"),
+    [
+        ("t = Div(k, zero)", i64([1, 2])),
+        ("t = Gather(k, far)", i64([1, 2])),
+        ("t = Cast<to=7>(k)", f32([np.nan, 1])),
+    ],
 )
 def test_what_has_no_defined_result_is_not_folded(nodes, k):
-    model = parse(f"(int64[2] x) => (int64[2] y) {{ {nodes}  y = Add(x, t) }}", k=k, zero=i64(0), far=i64([0, 9]))
+    model = parse(
+        f"(int64[2] x) => (int64[2] y) {{ {nodes}  y = Add(x, t) }}", k=k, zero=i64(0), far=i64([0, 9])
+    )
     assert ops(graphopt.optimize(model, verify=False)) == ops(model)
 
 
@@ -89,7 +98,9 @@ INDICES = {"zero": i64(0), "one": i64(1), "first": i64([0]), "tail": i64([2, 3])
 
 
 def test_reshape_target_becomes_constant_for_every_size():
-    result = simplified(parse(SPLIT_HEADS, **INDICES), *({"x": rand(*size, 6)} for size in [(2, 5), (0, 5), (2, 0)]))
+    result = simplified(
+        parse(SPLIT_HEADS, **INDICES), *({"x": rand(*size, 6)} for size in [(2, 5), (0, 5), (2, 0)])
+    )
     assert ops(result) == ["Reshape"]
     assert constant(result, result.graph.node[0].input[1]).tolist() == [0, 0, 2, 3]
 
@@ -110,9 +121,13 @@ def test_size_that_copies_when_zero_is_not_trusted():
 
 def test_sizes_are_read_once_from_the_input():
     layers = "".join(
-        f"a{k + 1} = Tanh(a{k})  s{k} = Shape(a{k + 1})  g{k} = Gather(s{k}, one)  r{k} = Range(zero, g{k}, one) " for k in range(3)
+        f"a{k + 1} = Tanh(a{k})  s{k} = Shape(a{k + 1})  g{k} = Gather(s{k}, one)  r{k} = Range(zero, g{k}, one) "
+        for k in range(3)
     )
-    model = parse(f"(float[b,s] a0) => (float[b,s] a3, int64[?] y) {{ {layers} y = Concat<axis=0>(r0, r1, r2) }}", **INDICES)
+    model = parse(
+        f"(float[b,s] a0) => (float[b,s] a3, int64[?] y) {{ {layers} y = Concat<axis=0>(r0, r1, r2) }}",
+        **INDICES,
+    )
     result = simplified(model, {"a0": rand(2, 4)})
     assert [[*node.input] for node in result.graph.node if node.op_type == "Shape"] == [["a0"]]
     assert ops(result).count("Range") == 1
@@ -123,10 +138,16 @@ def test_pinned_sizes_fold():
     for options in ({"dim": {"b": 2}}, {"shape": {"x": (2, 3)}}):
         result = simplified(parse(text), {"x": rand(2, 3)}, **options)
         assert ops(result) == ["Div"]
-        assert [d.dim_value for v in (*result.graph.input, *result.graph.output) for d in v.type.tensor_type.shape.dim] == [2, 3] * 2
+        assert [
+            d.dim_value
+            for v in (*result.graph.input, *result.graph.output)
+            for d in v.type.tensor_type.shape.dim
+        ] == [2, 3] * 2
 
 
-@pytest.mark.parametrize("options", [{"dim": {"c": 2}}, {"shape": {"z": [1]}}, {"shape": {"x": [2]}}, {"shape": {"x": [2, 4]}}])
+@pytest.mark.parametrize(
+    "options", [{"dim": {"c": 2}}, {"shape": {"z": [1]}}, {"shape": {"x": [2]}}, {"shape": {"x": [2, 4]}}]
+)
 def test_pin_that_does_not_fit_is_refused(options):
     with pytest.raises(graphopt.UsageError):
         simplified(parse("(float[b,3] x) => (float[b,3] y) { y = Neg(x) }"), **options)
@@ -163,8 +184,13 @@ def test_split_sequence_becomes_one_split():
 
 def doubling_functions(depth, leaf="w = Sin(v)"):
     head = '<domain: "local", opset_import: ["": 18, "local": 1]>'
-    levels = "".join(f"{head} F{k + 1} (v) => (w) {{ t = local.F{k}(v)  w = local.F{k}(t) }}" for k in range(depth))
-    return parse(f"(float[2] x) => (float[2] y) {{ y = local.F{depth}(x) }} {head} F0 (v) => (w) {{ {leaf} }} {levels}", domains=["local"])
+    levels = "".join(
+        f"{head} F{k + 1} (v) => (w) {{ t = local.F{k}(v)  w = local.F{k}(t) }}" for k in range(depth)
+    )
+    return parse(
+        f"(float[2] x) => (float[2] y) {{ y = local.F{depth}(x) }} {head} F0 (v) => (w) {{ {leaf} }} {levels}",
+        domains=["local"],
+    )
 
 
 def test_functions_are_inlined():

@@ -53,7 +53,9 @@ def test_inferred_types_and_sizes_are_those_of_onnxs_node_tests():
     checked, wrong = 0, []
     for case in node_cases.cases():
         inputs, outputs = case.data_sets[0]
-        feed = {info.name: node_cases.plain(v) for info, v in zip(case.model.graph.input, inputs, strict=False)}
+        feed = {
+            info.name: node_cases.plain(v) for info, v in zip(case.model.graph.input, inputs, strict=False)
+        }
         model = from_proto(node_cases.with_constant_inputs(case.model, feed)[0])
         infer(model)
         for value, array in zip(model.graph.outputs, map(node_cases.plain, outputs), strict=True):

@@ -18,7 +18,9 @@ import graphopt
 def with_constant_inputs(model, feed):
     fixed = onnx.ModelProto.FromString(model.SerializeToString())
     rest = {name: value for name, value in feed.items() if not isinstance(value, np.ndarray)}
-    fixed.graph.initializer.extend(onnx.numpy_helper.from_array(v, k) for k, v in feed.items() if k not in rest)
+    fixed.graph.initializer.extend(
+        onnx.numpy_helper.from_array(v, k) for k, v in feed.items() if k not in rest
+    )
     kept = [info for info in model.graph.input if info.name in rest]
     del fixed.graph.input[:]
     fixed.graph.input.extend(kept)
@@ -56,7 +58,10 @@ def faults(case, **options):
     """For each form of the case that onnxruntime gets right: what is wrong with its rewrite, or None."""
     inputs, wanted = case.data_sets[0]
     feed = {info.name: plain(value) for info, value in zip(case.model.graph.input, inputs, strict=False)}
-    for form, (model, given) in {"as it is": (case.model, feed), "constant": with_constant_inputs(case.model, feed)}.items():
+    for form, (model, given) in {
+        "as it is": (case.model, feed),
+        "constant": with_constant_inputs(case.model, feed),
+    }.items():
         right = is_right(model, given, wanted, case)
         try:
             rewritten = graphopt.optimize(model, verify=False, **options)

@@ -102,7 +102,12 @@ def _graft(graph, opset, rng, slot):
     instance = Grafted(graph, opset, rng, given)
     try:
         value = instance.root(getattr(source, "pattern", source), slot)
-        if any(v.dtype in (DType.FLOAT16, DType.BFLOAT16) for n in instance.draft.nodes for v in (*n.inputs, *n.outputs) if v):
+        if any(
+            v.dtype in (DType.FLOAT16, DType.BFLOAT16)
+            for n in instance.draft.nodes
+            for v in (*n.inputs, *n.outputs)
+            if v
+        ):
             raise ValueError  # onnxruntime's own rounding of halves depends on the neighbouring nodes
     except MALFORMED:
         instance.draft.discard()
@@ -114,7 +119,11 @@ def _well_behaved(graph):
     """Without what has no defined result: a float that may be cast out of an integer's range, or a divisor of 0."""
     for node in graph.nodes:
         first = node.inputs[0] if node.inputs else None
-        if node.op in ("Cast", "CastLike") and first.dtype in FLOATS and node.output.dtype not in FLOATS | {DType.BOOL}:
+        if (
+            node.op in ("Cast", "CastLike")
+            and first.dtype in FLOATS
+            and node.output.dtype not in FLOATS | {DType.BOOL}
+        ):
             return False
         if node.op in ("Div", "Mod", "Pow") and first.dtype not in FLOATS and node.inputs[1].const is None:
             return False
