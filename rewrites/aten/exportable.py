@@ -1,5 +1,6 @@
 """Respell the promoted calls that torch's ONNX exporter would get wrong, or refuse."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from graphopt.errors import UsageError
 from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, DType
 from graphopt.formats.graph import Model, Node, Value, constant
-from graphopt.formats.pt2.calls import add_call, arguments, edit_call, is_tensor, set_call
+from graphopt.formats.pt2.calls import add_call, arguments, edit_call, is_tensor, set_call, succeed
 from graphopt.formats.pt2.operators import out_of_place
 from graphopt.formats.pt2.program import program_of
 from graphopt.formats.pt2.schema import CPU
@@ -51,8 +52,15 @@ def make_exportable(model: Model) -> None:
     _refuse_updates(model)
     program = program_of(model)
     for graph in plain_graphs(model):
+        memory = Memory(graph, program)
         for node in [*graph.nodes]:
-            if dtype := promotion.computed_in(node):
+            if node.op == "view.default" and not memory.is_volatile(node.output):
+                # The exporter's decompositions change strides, and then fail at a view.
+                given = arguments(node)
+                set_call(node, "reshape.default", {"self": given["self"], "shape": given["size"]})
+            elif node.op == "scaled_dot_product_attention.default":
+                _clear_masked_rows(node)
+            elif dtype := promotion.computed_in(node):
                 _respell(node, dtype)
                 _widen(node, dtype)
         layout.describe_new(graph, program)
@@ -64,15 +72,7 @@ def make_exportable(model: Model) -> None:
 
 def _refuse_updates(model: Model) -> None:
     program = program_of(model)
-    memory = Memory(model.graph, program)
-    known = [
-        v
-        for node, values in memory.writes.items()
-        if not node.op.startswith("::") or node.subgraphs()
-        for v in values
-    ]
-    given = (*model.graph.inputs, *model.constants())
-    updated = [v.name for v in given if memory.storage(v) in {*map(memory.storage, known)}]
+    updated = [value.name for value in Memory(model.graph, program).updated]
     updated += [spec["arg"]["name"] for kind, spec in program.specs("output") if kind.endswith("mutation")]
     if updated:
         raise UsageError(
@@ -119,6 +119,21 @@ def _respell(node: Node, dtype: DType) -> None:
             node, "mul.Tensor", {"self": other, "other": _tensor(alpha, dtype, node)}, like=other
         )
         set_call(node, node.op, {"self": given["self"], "other": scaled})
+
+
+def _clear_masked_rows(node: Node) -> None:
+    """A query that may attend to nothing, as under left padding, gives zeros in torch only."""
+    mask, result = arguments(node).get("attn_mask"), node.output
+    if not isinstance(mask, Value) or not mask.shape:
+        return
+    if mask.dtype is not DType.BOOL:
+        mask = add_call(node, "ne.Scalar", {"self": mask, "other": -math.inf}, like=mask, dtype=DType.BOOL)
+    seen = add_call(node, "any.dim", {"self": mask, "dim": -1, "keepdim": True}, like=mask)
+    seen.shape = (*(mask.shape or ())[:-1], 1)
+    zero = _tensor(0, result.dtype, node)
+    succeed(
+        result, add_call(node, "where.self", {"condition": seen, "self": result, "other": zero}, like=result)
+    )
 
 
 def _widen(node: Node, dtype: DType) -> None:

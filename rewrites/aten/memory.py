@@ -49,15 +49,17 @@ class Memory:
         for value in given if graph.parent is None else ():
             if weight := program.weights.get(value.name):
                 self._join([value, files.setdefault(weight.entry, value)])
-        #: The tensors that each call may write to.
-        self.writes: dict[Node, list[Value]] = {}
+        changed: list[Value] = []
+        #: The inputs and weights that a known operator may write to.
+        self.updated: list[Value] = []
         for node in graph.nodes:
             written, shared = self._touches(node)
-            if written:
-                self.writes[node] = written
+            changed += written
+            if written and (effects_of(node.op) or node.subgraphs()):
+                storages = {*map(self.storage, written)}
+                self.updated += [value for value in given if self.storage(value) in storages]
             if shared:
                 self._join([*shared, *filter(is_tensor, node.outputs)])
-        changed = [value for values in self.writes.values() for value in values]
         if graph.parent and {*map(self.storage, changed)} & {*map(self.storage, given)}:
             self._join(graph.inputs)  # the caller may pass one tensor twice
         exposed = [v for n in graph.nodes if n.op.startswith(_READS_STORAGE) for v in _tensors(n.inputs)]
@@ -96,7 +98,7 @@ class Memory:
         if not effects.writes and not effects.shares and name not in _TRACKS_STATISTICS:
             return [], []
         given = arguments(node)
-        writes = [*effects.writes]
+        writes = [] if name == "detach_" else [*effects.writes]  # it changes no element
         if name in _TRACKS_STATISTICS and given.get(_TRACKS_STATISTICS[name]) is not False:
             writes += ["running_mean", "running_var"]
         shared = operands if effects.shares == ("*",) else _tensors(map(given.get, effects.shares))

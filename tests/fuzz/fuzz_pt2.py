@@ -1,7 +1,6 @@
 """Fuzz the .pt2 reader and rewrite: `python tests/fuzz/fuzz_pt2.py -max_total_time=60`.
 
 An input is a list of edits to one of a few real archives: to its JSON, its sample inputs or its bytes.
-The tests replay what was found through `run`.
 """
 
 import copy

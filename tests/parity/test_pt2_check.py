@@ -152,6 +152,17 @@ def test_a_converted_gradient_propagates_nan(saved, tmp_path):
     assert gradient.tolist() == [0, 0.5, 0, 0.5]
 
 
+@pytest.mark.parametrize("additive", [False, True])
+def test_converted_attention_gives_zeros_for_a_fully_masked_row(saved, tmp_path, additive):
+    def attend(x, mask):
+        y = nn.functional.scaled_dot_product_attention(x, x, x, mask.float().log() if additive else mask)
+        return y.transpose(1, 2).contiguous().view(1, 3, 8)
+
+    path = saved(attend, torch.rand(1, 3, 2, 4).transpose(1, 2), torch.ones(3, 3).tril(-1).bool())
+    report = graphopt.rewrite(path, tmp_path / "m.onnx")
+    assert report.status == "verified", report.reason
+
+
 def test_a_program_with_state_is_not_converted(saved, tmp_path):
     with pytest.raises(UsageError, match="would lose that"):
         graphopt.rewrite(saved(nn.BatchNorm1d(2), torch.rand(3, 2)), tmp_path / "m.onnx")

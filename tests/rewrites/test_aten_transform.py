@@ -140,11 +140,7 @@ def test_no_ops_dead_code_and_twins_go(rewritten):
         return y.relu().relu().erfinv() + (x * 1).relu().erfinv()
 
     path = rewritten(forward, torch.rand(3, 4))
-    assert calls(path) - calls(path).__class__(["_assert_tensor_metadata"]) == {
-        "relu": 1,
-        "erfinv": 1,
-        "add": 1,
-    }
+    assert calls(path) == {"_assert_tensor_metadata": 1, "relu": 1, "erfinv": 1, "add": 1}
 
 
 def test_reshapes_merge_under_dynamic_sizes(rewritten):
@@ -292,6 +288,25 @@ def test_nested_graphs_are_simplified(rewritten):
     assert calls(path)["relu"] == 1 and "mul" not in calls(path)
     for x in (torch.rand(3), -torch.rand(3)):
         same(module_of(path)(x), forward(x))
+
+
+def test_a_loop_body_is_promoted_and_simplified(rewritten):
+    def forward(x):
+        return torch.while_loop(
+            lambda i, _: i < 3, lambda i, a: (i + 1, a.relu().relu() + i), (torch.tensor(0), x)
+        )
+
+    counts = calls(rewritten(forward, torch.randn(3)))
+    assert (counts["relu"], counts["_to_copy"]) == (1, 1)
+
+
+def test_sizes_as_inputs_and_derived_sizes(rewritten):
+    def forward(count, x):
+        return x[::2].long() * 0.5, x.reshape(2, -1).half() + x.shape[0], x[:1].int() / count
+
+    path = rewritten(forward, 3, torch.rand(4), dynamic=[Dim.DYNAMIC, {0: 2 * Dim("half", max=50)}])
+    x = torch.rand(10) * 9
+    same(module_of(path)(7, x), forward(7, x))
 
 
 def test_preserved_submodule_boundaries_stay(rewritten):
