@@ -94,7 +94,7 @@ def force_rounding(model: ir.Model) -> None:
         for value in [*filter(is_half, node.outputs)]:
             node.append(down := ir.node("Cast", [None], {"to": int(value.dtype)}))
             rounded = down.outputs[0]
-            rounded.type, value.type = value.type, None
+            rounded.type, value.type = value.type, ir.TensorType(ir.DataType.FLOAT)
             rounded.name, value.name = value.name, f"{value.name} unrounded"
             value.replace_all_uses_with(rounded, replace_graph_outputs=True)
             down.replace_input_with(0, value)

@@ -28,6 +28,7 @@ def amplifiers(model: Model, ranges: Ranges) -> list[set[Node]]:
     """For each suspect place, the nodes that would have to keep float32. The likeliest comes first."""
     masks = mask_values(model, ranges)
     found = [place for node in model.graph.walk() for place in _places(node, ranges, masks)]
+    found += _offsets(model, ranges, masks)
     return [nodes for gain, nodes in sorted(found, key=lambda place: -place[0]) if gain > _SUSPECT]
 
 
@@ -53,8 +54,14 @@ def _places(node: Node, ranges: Ranges, masks: set[Value]) -> Iterator[tuple[flo
             continue
         if op in ("Add", "Sub") and (gain := min(map(peak, operands)) / span.peak) > _SUSPECT:
             yield gain, {node} | _back_to_heavy(operands)
-        if span.spread and (gain := span.peak / span.spread) > _SUSPECT:  # an offset takes up the digits
-            yield gain, {user for user in result.uses if user.op} | _back_to_heavy([result])
+
+
+def _offsets(model: Model, ranges: Ranges, masks: set[Value]) -> Iterator[tuple[float, set[Node]]]:
+    """Values whose digits go to an offset that all their elements share."""
+    for value in (*model.graph.inputs, *(v for node in model.graph.walk() for v in node.outputs)):
+        span = ranges.measured.get(value)
+        if span and span.spread and value not in masks and (gain := span.peak / span.spread) > _SUSPECT:
+            yield gain, {user for user in value.uses if user.op} | _back_to_heavy([value])
 
 
 def _back_to_heavy(values: list[Value]) -> set[Node]:

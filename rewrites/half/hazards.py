@@ -1,10 +1,11 @@
 """The nodes that must keep float32, each with its reason."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
 
 from graphopt.formats import dims
-from graphopt.formats.dtypes import INTEGERS, DType
+from graphopt.formats.dtypes import INTEGERS, LARGEST, DType
 from graphopt.formats.graph import Model, Node, Value
 from graphopt.rewrites.half.formulas import formulas
 from graphopt.rewrites.half.masks import fused_masks, mask_values
@@ -90,7 +91,7 @@ def hazards(model: Model, ranges: Ranges, activations: bool = False) -> dict[Nod
         Reason.POSITION: [*_counting(nodes), *_angles(nodes, ranges), *_stepping(nodes)],
         Reason.NORM: [],
         Reason.ACTIVATION: [],
-        Reason.OVERFLOW: [*touching(large | _unmeasured_after(large, ranges))],
+        Reason.OVERFLOW: [*touching(_unmeasured_after(large, ranges)), *_large_scores(nodes, ranges)],
         Reason.UNDERFLOW: [*touching(small | _near_poles(nodes, small, ranges))],
         Reason.SUM: [*touching(downstream(_long_sums(nodes), among(MOVING)))],
     }
@@ -122,6 +123,15 @@ def _unmeasured_after(large: set[Value], ranges: Ranges) -> set[Value]:
     return downstream(
         large, through(lambda n: operator(n) in keeps and not any(map(ranges.of, floats_made(n))))
     )
+
+
+def _large_scores(nodes: list[Node], ranges: Ranges) -> Iterator[Node]:
+    """A kernel may hold a fused Attention's scores in the narrow type, where no run can see them."""
+    for node in nodes:
+        if operator(node) == "Attention":
+            peaks = [span.peak for value in floats_read(node)[:2] if (span := ranges.of(value))]
+            if math.prod(peaks) * ranges.headroom > LARGEST[ranges.half]:
+                yield node
 
 
 def _quantized(nodes: list[Node]) -> list[Value]:

@@ -27,10 +27,16 @@ def opset_for(model: Model, half: DType) -> int:
 def widen_other_half(model: Model, half: DType) -> None:
     """Bring what is in the other half-precision type to float32, from where it is converted like the rest."""
     (other,) = HALVES - {half}
-    plan = {n: slots for n in model.graph.walk() if (slots := slots_of(n, model.opset, other, DType.FLOAT32))}
+    nodes = [node for node in model.graph.walk() if not _only_rounds(node)]
+    plan = {n: slots for n in nodes if (slots := slots_of(n, model.opset, other, DType.FLOAT32))}
     if plan:
         retype(model, plan, other, DType.FLOAT32, grow=True)
         model.graph.sort()
+
+
+def _only_rounds(node: Node) -> bool:
+    """A cast that is only cast again is there for its rounding."""
+    return operator(node) == "Cast" and all(operator(user) == "Cast" for user in node.output.uses)
 
 
 def narrow(

@@ -143,6 +143,12 @@ def test_fused_attention_is_converted_with_its_mask(convert, fill, shape, heads)
     assert graphopt.verify(result.path, inputs=feed).status == "verified"
 
 
+def test_fused_attention_whose_scores_would_overflow_stays(convert):
+    text = "(float[1, 1, 4, 16] x) => (float[1, 1, 4, 16] y) {q = MatMul(x, w) y = Attention(q, x, x)}"
+    result = convert(parse(text, 23, 11, w=W), {"x": X[None, None] * 200})
+    assert result.types_of("MatMul", "Attention") == [F16, F32]
+
+
 def test_large_scores_are_found_by_a_trial(convert):
     nodes = "h = MatMul(x, w) s = Add(h, b) p = Softmax(s) y = MatMul(p, v)"
     result = convert(model_of(nodes, b=np.full(16, 2000, np.float32)), {"x": X})
@@ -165,6 +171,18 @@ def test_a_layer_that_needs_its_digits_is_found_by_a_search(convert):
     result = convert(model, {"x": X}, select=["dead-code"])
     assert result.types_of(*HEAVY) == [F32] * 3 + [F16] * 27
     assert result.error(x=X) < 1e-2
+
+
+def test_a_chaotic_model_is_converted_with_a_warning(convert):
+    nodes = " ".join(f"m{k} = MatMul(h{k}, w) h{k + 1} = Tanh(m{k})" for k in range(40))
+    result = convert(model_of(f"h0 = Neg(x) {nodes} y = Neg(h40)", w=W * 8), {"x": X})
+    assert result.types_of(*HEAVY) == [F16] * 40
+    assert "Judge the results" in result.notes
+
+
+def test_a_single_layer_that_loses_its_signal_stays(convert):
+    result = convert(model_of("y = MatMul(x, w)", w=W - W.mean(0)), {"x": X + 3000})
+    assert result.error(x=X + 3000) < 1e-2
 
 
 def test_a_harmless_suspect_is_converted(convert):
@@ -270,6 +288,11 @@ def test_a_partly_half_model_loses_its_inner_casts(convert, dtype, code):
     result = convert(model_of(nodes, w=W.astype(np.float16)), dtype=dtype, verify=True)
     assert result.types_of(*HEAVY) == [code, code]
     assert result.count("Cast") == 2
+
+
+def test_a_round_trip_through_the_other_type_still_rounds(convert):
+    result = convert(model_of("a = Cast<to=10>(x) y = Cast<to=1>(a)"), dtype="bfloat16")
+    assert result.error(x=X) == 0
 
 
 def test_a_large_weight_is_stored_once(convert):
