@@ -10,8 +10,9 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from typing import Any, NoReturn
 
+from graphopt.errors import ModelError
 from graphopt.formats.dims import Shape
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Graph, Node, Value
@@ -88,12 +89,25 @@ def parsed(attribute: str) -> Json:
     return named
 
 
+class MissingArgumentError(ModelError, LookupError):
+    """A call lacks an argument that its operator requires."""
+
+
+class _Arguments(dict[str, Any]):
+    node: Node
+
+    def __missing__(self, name: str) -> NoReturn:
+        raise MissingArgumentError(f"the program is damaged: its {self.node} lacks the argument {name!r}")
+
+
 def arguments(node: Node) -> dict[str, Any]:
     """The arguments that the call spells out, as Python values, graph values, and lists of them."""
-    return {
-        name: given if isinstance(given, Graph) else _decode(parsed(given)["arg"], node)
+    found = _Arguments(
+        (name, given if isinstance(given, Graph) else _decode(parsed(given)["arg"], node))
         for name, given in node.attrs.items()
-    }
+    )
+    found.node = node
+    return found
 
 
 def _decode(argument: Json, node: Node) -> Any:

@@ -12,6 +12,7 @@ from graphopt.formats.operators import NEWEST_OPSET
 from graphopt.formats.pt2 import schema
 from graphopt.formats.pt2.archive import Archive, open_archive
 from graphopt.formats.pt2.calls import DOMAIN, Described, map_names, names_in, operator_of
+from graphopt.formats.pt2.operators import effects_of
 from graphopt.formats.pt2.program import FOLDERS, LIFTED, Program, config_entry, document_entry, read_weight
 from graphopt.formats.pt2.schema import Json, only
 from graphopt.formats.pt2.symbols import Symbols, declared
@@ -121,6 +122,8 @@ class _GraphReader:
             key = named["name"] if named["name"] and named["name"] not in attrs else f"#{position}"
             tag, content = only(named["arg"])
             if tag == "as_graph":
+                if effects_of(operator_of(source["target"])):
+                    raise ModelError(f"it is damaged: {source['target']} takes no graph")
                 attrs[key] = _GraphReader(content["graph"], self.program, self.depth + 1).read()
             elif tag == "as_custom_obj" and content["name"] not in self.values:
                 attrs[key] = json.dumps(named)

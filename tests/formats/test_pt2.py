@@ -127,9 +127,12 @@ def test_rewriting_in_place_and_without_torch(path, tmp_path):
     assert "sanitize_relu" in read(own).metadata["graphopt"]
 
 
+def branching(entries):
+    return next(node for node in graph_of(entries)["nodes"] if "cond" in node["target"])
+
+
 def nested(entries):
-    call = next(node for node in graph_of(entries)["nodes"] if "cond" in node["target"])
-    branch = call["inputs"][1]["arg"]["as_graph"]
+    branch = branching(entries)["inputs"][1]["arg"]["as_graph"]
     for _ in range(schema.MAX_NESTING):
         inner = {"name": "", "arg": {"as_graph": copy.deepcopy(branch)}}
         branch["graph"]["nodes"] = [{"target": "t", "inputs": [inner], "outputs": [], "metadata": {}}]
@@ -160,6 +163,7 @@ DAMAGE = {
     "does not describe": lambda e: graph_of(e)["tensor_values"].clear(),
     "a Node lacks its 'target'": lambda e: graph_of(e)["nodes"][0].pop("target"),
     "stands where a value of type list belongs": lambda e: graph_of(e).update(nodes=3),
+    "takes no graph": lambda e: graph_of(e)["nodes"][-1].update(inputs=branching(e)["inputs"]),
     "different outputs": lambda e: graph_of(e)["outputs"].pop(),
     "holds the programs": lambda e: e.update({"models/a.json": b"", "models/b.json": e.pop(MODEL)}),
 }
@@ -209,6 +213,17 @@ def test_a_size_of_an_unknown_kind_cannot_be_passed_on(tmp_path):
     path = edited(export(tmp_path / "m.pt2", torch.relu, torch.ones(2)), tmp_path / "odd.pt2", blur)
     with pytest.raises(ModelError, match="shape is not known"):
         graphopt.rewrite(path, verify=False, sanitize_relu=True)
+
+
+def test_a_call_without_its_arguments_is_an_error_and_no_traceback(tmp_path):
+    """Found by fuzzing."""
+
+    def retarget(entries):
+        graph_of(entries)["nodes"][-1]["target"] = "torch.ops.aten.view.default"
+
+    path = export(tmp_path / "m.pt2", lambda x: (x[::2] * 1).erfinv(), torch.ones(4))
+    with pytest.raises(ModelError, match="lacks the argument 'size'"):
+        graphopt.rewrite(edited(path, tmp_path / "odd.pt2", retarget), verify=False)
 
 
 def test_a_zip_bomb_is_refused_before_it_is_unpacked(path, tmp_path):

@@ -34,7 +34,21 @@ ODD = [
     [0],
     [-1],
 ]
-ODD += [{"as_none": True}, {"as_int": 0}, {"as_ints": []}, {"as_ints": [9, -9]}, {"as_future": {"name": 1}}]
+ARGUMENTS = [{"as_float": "NaN"}, {"as_bool": True}, {"as_string": ""}, {"as_tensors": []}, {"as_int": 2**70}]
+ARGUMENTS += [
+    {"as_none": True},
+    {"as_int": 0},
+    {"as_ints": []},
+    {"as_ints": [9, -9]},
+    {"as_future": {"name": 1}},
+]
+OPERATORS = [
+    f"torch.ops.{name}"
+    for name in """aten.relu_.default aten.add_.Tensor aten.view.default aten.permute.default aten.eq.Tensor
+    aten.mul.Tensor aten.amax.default aten.softplus.default aten.embedding.default aten.masked_fill_.Scalar
+    aten._assert_tensor_metadata.default aten.nan_to_num.default higher_order.while_loop
+    mine.op.default""".split()  # noqa: SIM905
+]
 
 
 def write_seeds(folder):
@@ -78,6 +92,8 @@ def mutate(seed, data):
         entries = {name: archive.read(name) for name in archive.namelist()}
     documents = {name: json.loads(text) for name, text in entries.items() if name.endswith(".json")}
     spots = [spot for document in documents.values() for spot in places(document)]
+    if data[0] & 16:  # most places describe tensors, and the calls have more to break
+        spots = [(tree, key) for tree, key in spots if key in ("target", "arg", "outputs", "inputs", "sizes")]
     samples, patches = next(name for name in entries if "sample_inputs" in name), []
     for start in range(0, min(len(data), 40) - 4, 5):
         kind, where, what = data[start] % 8, *(int.from_bytes(data[start + k :][:2]) for k in (1, 3))
@@ -91,9 +107,9 @@ def mutate(seed, data):
             entries[samples] = patched(entries[samples], [(where, what)])
         elif kind == 2:
             tree[key] = copy.deepcopy(ODD[what % len(ODD)])
-        elif kind == 3 and isinstance(tree, dict):
-            tree["renamed"] = tree[key]
-            tree[key] = None
+        elif kind == 3:
+            options = OPERATORS if key == "target" else ARGUMENTS if key == "arg" else [None, []]
+            tree[key] = copy.deepcopy(options[what % len(options)])
         else:  # a value from the same kind of place keeps the schema, and so gets further
             tree[key] = copy.deepcopy(alike[what % len(alike)])
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", data[0] & 8) as archive:
