@@ -16,10 +16,10 @@ _WIDE, _NARROW = "wide", "narrow"
 
 
 def place(model: Model, free: Mapping[Node, Slots]) -> dict[Node, Slots]:
-    """The `free` nodes that should be narrow. Every heavy one is, and in a model with none, all are."""
-    if not any(node.op in HEAVY for node in model.graph.walk()):
-        return dict(free) if any(node.op not in MOVING or _weight(node) for node in free) else {}
-    side: dict[Node, Hashable] = {node: _NARROW if node.op in HEAVY else node for node in free}
+    """The `free` nodes that should be narrow: every heavy one, and in a model with none, all arithmetic."""
+    layered = any(node.op in HEAVY for node in model.graph.walk())
+    anchors = HEAVY if layered else {node.op for node in free} - MOVING - {"Cast"}
+    side: dict[Node, Hashable] = {node: _NARROW if node.op in anchors else node for node in free}
     ends: dict[Value, set[Hashable]] = defaultdict(set)
     for graph in model.graph.graphs():
         for node in (*graph.nodes, graph.sink):
