@@ -66,17 +66,13 @@ def self_test(options: Options, progress: Progress) -> SelfTestReport:
     """Test every native kernel, and the user's rules or else the built-in ones."""
     from graphopt.parity.kernel_report import require_backend
     from graphopt.parity.kernel_selftest import check_kernels
-    from graphopt.parity.selftest import check_rule
+    from graphopt.parity.selftest.workers import check_rules
 
     rules = [rule for rule in catalog.everything(options.rules) if isinstance(rule, Rule)]
     if options.rules and not (rules := [*filter(catalog.is_users, rules)]):
         raise UsageError(f"there is no rule in {', '.join(map(str, options.rules))}")
     require_backend(options.backend)
-    failures = {}
-    for k, rule in enumerate(rules):
-        progress(f"Testing rule {k + 1} of {len(rules)}: {rule.name}")
-        if failure := check_rule(rule, options.seed):
-            failures[rule.name] = f"{rule.location}: {failure}"
+    failures = check_rules(rules, options.seed, progress)
     progress("Testing the native kernels")
     kernels = check_kernels(options.backend)
     faults = [f"{len(failures)} of {len(rules)} rules fail their test."] if failures else []

@@ -22,7 +22,12 @@ from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.shapes import MALFORMED, infer
 
-_MEANINGS = {"sanitize-relu": Meaning(sanitize_relu=True), "propagate-nan": Meaning(propagate_nan=True)}
+# These topics' left sides are not what their right sides should equal, or cannot run: they have a reference.
+_MEANINGS = {
+    "sanitize-relu": Meaning(sanitize_relu=True),
+    "propagate-nan": Meaning(propagate_nan=True),
+    "kernels": Meaning(),
+}
 # The first is the newest that every supported onnxruntime runs; the others spell axes and bounds differently.
 _OPSETS = (24, 24, 24, 18, 13, 11, 9)
 _N = dims.symbol("named", "n")
@@ -60,8 +65,11 @@ def _searches(rule: Rule) -> Iterator[_Search]:
         yield _Search(open_example, 12, 1, exhaustive=True)
 
 
-def check_rule(rule: Rule, seed: int = 0) -> str | None:
-    """Why the rule fails its test, with a counterexample where there is one; None if it passes."""
+def check_rule(rule: Rule, seed: int = 0, empty: bool = True) -> str | None:
+    """Why the rule fails its test, with a counterexample where there is one; None if it passes.
+
+    With `empty`, dynamic dimensions are 0 in some input sets.
+    """
     rng = Random(f"{seed} {rule.name}")
     generator = np.random.default_rng(rng.getrandbits(32))
     total = 0
@@ -71,7 +79,7 @@ def check_rule(rule: Rule, seed: int = 0) -> str | None:
             pair = _attempt(rule, search, attempt, rng)
             if pair is None or (search.exhaustive and not pair.is_exhaustive()):
                 continue
-            if found := pair.counterexample(generator):
+            if found := pair.counterexample(generator, empty):
                 return found
             if (fired := fired + bool(pair.compared)) == search.wanted:
                 break
@@ -107,6 +115,7 @@ def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | N
     if not try_rule(Editor(right, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)):
         return None
     try:
-        return Pair(left, reference_model(left, _MEANINGS.get(rule.topic, Meaning())), right, rule.tags)
+        reference = reference_model(left, _MEANINGS[rule.topic]) if rule.topic in _MEANINGS else left
+        return Pair(left, reference, right, rule.tags)
     except RunError:
         return None

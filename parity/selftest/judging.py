@@ -14,7 +14,6 @@ from graphopt.parity.session import RunError, Session
 from graphopt.rewrites.operator_groups import BROADCASTING, UNARY
 
 OUTPUT = "result"
-_ROUNDS = 4
 _SMALLEST_HALF = 2.0**-14
 
 
@@ -33,8 +32,8 @@ class Pair:
         #: How many input sets the left side ran on.
         self.compared = 0
 
-    def counterexample(self, rng: np.random.Generator) -> str | None:
-        for feed, closeness in self._feeds(rng):
+    def counterexample(self, rng: np.random.Generator, empty: bool) -> str | None:
+        for feed, closeness in self._feeds(rng, empty):
             try:
                 want = self.want.run(feed)[OUTPUT]
             except RunError:
@@ -51,7 +50,7 @@ class Pair:
                 return f"{self._heading()}\n  {found}"
         return None
 
-    def _feeds(self, rng: np.random.Generator) -> Iterator[tuple[dict[str, Array], str]]:
+    def _feeds(self, rng: np.random.Generator, empty: bool) -> Iterator[tuple[dict[str, Array], str]]:
         """Input sets, each with how closely the results must agree: bits, values, finiteness or halves."""
         ports = self.left.graph.input_ports
         if not self.tags:
@@ -62,7 +61,7 @@ class Pair:
             kinds = [(samples.ordinary, "values")]
             kinds += [] if "changes-nan" in self.tags else [(samples.non_finite, "finiteness")]
         dynamic = any(isinstance(d, str) for port in ports for d in port.shape or ())
-        for turn in range(_ROUNDS):
+        for turn in range(4 if empty else 3):
             names = sorted({d for port in ports for d in port.shape or () if isinstance(d, str)})
             sizes = {name: (3 + k, 1, 2, 0 if k == 0 else 2)[turn] for k, name in enumerate(names)}
             for sample, closeness in kinds[: 1 if dynamic and turn == 3 else None]:

@@ -138,3 +138,8 @@ def available(draft: Draft, op: str) -> bool:
     """Whether the model's opset has an operator. Asking first saves building its operands in vain."""
     draft.schema(op)
     return True
+
+
+def made_by(x: Value, op: str) -> bool:
+    """Whether `x` is the result of this operator."""
+    return x.producer is not None and x.producer.op == op

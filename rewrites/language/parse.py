@@ -91,7 +91,7 @@ def parse_rules(text: str, filename: str = "<rules>", topic: str = "user") -> li
                 if name in (rules if is_rule else (*subpatterns, *FORMS)):
                     raise RuleSyntaxError(f"{name} is defined twice", line, 1)
                 if is_rule:
-                    rules[name] = _rule(entry, subpatterns, topic, f"{filename}:{line}")
+                    rules[name] = _rule(entry, subpatterns, topic, f"{filename}:{line}", text)
                 else:
                     subpatterns[name] = _subpattern(entry, subpatterns)
     except RuleSyntaxError as error:
@@ -218,7 +218,7 @@ def _subpattern(entry: _Entry, earlier: dict[str, SubPattern]) -> SubPattern:
     return SubPattern(parameters, _parse(head.text, head.line), guards, _operator_variables(entry))
 
 
-def _rule(entry: _Entry, subpatterns: dict[str, SubPattern], topic: str, location: str) -> Rule:
+def _rule(entry: _Entry, subpatterns: dict[str, SubPattern], topic: str, location: str, text: str) -> Rule:
     head, header = entry.parts[0], entry.header
     tags = frozenset((header["tags"] or "").replace(",", " ").split())
     if unknown := sorted(tags - TAGS.keys()):
@@ -257,7 +257,7 @@ def _rule(entry: _Entry, subpatterns: dict[str, SubPattern], topic: str, locatio
     )
     return Rule(
         header["name"], topic, tags, pattern, tuple(clauses), replacement,
-        _drops_operand(everything, trees), examples, entry.doc, "\n".join(entry.lines), location,
+        _drops_operand(everything, trees), examples, entry.doc, "\n".join(entry.lines), location, text,
     )  # fmt: skip
 
 

@@ -122,6 +122,7 @@ class Rule:
     doc: str = ""
     text: str = ""
     location: str = ""
+    file_text: str = field(default="", repr=False)
 
 
 def parts(pattern: Pattern) -> list[Pattern]:

@@ -1,15 +1,14 @@
-import pytest
-
-from graphopt.parity.selftest import check_rule
+from graphopt.parity.selftest.workers import check_rules
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.syntax import Rule
 
 RULES = [rule for rule in catalog.everything() if isinstance(rule, Rule)]
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
-def test_rule_passes_its_own_test(rule):
-    assert check_rule(rule) is None
+def test_every_rule_passes_its_own_test():
+    tested = []
+    assert check_rules(RULES, 0, tested.append) == {}
+    assert len(tested) == len(RULES)
 
 
 def test_no_two_rule_files_share_a_name():

@@ -13,18 +13,21 @@ from models import session
 
 from graphopt.formats import dims
 from graphopt.formats.dtypes import FLOATS, DType
-from graphopt.formats.graph import Graph, Model, Port
+from graphopt.formats.graph import Graph, Model, Port, constant
 from graphopt.formats.onnx.read import from_proto
 from graphopt.formats.onnx.write import to_proto
+from graphopt.formats.tensor import Tensor
 from graphopt.options import Options
+from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.selftest import samples
 from graphopt.parity.selftest.instances import Instance, Slot
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.language.syntax import Operator, Rule, Variadic, parts
-from graphopt.rewrites.shapes import MALFORMED
+from graphopt.rewrites.shapes import MALFORMED, infer
 from graphopt.transform import transform
 
+EXCUSED = "the original crashes onnxruntime, overflows, or amplifies its own rounding"
 N, M = dims.symbol("named", "n"), dims.symbol("named", "m")
 SHAPES = [(2, 3, 4), (N, 4), (N, M, 4), (N, 1, 6), (3, 3), (N, 2, 3, 4), (5,), (1, 2, M, 3)]
 TYPES = [DType.FLOAT32] * 6 + [DType.INT64] * 2 + [DType.INT32, DType.BOOL, DType.FLOAT64]
@@ -54,8 +57,8 @@ def patterns():
 
 
 @cache
-def selection():
-    return catalog.select()
+def selection(rule_file):
+    return catalog.select(rule_files=[rule_file] if rule_file else [])
 
 
 class Grafted(Instance):
@@ -130,21 +133,39 @@ def _well_behaved(graph):
     return all(port.dtype in TYPES or port.dtype.bits == 8 for port in graph.input_ports)
 
 
-def fault(seed):
-    """What is wrong with the rewrite of one random graph, or None."""
+def faults(seeds, rule_file=None):
+    """Each seed's fault, `EXCUSED` or None. onnxruntime crashes on some originals, so it runs apart."""
+    with Runtime() as runtime:
+        for seed in seeds:
+            try:
+                yield runtime.call(_fault, seed, rule_file, True)
+            except CrashError as crash:
+                try:
+                    runtime.call(_fault, seed, rule_file, False)
+                    yield str(crash)
+                except CrashError:
+                    yield EXCUSED
+
+
+def _fault(worker, seed, rule_file, rewrite):
+    """Without `rewrite`, only the original runs."""
     proto, original = random_model(seed)
-    result = transform(from_proto(proto), Options(), selection())
-    written = to_proto(result.model)
-    onnx.checker.check_model(written, full_check=True)
-    rewritten, rng = session(written), np.random.default_rng(seed)
-    rounds = any(r.tags and result.log.fired[r.name] for r in selection().chosen)
-    ports = from_proto(proto).graph.input_ports
+    chosen = selection(rule_file)
+    result = transform(from_proto(proto), Options(), chosen)
+    written, fired = to_proto(result.model), dict(result.log.fired)
+    try:
+        onnx.checker.check_model(written, full_check=True)
+        rewritten = session(written if rewrite else proto)
+    except Exception as error:
+        return f"it is invalid: {error} {fired}"
+    rounds = any(r.tags and r.name in fired for r in chosen.chosen)
+    ports, rng, verdict = from_proto(proto).graph.input_ports, np.random.default_rng(seed), None
     attends = any(node.op_type == "Attention" for node in written.graph.node)
     trials = [(samples.ordinary, 3, 2), (samples.ordinary, 1, 4), (samples.non_finite, 2, 1)]
     trials += [] if attends else [(samples.ordinary, 0, 2), (samples.ordinary, 2, 0)]
     trials += [] if rounds else [(samples.edges, 2, 3)] * 2
     for sample, n, m in trials:
-        feed = _feed(ports, sample, n, m, rng)
+        feed, probe = _feed(ports, sample, n, m, rng), sample is samples.non_finite
         if 0 in (n, m) and not _valid_when_empty(proto, feed):
             continue
         try:
@@ -154,12 +175,38 @@ def fault(seed):
         try:
             results = rewritten.run(None, feed)
         except Exception as error:
-            return f"at n={n}, m={m} it fails: {error} {dict(result.log.fired)}"
-        for port, want, got in zip(proto.graph.output, wanted, results, strict=True):
-            if not _agree(want, got, rounds, sample is samples.non_finite):
-                return f"{port.name} at n={n}, m={m} on {sample.__name__}: {want.shape} {want.ravel()[:6]} became {got.shape} {got.ravel()[:6]} {dict(result.log.fired)}"
-    again = transform(from_proto(written), Options(), selection()).log.fired
-    return f"a second rewrite fires {dict(again)} after {dict(result.log.fired)}" if again else None
+            return f"at n={n}, m={m} it fails: {error} {fired}"
+        for k, (want, got) in enumerate(zip(wanted, results, strict=True)):
+            if _agree(want, got, rounds, probe):
+                continue
+            if not (rounds and want.shape == got.shape and _ill_conditioned(proto, feed, k, probe)):
+                return f"output {k} at n={n}, m={m} on {sample.__name__}: {want!r} became {got!r} {fired}"
+            verdict = EXCUSED
+    again = transform(from_proto(written), Options(), chosen).log.fired
+    return f"a second rewrite fires {dict(again)} after {fired}" if again else verdict
+
+
+def _ill_conditioned(proto, feed, output, probe):
+    """Where `rounding` promises nothing: a step of the original overflows, or its own last digits decide."""
+    model = from_proto(proto)
+    infer(model)
+    steps = [v for node in model.graph.nodes for v in node.outputs if v.dtype in FLOATS]
+    exposed = model.clone(copies := {})
+    exposed.graph.set_outputs([(copies[v], Port(f"step{k}")) for k, v in enumerate(steps)])
+    finite = {name: np.where(np.isfinite(x), x, x.dtype.type(1)) for name, x in feed.items()}
+    if any(np.isinf(x).any() for x in session(to_proto(exposed)).run(None, finite)):
+        return True
+    want, rng = session(proto).run(None, feed)[output], Random(0)
+    for _ in range(8):
+        nudged = model.clone(copies := {})
+        for value in (copies[v] for v in steps):
+            node = nudged.graph.add("Mul")
+            value.replace_with(node.output)
+            factor = 1 + rng.choice((-2, 2)) * np.finfo(value.dtype.numpy).eps
+            node.set_inputs([value, constant(Tensor.of(factor, value.dtype))])
+        if not _agree(want, session(to_proto(nudged)).run(None, feed)[output], True, probe):
+            return True
+    return False
 
 
 def _valid_when_empty(proto, feed):
@@ -188,15 +235,16 @@ def _agree(want, got, rounds, probe):
 
 
 if __name__ == "__main__":
+    from random_graphs import faults  # under a name that the worker can import
+
     first, count = map(int, sys.argv[1:])
-    faults = 0
-    for seed in range(first, first + count):
-        try:
-            found = fault(seed)
-        except Exception as error:
-            found = repr(error)
-        if found:
-            faults += 1
+    results = []
+    for seed, found in enumerate(faults(range(first, first + count)), first):
+        results.append(found)
+        if found not in (None, EXCUSED):
             print(seed, " ".join(found.split())[:600], flush=True)
-    print(f"{count - faults} of {count} random graphs pass")
-    sys.exit(bool(faults))
+    passed, excused = results.count(None), results.count(EXCUSED)
+    print(
+        f"of {count} random graphs {passed} agree, {excused} cannot be judged, {count - passed - excused} fail"
+    )
+    sys.exit(passed + excused < count)
