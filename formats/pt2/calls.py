@@ -71,7 +71,9 @@ def map_names(data: Any, change: Callable[[Any], Any]) -> Any:
     if type(data) is not dict:
         return data
     return {
-        key: change(item) if key in _NAME_KEYS and type(item) in (str, int) else map_names(item, change)
+        key: change(item)
+        if key in _NAME_KEYS and type(item) in (str, int, Value)
+        else map_names(item, change)
         for key, item in data.items()
     }
 
@@ -135,7 +137,7 @@ def _decode(argument: Json, node: Node) -> Any:
             return complex(float(content["real"]), float(content["imag"]))
         case "as_scalar_type" if content in DTYPES:
             return DTYPES[content]
-    return Tagged(tag, content)
+    return Tagged(*only(map_names(argument, lambda k: node.inputs[k] if isinstance(k, int) else k)))
 
 
 def _encode(given: Any, slot: Callable[[Value], int]) -> Json:
@@ -157,7 +159,7 @@ def _encode(given: Any, slot: Callable[[Value], int]) -> Json:
             parts = {"real": given.real, "imag": given.imag}
             return {"as_complex": {name: _encode(part, slot)["as_float"] for name, part in parts.items()}}
         case Tagged(tag, content):
-            return {tag: content}
+            return dict(map_names({tag: content}, lambda v: slot(v) if isinstance(v, Value) else v))
     if any(map(is_tensor, given)):
         return {"as_tensors": [{"name": slot(value)} for value in given]}
     if any(isinstance(item, Value) for item in given):

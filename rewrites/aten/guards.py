@@ -22,7 +22,8 @@ def sanitize_relu(graph: Graph, log: Log) -> None:
     for node in [*graph.nodes]:
         if node.op in _GUARDS and len(node.outputs) == 1 and node.output.dtype in FLOATS:
             guards, result = _GUARDS[node.op], node.output
-            if not result.uses or not all(_is_guard(reader, guards) for reader in result.uses):
+            is_dead = not result.uses and node.op == "relu.default"
+            if not is_dead and not (result.uses and all(_is_guard(reader, guards) for reader in result.uses)):
                 succeed(result, add_call(node, guards[0], {"self": result}, like=result))
                 log.add("sanitize-relu", [node], -1)
 

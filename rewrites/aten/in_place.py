@@ -33,13 +33,17 @@ def put_back_in_place(graph: Graph, program: Program, undone: Undone) -> None:
     candidates = [
         node
         for node, (op, name) in undone.items()
-        if node.alive and node.op == out_of_place(op) and (target := node.input(0)) and target.name == name
+        if node.alive and node.op == out_of_place(op) and node.output.uses and _operand(node) == name
     ]
     for node in candidates:
         node.op = undone[node][0]
     safe = set(Memory(graph, program).unobserved_writes(candidates) if candidates else ())
     for node in candidates:
         node.op = node.op if node in safe else out_of_place(node.op) or node.op
+
+
+def _operand(node: Node) -> str | None:
+    return target.name if (target := node.input(0)) else None
 
 
 def _is_reversible(node: Node) -> bool:

@@ -226,6 +226,15 @@ def test_a_call_without_its_arguments_is_an_error_and_no_traceback(tmp_path):
         graphopt.rewrite(edited(path, tmp_path / "odd.pt2", retarget), verify=False)
 
 
+def test_an_unknown_argument_keeps_its_values_when_its_call_is_edited(tmp_path):
+    """Found by fuzzing."""
+    unknown = {"name": "new", "arg": {"as_future": [{"name": "inputs_0"}]}, "kind": 2}
+    path = export(tmp_path / "m.pt2", torch.atan2, torch.ones(2).long(), torch.ones(2))
+    path = edited(path, tmp_path / "odd.pt2", lambda e: graph_of(e)["nodes"][0]["inputs"].append(unknown))
+    cast, call = graph_of(entries_of(graphopt.rewrite(path, verify=False).output))["nodes"]
+    assert call["inputs"][0]["arg"] == cast["outputs"][0] and call["inputs"][2] == unknown
+
+
 def test_a_zip_bomb_is_refused_before_it_is_unpacked(path, tmp_path):
     bomb = zipped(tmp_path / "bomb.pt2", entries_of(path) | {SAMPLES: bytes(80 << 20)}, zipfile.ZIP_DEFLATED)
     with pytest.raises(ModelError, match="limit of 100 times"):

@@ -338,6 +338,15 @@ def test_sanitize_relu_reaches_every_relu(rewritten):
     assert "sanitize_relu" in read(path).metadata["graphopt"]
 
 
+def test_a_relu_that_nothing_reads_is_not_guarded_again_and_again(rewritten):
+    def forward(x):
+        x.relu()
+        x.sin().as_strided((2,), (2,)).relu_()
+        return x.add_(1).cos()
+
+    rewritten(forward, torch.randn(4), sanitize_relu=True)
+
+
 @pytest.mark.parametrize("reduce", [torch.amax, torch.amin])
 def test_propagate_nan_splits_the_gradient_over_the_nans(rewritten, tmp_path, reduce):
     net = Net(lambda n, x: (reduce(n.w * x),), w=nn.Parameter(torch.tensor([1.0, 3, 3, 1])))
