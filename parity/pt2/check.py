@@ -21,7 +21,7 @@ from graphopt.parity.inputs.generator import shapes_of
 from graphopt.parity.inputs.given import given_feed, save_feed
 from graphopt.parity.inputs.probes import Kind, probes
 from graphopt.parity.instrument import types_named
-from graphopt.parity.pt2.inputs import AS_EXPORTED, ProgramInputs, sample_feed, user_ports
+from graphopt.parity.pt2.inputs import AS_EXPORTED, ProgramInputs, sample_feed, user_feed, user_ports
 from graphopt.parity.pt2.interface import interface_difference, result_values, working_types
 from graphopt.parity.pt2.runner import Runner, runner_for
 from graphopt.parity.pt2.sketch import sketch
@@ -99,9 +99,7 @@ class _Check:
         """Run the given inputs. Or else run the samples, generated inputs of two sizes, and the probes."""
         self.settings.progress("running the program in torch")
         for number, source in enumerate(self.settings.inputs, 1):
-            ports = user_ports(self.model)
-            given = given_feed(source, ports)
-            feed: Feed = {port.name: given[port.name] for port in ports}
+            feed = user_feed(source, self.model)
             try:
                 self.trials.append(Trial(Kind.ORDINARY, feed, runner.run(feed)[0]))
             except (LoadError, CrashError):

@@ -1,7 +1,11 @@
 """Input sets for an exported program: its own samples, and generated ones within its declared ranges."""
 
 import math
-from collections.abc import Iterator, Sequence
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -33,6 +37,22 @@ def user_inputs(model: Model) -> list[Value]:
 
 def user_ports(model: Model) -> list[Port]:
     return [Port(value.name, value.dtype, declared(value.shape)) for value in user_inputs(model)]
+
+
+def user_feed(source: Path | Feed, model: Model) -> Feed:
+    """The user's input set, in the program's order. Raises `UsageError` if it does not fit.
+
+    torch makes up many input names, so a set that uses none of them is taken in its own order.
+    """
+    ports = user_ports(model)
+    names = [*source] if isinstance(source, Mapping) else []
+    if not isinstance(source, Mapping):
+        with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(source) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+    by_position = len({*names}) == len(names) == len(ports) and not {*names} & {port.name for port in ports}
+    expected = [replace(p, name=name) for p, name in zip(ports, names, strict=True)] if by_position else ports
+    given = given_feed(source, expected)
+    return {port.name: given[known.name] for port, known in zip(ports, expected, strict=True)}
 
 
 def sample_feed(model: Model) -> Feed | None:

@@ -102,6 +102,13 @@ def test_given_inputs_that_do_not_run_are_a_usage_error(saved):
         graphopt.verify(path, inputs={"input": np.array([7])})
 
 
+def test_given_inputs_go_by_name_or_else_by_position(saved, tmp_path):
+    path = saved(lambda x, y: (x - y).sqrt(), torch.ones(1), torch.ones(1))
+    np.savez(tmp_path / "positions.npz", large=[2.0], small=[1.0])
+    assert graphopt.verify(path, inputs=tmp_path / "positions.npz").status == "verified"
+    assert graphopt.verify(path, inputs={"inputs_1": [2.0], "inputs_0": [1.0]}).node == "sqrt"
+
+
 def test_the_birth_of_a_nan_is_found_and_a_mask_is_not_one(saved):
     report = graphopt.verify(saved(lambda x: x.sin().log().exp(), torch.rand(9)))
     assert (report.status, report.node) == ("mismatch", "log")
