@@ -33,6 +33,7 @@ from graphopt.rewrites.aten.memory import is_random
 
 #: An error is put down to rounding only if nudging the first program moves it at least this share as far.
 _NOISE_SHARE = 0.1
+_OVERFLOWING = {Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
 _AT_EDGES = {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
 
 
@@ -232,19 +233,25 @@ class _Check:
         second: Runner | None,
         tolerances: dict[str, Tolerance],
     ) -> Verdict | None:
-        """The verdict on a difference, or None if it is rounding that the program amplifies."""
+        """The verdict on a difference, or None if rounding or overflow accounts for it."""
         reason = f"The models differ on {trial.kind.value}: {found.fault}."
         mismatch = Verdict("mismatch", reason, None, found.error, found.tolerance)
         if second:
             self.settings.progress("looking for the first node that differs")
-            fault, forced = first.first_fault(second, trial.feed, trial.kind, tolerances)
-            if fault:
-                producer = next(n for n in self.model.graph.nodes if fault[0] in (v.name for v in n.outputs))
-                return replace(
-                    mismatch, reason=f"{reason} They part at {producer}: {fault[1]}.", node=producer.name
-                )
-            if _difference(trial, forced, tolerances).fault:
+            forced = first.force(second, trial.feed, trial.kind, tolerances)
+            excused = _past_saturation(self.model, forced.saturated) if trial.kind in _OVERFLOWING else set()
+            if name := next((name for name in forced.faults if name not in excused), None):
+                node = next(n for n in self.model.graph.nodes if name in (v.name for v in n.outputs))
+                reason = f"{reason} They part at {node}: {forced.faults[name]}."
+                return replace(mismatch, reason=reason, node=node.name)
+            if _difference(trial, forced.results, tolerances).fault:
                 return mismatch
+            if excused:
+                self.notes.append(
+                    "The program turns Inf into numbers that overflow later, so on such inputs only its "
+                    "guards, and what comes before them, were compared."
+                )
+                return None
         if found.at_edge or self.settings.rtol is not None or self.settings.atol is not None:
             return mismatch
         if _difference(trial, first.run_nudged(trial.feed), tolerances).error < _NOISE_SHARE * found.error:
@@ -292,6 +299,23 @@ class _Check:
         return Verdict(
             "verified", reason, trace=self._trace(runner, None, feed), observed=runner.run(feed, observe)[1]
         )
+
+
+def _past_saturation(model: Model, saturated: set[str]) -> set[str]:
+    """The values, guards aside, that depend on a number which a guard made of Inf.
+
+    Where arithmetic on such a number overflows depends on its order.
+    """
+    reached: set[str] = set()
+    guards: set[str] = set()
+    for node in model.graph.nodes:
+        names = {value.name for value in node.outputs}
+        if node.op.startswith(("relu", "nan_to_num")):
+            guards |= names
+            reached |= names & saturated
+        if any(value and value.name in reached for value in node.inputs):
+            reached |= names
+    return reached - guards
 
 
 def _required(model: Model) -> list[Port]:

@@ -64,6 +64,17 @@ class Runnable:
 
 
 @dataclass(frozen=True, slots=True)
+class Forced:
+    """A run in which no error was passed on from one named value to the next."""
+
+    results: dict[str, Any]
+    #: The values that differ all the same, in order, and how.
+    faults: dict[str, str]
+    #: The first program's values that hold the largest number of their type.
+    saturated: set[str]
+
+
+@dataclass(frozen=True, slots=True)
 class Runner:
     """Each method takes a feed whose values are in the order of the program's inputs."""
 
@@ -81,13 +92,8 @@ class Runner:
         """The results when every float that is computed is off by a step or two."""
         return _call(self.runtime, _run_nudged, self.runnable, [*feed.values()])
 
-    def first_fault(
-        self, other: Runner, feed: Feed, kind: Kind, tolerances: Mapping[str, Tolerance]
-    ) -> tuple[tuple[str, str] | None, dict[str, Any]]:
-        """Run the other program on this one's value wherever the two have a value of one name.
-
-        Returns the first such value that differs and how, and the results of that run.
-        """
+    def force(self, other: Runner, feed: Feed, kind: Kind, tolerances: Mapping[str, Tolerance]) -> Forced:
+        """Run the other program on this one's value wherever the two have a value of one name."""
         return _call(self.runtime, _force, self.runnable, other.runnable, [*feed.values()], kind, tolerances)
 
 
@@ -180,28 +186,34 @@ def _force(
     arrays: Sequence[Any],
     kind: Kind,
     tolerances: Mapping[str, Tolerance],
-) -> tuple[tuple[str, str] | None, dict[str, Any]]:
-    first, kept, faults = _session(a), {}, list[tuple[str, str]]()
+) -> Forced:
+    first, kept, faults, saturated = _session(a), {}, {}, set()
+    import torch
+
     from graphopt.parity.pt2.session import to_numpy
 
     def keep(name: str, value: Any) -> Any:
         if name in tolerances:
             kept[name] = value.clone()
+            if value.is_floating_point() and (value == torch.finfo(value.dtype).max).any():
+                saturated.add(name)
         return value
 
     def force(name: str, value: Any) -> Any:
         wanted = kept.pop(name, None)
-        if wanted is None or faults or (wanted.shape, wanted.dtype) != (value.shape, value.dtype):
+        if wanted is None or (wanted.shape, wanted.dtype) != (value.shape, value.dtype):
             return value
         found = difference(to_numpy(wanted), to_numpy(value), tolerances[name], kind)
         if found.fault:
-            faults.append((name, found.fault))
-        return value.copy_(wanted) if found.error and not value._is_view() else value
+            faults[name] = found.fault
+        if not found.error:
+            return value
+        # Writing to a view could change a weight, and rounding is not worth losing the view for.
+        return (wanted if found.fault else value) if value._is_view() else value.copy_(wanted)
 
     first.run(arrays, a.seed, keep)
     del first
-    results = _session(b).run(arrays, b.seed, force)
-    return next(iter(faults), None), results
+    return Forced(_session(b).run(arrays, b.seed, force), faults, saturated)
 
 
 def _export(_: Worker, runnable: Runnable, path: Path) -> None:

@@ -81,6 +81,14 @@ def test_amplified_rounding_is_checked_region_by_region(saved):
     assert graphopt.verify(a, b).node == "mul_1"
 
 
+def test_overflow_behind_a_guard_is_excused_but_a_wrong_guard_is_not(saved):
+    path = saved(lambda x: ((x.relu() * 4) * 0.125).relu(), torch.randn(9))
+    report = graphopt.rewrite(path, sanitize_relu=True)
+    assert report.status == "verified" and "overflow later" in report.notes[-1]
+    a, b = (saved(lambda x, p=p: x.relu().nan_to_num(posinf=p) * 4, torch.randn(9)) for p in (None, 1.0))
+    assert graphopt.verify(a, b).node == "nan_to_num"
+
+
 def test_nothing_but_nan_is_not_verified(saved):
     path = saved(lambda x: x * NAN, torch.rand(3))
     assert graphopt.verify(path, path).status == "unverified"
