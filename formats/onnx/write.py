@@ -118,7 +118,7 @@ class _Writer:
         self._name_values(graphs)
 
     def _computed(self, graph: Graph) -> list[Value]:
-        """The constant outputs that the source graph had nodes for. Before opset 9 a Constant holds floats."""
+        """The constant outputs that were no initializers. Before opset 9 a Constant holds only floats."""
         found = [v for v in graph.outputs if v.const is not None and (self.opset >= 9 or v.dtype in FLOATS)]
         stored = {t.name for t in getattr(graph.source, "initializer", ())} if found else ()
         return [value for value in found if value.name not in stored]
