@@ -21,10 +21,14 @@ def printable(text: str, lines: bool = False) -> str:
 def console(stderr: bool = True) -> Console:
     from rich.console import Console
 
+    class Piped(Console):
+        def on_broken_pipe(self) -> None:  # rich would exit with 1, which here means a mismatch
+            raise BrokenPipeError
+
     stream = sys.stderr if stderr else sys.stdout
     # A log file has no width, so nothing is folded for it.
     width = None if stream.isatty() else 10_000
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+    return Piped(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
 
 
 def show_error(message: str) -> None:
