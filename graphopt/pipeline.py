@@ -175,11 +175,9 @@ def rewrite_onnx(
             )
 
         result, saved = stage(job)
-        if (
-            saved.size > size + MAX_GROWTH
-            and result.log.fired[INLINE_FUNCTIONS.name]
-            and not needs_inlining(options)
-        ):
+        fired = result.log.fired
+        dispensable = fired[INLINE_FUNCTIONS.name] and not fired[catalog.PROMOTE_TYPES.name]
+        if saved.size > size + MAX_GROWTH and dispensable and not needs_inlining(options):
             result, saved = stage(job := job.without(INLINE_FUNCTIONS.name))
         # What is checked is the file, so that a fault in writing it is caught too.
         checked = job.check(original, load(saved.path)) if options.verify else SKIPPED

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 from graphopt.formats.dtypes import FLOATS, DType
 from graphopt.formats.graph import Function, Graph, Model, Node, Port, Value
 from graphopt.formats.onnx.messages import pb
@@ -48,6 +50,12 @@ def _write_function(function: Function, proto: pb.FunctionProto, store: Store) -
 
 
 def _copy_fields(source: Any, target: Any, skip: tuple[str, ...]) -> None:
+    """Only a whole copy keeps the fields of a newer IR, but a graph may hold too much to be copied idly."""
+    if isinstance(source, pb.NodeProto) or len(UnknownFieldSet(source)):
+        target.CopyFrom(source)
+        for name in skip:
+            target.ClearField(name)
+        return
     for descriptor, value in source.ListFields():
         if descriptor.name not in skip:
             if isinstance(value, int | str):

@@ -49,7 +49,7 @@ def propagate_nan(graph: Graph, log: Log) -> None:
             )
             both = add_call(node, "logical_and.default", {"self": left, "other": right}, like=mask)
             succeed(mask, add_call(node, "logical_or.default", {"self": mask, "other": both}, like=mask))
-            log.add("propagate-nan-tie-mask", [node], -4)
+            log.add("propagate-nan-ties", [node], -4)
 
 
 def _unwrapped(value: Value | None) -> Value | None:

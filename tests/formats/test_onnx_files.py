@@ -274,3 +274,10 @@ def test_same_input_gives_the_same_bytes(encoder, tmp_path):
         for seed in "12"
     }  # fmt: skip
     assert len(results) == 1
+
+
+def test_fields_of_a_newer_ir_survive():
+    model, extra = parse("(float[2] x) => (float[2] y) { y = Neg(x) }"), b"\xba\x06\x03new"
+    for message in (model.graph.node[0], model.graph, model):
+        message.MergeFromString(extra)
+    assert graphopt.optimize(model, verify=False).SerializeToString().count(extra) == 3
