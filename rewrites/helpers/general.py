@@ -1,6 +1,7 @@
 """Helpers for lists, numbers and the model itself."""
 
 import math
+from itertools import islice
 from typing import Any
 
 from graphopt.formats import dims
@@ -8,7 +9,10 @@ from graphopt.formats.dims import Dim, Shape
 from graphopt.formats.graph import Value
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
+from graphopt.rewrites.operator_groups import HEAVY
 from graphopt.rewrites.shapes import MALFORMED
+
+_NEARBY = 24
 
 
 def opset(draft: Draft) -> int:
@@ -143,3 +147,14 @@ def available(draft: Draft, op: str) -> bool:
 def made_by(x: Value, op: str) -> bool:
     """Whether `x` is the result of this operator."""
     return x.producer is not None and x.producer.op == op
+
+
+def becomes_angle(x: Value) -> bool:
+    """Whether `x` reaches a Sin, Cos or Tan within a few light steps."""
+    pending = [*islice(x.uses, _NEARBY)]
+    for node in islice(pending, _NEARBY):
+        if node.op in ("Sin", "Cos", "Tan"):
+            return True
+        if node.op not in HEAVY:
+            pending += (user for value in node.outputs[:_NEARBY] for user in islice(value.uses, _NEARBY))
+    return False

@@ -215,3 +215,10 @@ def test_function_input_that_is_left_out():
         <domain: "local", opset_import: ["": 18]> Cap (v, low) => (w) {
             high = Constant<value_float=0.5>()  w = Clip(v, low, high) }"""
     assert ops(simplified(parse(text, domains=["local"]), {"x": f32([-3, 3])})) == ["Clip"]
+
+
+@pytest.mark.parametrize(("reader", "factors"), [("Sin", 2), ("Tanh", 1)])
+def test_factors_of_an_angle_are_not_merged(reader, factors):
+    text = f"(float[3] x) => (float[3] y) {{ a = Mul(x, p)  b = Mul(a, q)  c = Add(b, x)  y = {reader}(c) }}"
+    model = parse(text, p=f32(np.pi), q=f32(300))
+    assert ops(simplified(model, {"x": f32([101.3, 57.7, 333.1])})).count("Mul") == factors
