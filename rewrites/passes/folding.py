@@ -6,8 +6,8 @@ from graphopt.formats import dims
 from graphopt.formats.dtypes import FLOATS, HALVES
 from graphopt.formats.graph import Node, constant
 from graphopt.formats.operators import signature_of
-from graphopt.formats.tensor import Tensor
-from graphopt.rewrites.editor import MAX_GROWTH_EACH, needs_identity
+from graphopt.formats.tensor import LARGE, Tensor
+from graphopt.rewrites.editor import MAX_GROWTH_EACH
 from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.operator_groups import BROADCASTING, REDUCTIONS, UNARY
 from graphopt.rewrites.passes import Pass, Sweep
@@ -52,10 +52,10 @@ def _fold(sweep: Sweep, node: Node) -> bool:
     if tensors is None:
         return False
     pairs = [(old, constant(tensor)) for old, tensor in zip(node.outputs, tensors, strict=True) if old.uses]
-    if not pairs or any(
-        old.pinned or (node.op == "Identity" and needs_identity(old, new)) for old, new in pairs
-    ):
+    if not pairs or any(old.pinned for old, _ in pairs):
         return False
+    if node.op == "Identity" and node.graph.sink in node.output.uses and tensors[0].nbytes >= LARGE:
+        return False  # it gives a weight an output's name, where a copy would store it twice
     if not editor.affords([new.const for _, new in pairs if new.const], [node]):
         return False
     editor.commit(FOLD_CONSTANTS.name, [node], pairs)

@@ -124,9 +124,12 @@ def _enter(node: Node, body: Graph) -> None:
         outer = node.input(index) if node.op in ("Loop", "Scan") and not node.domain else None
         value.dtype = port.dtype or (outer.dtype if outer else DType.UNKNOWN)
         value.item = port.item or (outer.item if outer else DType.UNKNOWN)
-        # A scalar stays one: promotion ranks it lower. Loop state is held to that only if it starts as one.
-        scalar = port.shape == () and (node.op == "Scan" or outer is None or outer.shape == ())
-        value.shape, value.elements = () if scalar and node.op in ("Loop", "Scan") else None, None
+        # Promotion must know a scalar. Loop state is one if it starts as one and is declared to stay one.
+        scalar = port.shape == () and node.op in ("Loop", "Scan")
+        if scalar and node.op == "Loop" and index > 0:
+            after = [result.shape for result in body.output_ports[index - 1 : index]]
+            scalar = after == [()] and (outer is None or outer.shape == ())
+        value.shape, value.elements = () if scalar else None, None
 
 
 def _leave(node: Node) -> None:

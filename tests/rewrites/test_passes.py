@@ -222,3 +222,18 @@ def test_factors_of_an_angle_are_not_merged(reader, factors):
     text = f"(float[3] x) => (float[3] y) {{ a = Mul(x, p)  b = Mul(a, q)  c = Add(b, x)  y = {reader}(c) }}"
     model = parse(text, p=f32(np.pi), q=f32(300))
     assert ops(simplified(model, {"x": f32([101.3, 57.7, 333.1])})).count("Mul") == factors
+
+
+def test_loop_state_that_starts_as_a_scalar_may_grow():
+    text = """(int64 n, float s, float[3] x) => (float[?] y) {
+        y = Loop(n, yes, s) <body = b (int64 i, bool go, float a) => (bool more, float[?] next) {
+            more = Identity(go)  z = Size(a)  f = Cast<to=1>(z)  t = Add(a, x)  next = Mul(t, f) }> }"""
+    model, feed = parse(text, yes=np.array(True)), {"n": i64(3), "s": f32(1), "x": rand(3)}
+    np.testing.assert_array_equal(
+        run(graphopt.optimize(model, verify=False), **feed)[0], run(model, **feed)[0]
+    )
+
+
+def test_two_outputs_that_fold_to_one_large_constant():
+    text = "(float[2] x) => (float[50,50] y, float[50,50] z) { y = Transpose(w)  z = Transpose(w) }"
+    assert simplified(parse(text, w=rand(50, 50)), {"x": rand(2)}).ByteSize() < 11_000

@@ -83,15 +83,39 @@ def random_model(seed):
         values = [v for node in graph.nodes for v in node.outputs if v.dtype and v.shape is not None]
         for k, value in enumerate(v for v in values if not v.uses or rng.random() < 0.08):
             graph.add_output(value, Port(f"out{k}", value.dtype, (None,) * len(value.shape)))
+        behaved = graph.outputs and _well_behaved(graph)
+        graph = _in_branches(graph, rng) if behaved and rng.random() < 0.2 else graph
         proto = to_proto(Model(graph, {"": opset}, 10))
         try:
             onnx.checker.check_model(proto, full_check=True)
-            if graph.outputs and _well_behaved(graph):
+            if behaved:
                 runner = session(proto)
                 runner.run(None, _feed(graph.input_ports, samples.ordinary, 3, 2, np.random.default_rng(0)))
                 return proto, runner
         except Exception:
             continue
+
+
+def _in_branches(graph, rng):
+    """The graph as both branches of an If, which capture its first nodes' results from outside."""
+    outer, copies = Graph(), {}
+    for value, port in zip(graph.inputs, graph.input_ports, strict=True):
+        copies[value] = outer.add_input(port)
+    graph.sort()
+    nodes = [*graph.nodes]
+    outer.copy_nodes(nodes[: (cut := rng.randrange(len(nodes)))], copies)
+    branches = {}
+    for name in ("then_branch", "else_branch"):
+        branch, inner = branches.setdefault(name, Graph()), dict(copies)
+        branch.copy_nodes(nodes[cut:], inner)
+        branch.set_outputs(
+            [(inner[v], port) for v, port in zip(graph.outputs, graph.output_ports, strict=True)]
+        )
+    known = constant(Tensor.of(rng.random() < 0.5))
+    condition = known if rng.random() < 0.4 else outer.add_input(Port("choice", DType.BOOL, ()))
+    results = outer.add("If", [condition], branches, outputs=len(graph.outputs)).outputs
+    outer.set_outputs([*zip(results, graph.output_ports, strict=True)])
+    return outer
 
 
 def _feed(ports, sample, n, m, rng):
@@ -189,6 +213,11 @@ def _fault(worker, seed, rule_file, rewrite):
 def _ill_conditioned(proto, feed, output, probe):
     """Where `rounding` promises nothing: a step of the original overflows, or its own last digits decide."""
     model = from_proto(proto)
+    for node in [n for n in model.graph.nodes if n.op == "If"]:  # its branches are the same
+        branch = node.attrs["then_branch"]
+        model.graph.copy_nodes(branch.nodes, inner := {})
+        model.graph.sink.set_inputs(inner.get(v, v) for v in branch.outputs)
+        model.graph.remove(node)
     infer(model)
     steps = [v for node in model.graph.nodes for v in node.outputs if v.dtype in FLOATS]
     exposed = model.clone(copies := {})
