@@ -1,7 +1,5 @@
 """Helpers for element types, and for the values that a type or a constant holds."""
 
-import math
-
 import numpy as np
 
 from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, LARGEST, PRECISION, SIGNED, DType
@@ -56,21 +54,6 @@ def lossless(source: DType, target: DType) -> bool:
 def finite(x: Tensor) -> bool:
     """Whether a constant holds no NaN and no infinity."""
     return x.dtype in INTEGERS or (x.dtype in FLOATS and bool(np.isfinite(x.array()).all()))
-
-
-def nonzero(x: Tensor) -> bool:
-    """Whether a constant holds no zero."""
-    return bool(x.array().all())
-
-
-def positive(x: Tensor) -> bool:
-    """Whether every element of a constant is above zero."""
-    return bool((x.array() > 0).all())
-
-
-def power_of_two(x: float) -> bool:
-    """Whether a number is a power of two whose reciprocal every float type holds, or the negative of one."""
-    return math.frexp(abs(x))[0] == 0.5 and 2**-14 <= abs(x) <= 2**14
 
 
 def lowest(x: DType) -> float:

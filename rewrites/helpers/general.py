@@ -1,6 +1,5 @@
 """Helpers for lists, numbers and the model itself."""
 
-import math
 from itertools import islice
 from typing import Any
 
@@ -116,11 +115,6 @@ def max_(a: float, b: float) -> float:
 def abs_(a: float) -> float:
     """A number without its sign."""
     return abs(a)
-
-
-def sqrt(a: float) -> float:
-    """A number's square root."""
-    return math.sqrt(a)
 
 
 def union(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

@@ -3,7 +3,7 @@
 from graphopt.formats import dims
 from graphopt.formats.dims import Dim, Shape
 from graphopt.formats.graph import Value
-from graphopt.rewrites.shapes.facts import broadcast, normal_axes, normal_axis, rank_of, shape_of
+from graphopt.rewrites.shapes.facts import normal_axes, normal_axis, rank_of, shape_of
 
 
 def shape(x: Value) -> Shape:
@@ -32,11 +32,6 @@ def fits(x: Value, sizes: Shape) -> bool:
     return len(own) <= len(sizes) and all(a in (1, b) for a, b in zip(own[::-1], sizes[::-1], strict=False))
 
 
-def broadcast_shape(a: Shape, b: Shape) -> Shape:
-    """The shape that two shapes broadcast to."""
-    return broadcast(a, b)
-
-
 def axis(x: Value, index: int) -> int:
     """An axis of `x`, counted from the front."""
     return normal_axis(index, rank_of(x))
@@ -50,11 +45,6 @@ def axes(x: Value, indices: tuple[int, ...] | None) -> tuple[int, ...]:
 def compose(first: tuple[int, ...], then: tuple[int, ...]) -> tuple[int, ...]:
     """The permutation that does one Transpose and then another."""
     return tuple(first[k] for k in then)
-
-
-def inverse(perm: tuple[int, ...]) -> tuple[int, ...]:
-    """The permutation that undoes `perm`."""
-    return tuple(perm.index(k) for k in range(len(perm)))
 
 
 def is_identity(perm: tuple[int, ...]) -> bool:
