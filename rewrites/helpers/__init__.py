@@ -20,7 +20,6 @@ from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
 from graphopt.rewrites.shapes.facts import UnknownError
 
-Ints = tuple[int, ...]
 Coercion = Callable[[Any], Any]
 
 
@@ -49,7 +48,7 @@ _COERCIONS: dict[Any, Coercion] = {
     int: _checked(int, values.number),
     float: _checked(int | float, values.number),
     Dim: _checked(int | Sym, values.number),
-    Ints: lambda given: tuple(map(_checked(int), values.items(given))),
+    values.Ints: lambda given: tuple(map(_checked(int), values.items(given))),
     Shape: lambda given: tuple(map(_checked(int | Sym), values.items(given))),
     tuple[Any, ...]: values.items,
 }

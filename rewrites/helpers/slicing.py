@@ -6,11 +6,10 @@ from typing import Any
 from graphopt.formats import dims
 from graphopt.formats.dims import Dim
 from graphopt.formats.graph import Value
-from graphopt.rewrites.language.values import items, number
+from graphopt.rewrites.language.values import Ints, items, number
 from graphopt.rewrites.shapes.facts import UnknownError, axis_of, normal_axis, numbers, rank_of, shape_of
 from graphopt.rewrites.shapes.layout import slice_bound, slice_range
 
-Ints = tuple[int, ...]
 _END = 2**63 - 1
 
 

@@ -16,6 +16,7 @@ from graphopt.formats.tensor import Tensor
 from graphopt.rewrites.shapes.facts import UnknownError, elements_of
 
 MAX_LIST = 1024
+Ints = tuple[int, ...]
 
 
 def listed(tensor: Tensor) -> tuple[Any, ...]:

@@ -29,8 +29,7 @@ def inline_functions(model: Model, log: Log, required: bool = False) -> None:
             if required:
                 raise ModelError(f"{node} calls a function that cannot be inlined, which these options need")
             continue
-        added = _inline(node, function)
-        pending += [n for top in added for n in (top, *(i for g in top.subgraphs() for i in g.walk()))]
+        pending += _inline(node, function)
         model.opsets = model.opsets | {d: v for d, v in function.opsets.items() if d not in model.opsets}
         log.add(INLINE_FUNCTIONS.name, [node])
         if (budget := budget - 1) < 0:  # calls of empty functions are no nodes, but take time
@@ -63,6 +62,7 @@ def _fits(model: Model, call: Node, function: Function) -> bool:
 
 
 def _inline(call: Node, function: Function) -> list[Node]:
+    """Returns the new nodes, those in their subgraphs too."""
     graph, body, given = call.graph, function.body, function.defaults | call.attrs
 
     def substitute(attrs: dict[str, Any]) -> dict[str, Any]:
@@ -88,13 +88,14 @@ def _inline(call: Node, function: Function) -> list[Node]:
             new.name, new.source = old.name, old.source
         old.replace_with(new)
     graph.remove(call)
-    for node in [n for top in added for n in (top, *(i for g in top.subgraphs() for i in g.walk()))]:
+    nodes = [n for top in added for n in (top, *(i for g in top.subgraphs() for i in g.walk()))]
+    for node in nodes:
         if (node.op, node.domain, len(node.attrs), len(node.outputs)) == ("Constant", "", 1, 1) and (
             tensor := constant_tensor(*next(iter(node.attrs.items())))
         ):
             node.output.replace_with(constant(tensor, node.output.name))
             node.graph.remove(node)
-    return [node for node in added if node.alive]
+    return [node for node in nodes if node.alive]
 
 
 INLINE_FUNCTIONS = Pass(
