@@ -122,7 +122,10 @@ def mismatch(want, got, tolerance):
 
 
 def loudness(outputs):
-    """What is still stable in a model whose values are swamped by rounding noise."""
+    """What is still stable in a model whose values are swamped by rounding noise.
+
+    Noise alone moves it too, by about a quarter on Kokoro, so it catches only a gross fault.
+    """
     return [np.sqrt(np.mean(np.square(x), keepdims=True)) for x in outputs]
 
 
@@ -134,7 +137,7 @@ def judge(path, wanted_interface, feeds, expected, tolerance):
     for feed, want in zip(feeds, expected, strict=True):
         got = runner.run(None, feed)
         if why := mismatch(want, got, tolerance) or (
-            tolerance > 0.5 and mismatch(loudness(want), loudness(got), 0.3)
+            tolerance > 0.5 and mismatch(loudness(want), loudness(got), 0.6)
         ):
             return why
     return "ok" if tolerance < 1e-2 else f"ok (the original amplifies rounding: tolerance {tolerance:.1g})"

@@ -8,6 +8,7 @@ from graphopt.formats.dims import Sym
 from graphopt.formats.graph import Model, Node, Value, constant
 from graphopt.formats.operators import is_random, signature_of
 from graphopt.formats.tensor import LARGE, Deferred, Tensor
+from graphopt.rewrites.bookkeeping import may_round
 from graphopt.rewrites.draft import Draft, runs_on_cpu
 from graphopt.rewrites.operator_groups import HEAVY
 
@@ -53,6 +54,8 @@ class Editor:
         self.created: list[Node] = []
         #: Whether something was refused that may be allowed once other nodes have gone.
         self.postponed = False
+        #: The values that must keep their last digit. What replaces one of them is added.
+        self.exact: set[Value] = set()
         self._share_constants = share_constants
         self._by_head: dict[object, list[Value] | dict[bytes, Value]] = {}
         self._canonical: dict[Value, Value] = {}
@@ -99,6 +102,10 @@ class Editor:
                 self.postponed = True
                 return False
         return self.affords([v.const for v in draft.constants if v.const and (v.uses or v is new)], dead)
+
+    def must_stay_exact(self, nodes: Iterable[Node]) -> bool:
+        """Whether these nodes do bookkeeping in floats, which no rule may round differently."""
+        return any(v in self.exact and may_round(v) for node in nodes for v in node.outputs)
 
     def affords(self, added: Iterable[Tensor], dead: Iterable[Node]) -> bool:
         """Whether constants may be added as nodes go. A weight that several folds share counts in part."""
@@ -152,6 +159,10 @@ class Editor:
             added += self._redirect(old, new)
         for node in added:
             node.name = node.name or f"{root.name.removesuffix('/' + node.op)}/{node.op}"
+        # A copied subgraph may bring bookkeeping of its own, which the next sweep will tell from the rest.
+        if self.exact and (root.subgraphs() or any(v in self.exact for n in matched for v in n.outputs)):
+            inner = (n for node in added for graph in node.subgraphs() for n in graph.walk())
+            self.exact.update(value for node in (*added, *inner) for value in node.outputs)
         removed = self.release([*olds, *(node.output for node in added)])
         self.created += [node for node in added if node.alive]
         self.log.add(rule, matched, removed - len(added))

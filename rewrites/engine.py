@@ -66,7 +66,8 @@ def try_rule(editor: Editor, rule: Rule, node: Node, output: int, fire: bool = T
     draft = Draft(node, editor.opset)
     for bound in Matcher(draft).value(rule.pattern, old, node, {}):
         matched = bound.get(NODES, ())
-        new = _build(rule, dict(bound), draft, old) if matched else None
+        barred = "rounding" in rule.tags and editor.must_stay_exact(matched)
+        new = _build(rule, dict(bound), draft, old) if matched and not barred else None
         if new is not None and editor.allows(draft, matched, old, new, rule.drops_operand):
             if fire:
                 editor.commit(rule.name, matched, [(old, new)], draft)

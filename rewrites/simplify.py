@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from graphopt.errors import RuleError
 from graphopt.formats.graph import Model, Node
+from graphopt.rewrites.bookkeeping import bookkeeping
 from graphopt.rewrites.catalog import Rewrite, Selection
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, try_rule
@@ -53,6 +54,7 @@ def _sweep(editor: Editor, active: Sequence[Rewrite], offered: Sequence[Rule]) -
     index, offers = RuleIndex(r for r in active if isinstance(r, Rule)), RuleIndex(offered)
     passes = [(r.ops, r.at_node) for r in active if isinstance(r, Pass) and r.at_node]
     sweep, log = Sweep(editor, {}), editor.log
+    editor.exact = bookkeeping(editor.model.graph)
     budget = FIRING_BUDGET + len(editor.model.graph.nodes)
 
     def rewrite(node: Node) -> None:

@@ -13,6 +13,7 @@ from graphopt.rewrites.shapes.contents import CONTENTS
 from graphopt.rewrites.shapes.facts import MAX_ELEMENTS, TRACKED, UnknownError
 from graphopt.rewrites.shapes.normal_form import normalize
 from graphopt.rewrites.shapes.types import infer_types
+from graphopt.rewrites.shapes.wrapping import wrapped
 
 #: A model is untrusted, so a node may have any inputs and attributes. Of a malformed one nothing is known.
 MALFORMED = (
@@ -113,7 +114,7 @@ def _track(node: Node) -> None:
         contents = CONTENTS[node.op](node)
         limit = 2 ** (result.dtype.bits - 1)
         if len(contents) == size and all(isinstance(d, dims.Sym) or -limit <= d < limit for d in contents):
-            result.elements = contents
+            result.elements = wrapped(contents, node)
     except MALFORMED:
         result.elements = _data(result)
 

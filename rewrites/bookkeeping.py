@@ -1,0 +1,115 @@
+"""Find the float arithmetic whose last digit decides a size, an index or a comparison.
+
+`ceil(n * 3 / 5)` and `ceil(n * 0.6)` differ for many whole `n`, because such arithmetic lands exactly on the
+step. So no rule that rounds differently may touch it. What has passed through a layer's weights is not meant:
+it lands on a step only by chance, and its last digits already depend on the runtime.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+from graphopt.formats import dims
+from graphopt.formats.dtypes import FLOATS, DType
+from graphopt.formats.graph import Graph, Node, Value
+from graphopt.rewrites.operator_groups import COMPARISONS, HEAVY
+
+#: A constant of more elements than a 4 by 4 transform is taken for weights, if a layer reads it.
+_SMALL = 16
+_ALL = slice(None)
+#: The operands whose last digit can change the result by a whole step, or change its size.
+_DECIDING = {
+    **dict.fromkeys(COMPARISONS | {"Ceil", "Floor", "Mod", "NonZero", "Range", "Round", "Sign"}, _ALL),
+    **dict.fromkeys(("Resize", "Upsample"), slice(1, None)),
+    "OneHot": slice(2),
+}
+#: These decide too, but for any float data, so only sizes and integers are kept exact for them. An angle is
+#: among them: at a position of 100,000 its last digit is a hundredth of a radian.
+_DECIDING_FOR_COUNTS = {"ArgMax", "ArgMin", "Cos", "Hardmax", "Sin", "Tan", "TopK", "Unique"}
+
+_Flows = dict[Value, list[Value]]
+
+
+def bookkeeping(graph: Graph) -> set[Value]:
+    """The values, in nested graphs too, that must keep their last digit."""
+    nodes = [*graph.walk()]
+    deciding = [value for node in nodes for value in _deciding_operands(node)]
+    # An operator of another domain may hold a step.
+    for_counts = [v for n in nodes if n.domain or n.op in _DECIDING_FOR_COUNTS for v in n.inputs if v]
+    if not any(value.const is None and may_round(value) for value in (*deciding, *for_counts)):
+        return set()
+    forward: _Flows = {}
+    backward: _Flows = {}
+    for node in nodes:
+        for source, result in _flows(node):
+            forward.setdefault(source, []).append(result)
+            backward.setdefault(result, []).append(source)
+    learned = _reach((v for node in nodes if _is_layer(node) for v in node.outputs), forward, _is_no_count)
+    data = _reach(filter(may_round, graph.inputs), forward, _is_no_count)
+    seeds = (*deciding, *(value for value in for_counts if value not in data))
+    return _reach(filter(may_round, seeds), backward, lambda value: value not in learned)
+
+
+def may_round(value: Value) -> bool:
+    return value.dtype in FLOATS or not value.dtype
+
+
+def _is_no_count(value: Value) -> bool:
+    """An index or a length is exact again, whatever decided it. The model may not be inferred yet."""
+    if value.dtype or (node := value.producer) is None:
+        return value.dtype is not DType.INT64
+    gives_indices = node.op in ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK", "Unique")
+    return not (node.attrs.get("to") == DType.INT64 or (gives_indices and value is node.outputs[-1]))
+
+
+def _deciding_operands(node: Node) -> list[Value]:
+    if node.domain or not node.outputs:
+        return []
+    if node.op in ("Cast", "CastLike"):
+        whole = node.attrs.get("to", node.output.dtype) not in FLOATS
+        return [value for value in node.inputs[:1] if value and whole]
+    return [value for value in node.inputs[_DECIDING.get(node.op, slice(0))] if value]
+
+
+def _is_layer(node: Node) -> bool:
+    if node.op == "Gather" and not node.domain:
+        table = node.input(0)
+        is_embedding = table and len(table.shape or ()) > 1 and (may_round(table) or table.dtype.bits <= 8)
+        return bool(is_embedding) and _is_stored(table) and _is_large(table)
+    if node.op in HEAVY or node.domain:
+        return any(_is_large(v) and (k > 0 or _is_stored(v)) for k, v in enumerate(node.inputs))
+    return False
+
+
+def _is_large(value: Value | None) -> bool:
+    return value is not None and math.prod(dims.static(value.shape) or ()) > _SMALL
+
+
+def _is_stored(value: Value | None) -> bool:
+    """Whether it is a constant or an input, as it is or decoded."""
+    while value and value.producer and value.producer.op in ("Cast", "DequantizeLinear", "Transpose"):
+        value = value.producer.input(0)
+    return value is not None and value.producer is None
+
+
+def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
+    """Each value, with one that takes its digits from it."""
+    if node.op in ("Shape", "Size"):
+        return
+    if not (bodies := node.subgraphs()):
+        operands = node.inputs[: 1 if node.op == "CastLike" else None]
+        yield from ((source, result) for source in operands if source for result in node.outputs)
+    for body in bodies:
+        skip = node.op == "Loop"  # its body gets the turn's number first, and gives the condition first
+        yield from ((outer, inner) for outer, inner in zip(node.inputs, body.inputs, strict=False) if outer)
+        yield from zip(body.outputs[skip:], node.outputs, strict=False)
+        yield from zip(body.outputs, body.inputs[skip:], strict=False)
+
+
+def _reach(start: Iterable[Value], flows: _Flows, passes: Callable[[Value], bool]) -> set[Value]:
+    found: set[Value] = set()
+    pending = [*start]
+    while pending:
+        if (value := pending.pop()) not in found and passes(value):
+            found.add(value)
+            pending += flows.get(value, ())
+    return found
