@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from graphopt.cli.html_plot import plot
-from graphopt.cli.summary import counted, size_text
+from graphopt.cli.summary import counted, nodes_text, size_text
 from graphopt.cli.terminal import printable
 from graphopt.report import Report, RewriteReport, SelfTestReport
 
@@ -70,24 +70,30 @@ def _text(content: str) -> str:
 
 def _facts(report: Report) -> Iterable[tuple[str, str]]:
     if isinstance(report, RewriteReport):
-        yield "Nodes", f"{report.nodes_before:,} → {report.nodes_after:,}"
+        yield "Nodes", nodes_text(report, "→").removesuffix(" nodes" * (not report._converted))
         yield "Size", f"{size_text(report.bytes_before)} → {size_text(report.bytes_after)}"
     if isinstance(report, SelfTestReport):
         yield "Rules tested", f"{report.rules_checked:,}"
     if report.max_error is not None:
-        yield "Largest error", f"{report.max_error:.2g}"
+        yield "Largest error at the outputs", f"{report.max_error:.2g}"
+    if report.region_error is not None:
+        yield "Largest error in a region", f"{report.region_error:.2g}"
     if report.tolerance:
         yield "Tolerance", f"{report.tolerance:.2g}"
     if report.input_sets:
         yield "Checked on", counted(report.input_sets, "input set")
     if report.kernels and report.kernels.checked:
-        yield "Native kernels", f"{report.kernels.checked:,} on {report.kernels.backend}"
+        yield "Activation kernels checked", f"{report.kernels.checked:,} on {report.kernels.backend}"
     if report.node is not None:
         yield "First node at fault", report.node
 
 
 def _operators(report: RewriteReport) -> str:
     before, after = report.operators_before, report.operators_after
+    if report._converted:
+        return _table(
+            "Operators", ("Operator", "Count"), sorted(after.items(), key=lambda row: -row[1]), bars=1
+        )
     rows = [(op, before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})]
     rows.sort(key=lambda row: -max(row[1:]))
     return _table("Operators", ("Operator", "Before", "After"), rows, bars=2)
@@ -99,7 +105,9 @@ def _rules(report: RewriteReport) -> str:
     return _table("Rules", ("Rule", "Fired", "Nodes removed"), rows, bars=1)
 
 
-def _table(title: str, headers: Sequence[str], rows: Sequence[tuple[str, int, int]], bars: int) -> str:
+def _table(
+    title: str, headers: Sequence[str], rows: Sequence[tuple[str, *tuple[int, ...]]], bars: int
+) -> str:
     """The last `bars` numbers of each row are drawn too."""
     longest = max((count for _, *counts in rows for count in counts[-bars:]), default=0)
     lines = []

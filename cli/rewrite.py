@@ -92,20 +92,24 @@ def rewrite(
 
     from graphopt.cli.summary import show, write_page
     from graphopt.commands import rewrite_file
+    from graphopt.overwriting import refuse_crossed_outputs
 
+    if not options.dry_run:
+        refuse_crossed_outputs(models, outputs)
     codes = []
     for model, destination in zip(models, outputs, strict=True):
         try:
             with terminal.progress(quiet, verbose) as progress:
                 report = rewrite_file(model, destination, options, progress)
         except GraphoptError as error:  # one bad model does not stop the others
-            terminal.show_error(
-                str(error) if len(models) == 1 or model in str(error) else f"{model}: {error}"
-            )
+            reason = str(error) if len(models) == 1 or model in str(error) else f"{model}: {error}"
+            terminal.show_error(reason)
+            if as_json:
+                terminal.print_error_json(reason, error.exit_code, model)
             codes.append(error.exit_code)
             continue
-        show(report, as_json, quiet, verbose, warn=options.verify)
         write_page(report, options.html)
+        show(report, as_json, quiet, verbose, warn=options.verify)
         codes.append({"mismatch": 1, "unverified": 3 * options.require_verify}.get(report.status, 0))
     return min(filter(None, codes), default=0)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import click
 from rich.console import Console
@@ -12,6 +13,9 @@ from graphopt.cli.terminal import console, printable
 from graphopt.formats.files import publish, staging
 from graphopt.options import PathLike
 from graphopt.report import Report, RewriteReport, SelfTestReport
+
+if TYPE_CHECKING:
+    from graphopt.parity.kernel_report import KernelReport
 
 _COLOURS = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
 _ROWS = 10
@@ -29,17 +33,25 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
     if isinstance(report, RewriteReport):
         _changes(out, report, None if verbose else _ROWS)
     _verdict(out, report)
-    if (kernels := report.kernels) is not None:
-        what = "kernel" if isinstance(report, SelfTestReport) else "activation"
-        done = f"{counted(kernels.checked, what)} checked on {kernels.backend}"
-        done += f", worst error {kernels.worst_ulp:.3g} ULP"
-        if kernels.checked or kernels.backend == "none":
-            _line(out, "kernels", "bold", done if kernels.checked else f"none ran: {kernels.note}")
+    if report.kernels and (text := _kernels_text(report.kernels, isinstance(report, SelfTestReport))):
+        _line(out, "kernels", "bold", text)
     for note in report.notes:
         _line(out, "note", "cyan", note)
     if isinstance(report, RewriteReport):
         where = "standard output" if report.output == "-" else report.output
         _line(out, "wrote", "bold", where or "nothing")
+
+
+def _kernels_text(kernels: "KernelReport", self_test: bool) -> str:
+    if not kernels.checked:
+        return f"graphopt's own activation kernels were not run: {kernels.note}" * (kernels.backend == "none")
+    place = {"host": "the CPU", "cuda": "the GPU (CUDA)", "metal": "the GPU (Metal)"}[kernels.backend]
+    what = (
+        f"{counted(kernels.checked, 'activation kernel')} of graphopt's own ran"
+        if self_test
+        else f"{counted(kernels.checked, 'activation')} of this model also ran in graphopt's own kernels"
+    )
+    return f"{what} on {place}, at most {kernels.worst_ulp:.3g} rounding steps from the exact result"
 
 
 def write_page(report: Report, path: PathLike | None) -> None:
@@ -53,6 +65,13 @@ def write_page(report: Report, path: PathLike | None) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def nodes_text(report: RewriteReport, arrow: str) -> str:
+    if report._converted:
+        before, after = counted(report.nodes_before, "PyTorch call"), counted(report.nodes_after, "ONNX node")
+        return f"{before} converted to {after}"
+    return f"{report.nodes_before:,} {arrow} {counted(report.nodes_after, 'node')}"
 
 
 def size_text(size: int) -> str:
@@ -83,17 +102,14 @@ def _line(out: Console, label: str, style: str, text: str, lines: bool = False) 
 def _changes(out: Console, report: RewriteReport, limit: int | None) -> None:
     before, after = report.operators_before, report.operators_after
     sizes = f"{size_text(report.bytes_before)} -> {size_text(report.bytes_after)}"
-    _line(
-        out,
-        printable(report.model or "model"),
-        "bold",
-        f"{report.nodes_before:,} -> {counted(report.nodes_after, 'node')}, {sizes}",
-    )
+    _line(out, printable(report.model or "model"), "bold", f"{nodes_text(report, '->')}, {sizes}")
     if not report.rules:
         return
     counts = [(op, before.get(op, 0), after.get(op, 0)) for op in sorted({*before, *after})]
     changed = sorted((row for row in counts if row[1] != row[2]), key=lambda row: -abs(row[1] - row[2]))
-    tables = [table(("operator", "before", "after"), changed, limit)] if changed else []
+    tables = (
+        [table(("operator", "before", "after"), changed, limit)] if changed and not report._converted else []
+    )
     grid = Table.grid(padding=(0, 4))
     grid.add_row(*tables, table(("rule", "fired"), report.rules.items(), limit))
     out.print()
@@ -113,9 +129,17 @@ def _verdict(out: Console, report: Report) -> None:
     text = report.reason
     if report.status == "verified" and isinstance(report, SelfTestReport):
         text = f"all {report.rules_checked} rules pass their tests"
-    elif report.status == "verified" and report.max_error is not None:
-        text = f"largest error {report.max_error:.2g} on {counted(report.input_sets, 'input set')}"
+    elif report.status == "verified" and (error := _error_text(report)):
+        text = f"{error} on {counted(report.input_sets, 'input set')}"
         text += "" if report.tolerance is None else f" (tolerance {report.tolerance:.2g})"
     elif report.status == "verified":
-        text = f"valid, and no NaN or Inf is born on {counted(report.input_sets, 'input set')}"
+        text = f"valid, and no node gives NaN or Inf on {counted(report.input_sets, 'input set')}"
     _line(out, report.status, f"bold {_COLOURS[report.status]}", text)
+
+
+def _error_text(report: Report) -> str:
+    if report.region_error is not None:
+        return f"region by region, not at the outputs; largest error in a region {report.region_error:.2g}"
+    if report.max_error is not None and report.max_error > (report.tolerance or 0):
+        return f"region by region, not at the outputs; their largest error is {report.max_error:.2g}"
+    return "" if report.max_error is None else f"largest error {report.max_error:.2g}"

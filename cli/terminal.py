@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,11 @@ def console(stderr: bool = True) -> Console:
 
 def show_error(message: str) -> None:
     click.echo(f"{click.style('error:', fg='red', bold=True)} {printable(message, lines=True)}", err=True)
+
+
+def print_error_json(reason: str, exit_code: int, model: str | None = None) -> None:
+    status = {1: "mismatch", 3: "unverified"}.get(exit_code, "error")
+    click.echo(json.dumps({"status": status, "reason": reason} | ({"model": model} if model else {})))
 
 
 @contextmanager

@@ -19,7 +19,7 @@ def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bo
 
     \b
     verify A B    do the two agree, and if not, where do they part?
-    verify A      is it valid, where is a NaN or Inf born, do native kernels agree?
+    verify A      is it valid, and which node first gives a NaN or Inf?
     verify        test every kernel, and every rule or those of --rules
     """
     from graphopt.cli.summary import show, write_page
@@ -28,6 +28,6 @@ def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bo
     options = Options(**given)
     with terminal.progress(quiet, verbose) as progress:
         report = self_test(options, progress) if a is None else verify_files(a, b, options, progress)
-    show(report, as_json, quiet, verbose)
     write_page(report, options.html)
+    show(report, as_json, quiet, verbose)
     return {"verified": 0, "mismatch": 1, "unverified": 3}[report.status]

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from graphopt.errors import ModelError, UsageError
-from graphopt.formats.sniff import describe_foreign
+from graphopt.formats.sniff import describe_foreign, text_form
 
 STANDARD_STREAM = "-"
 
@@ -35,6 +35,10 @@ class Source:
     @property
     def is_zip(self) -> bool:
         return self.head.startswith(b"PK\x03\x04")
+
+    @property
+    def is_text(self) -> bool:
+        return text_form(self.head) is not None
 
 
 def open_source(location: str | os.PathLike[str]) -> Source:

@@ -28,6 +28,17 @@ _FOREIGN = (
     (rb"\x89PNG|\xff\xd8\xff|GIF8", "an image"),
     (rb"%PDF", "a PDF document"),
 )
+_TEXT_FORMS = (
+    (r"\s*\{", "json"),
+    (r"\s*(#.*\n\s*)*<", "onnxtxt"),
+    (r"\s*(#.*\n\s*)*(ir_version|producer_name|opset_import|graph)\s*[:{]", "textproto"),
+)
+
+
+def text_form(head: bytes) -> str | None:
+    """Which of ONNX's text forms a file that starts so is in."""
+    text = head.decode("utf-8-sig", "replace")
+    return next((form for pattern, form in _TEXT_FORMS if re.match(pattern, text)), None)
 
 
 def describe_foreign(head: bytes) -> str | None:

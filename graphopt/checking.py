@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphopt.formats.graph import Model
+from graphopt.formats.onnx.stored import Stored
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
 from graphopt.parity.check import check_model, compare_models
@@ -36,6 +37,7 @@ def report_of(verdict: Verdict, model: str | None = None) -> Report:
         node=verdict.node,
         max_error=verdict.max_error,
         tolerance=verdict.tolerance,
+        region_error=verdict.region_error,
         input_sets=verdict.input_sets,
         notes=verdict.notes,
         _trace=verdict.trace,
@@ -50,9 +52,16 @@ def with_kernels(report: Report, kernels: KernelReport, failing_status: str) -> 
     return replace(report, kernels=kernels)
 
 
-def check_rewrite(before: Model, after: Model, settings: Settings, runtime: Runtime, backend: str) -> Report:
+def check_rewrite(
+    before: Model,
+    after: Model,
+    stored: tuple[Stored, Stored],
+    settings: Settings,
+    runtime: Runtime,
+    backend: str,
+) -> Report:
     observe = () if settings.inputs else observed_values(after)  # the user's inputs may be of any size
-    verdict = compare_models(before, after, settings, runtime, observe)
+    verdict = compare_models(before, after, settings, runtime, observe, stored)
     return _with_activations(verdict, after, settings, runtime, backend, "unverified")
 
 

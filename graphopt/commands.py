@@ -7,7 +7,9 @@ from pathlib import Path
 from graphopt.errors import UsageError
 from graphopt.formats.files import STANDARD_STREAM, open_source
 from graphopt.formats.onnx.load import load
+from graphopt.formats.onnx.stored import Stored
 from graphopt.options import Options, PathLike
+from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import Progress, rewrite_onnx
 from graphopt.report import Report, RewriteReport, SelfTestReport
 from graphopt.rewrites import catalog
@@ -55,10 +57,15 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
     settings = checking.settings_for(options, progress)
     with Runtime(settings) as runtime:
         progress("Reading")
+        sources = [source for source in (first, second) if source]
+        models = [*map(load, sources)]
+        refuse_overwriting(options, sources, [path for model in models for path in model.weight_files])
         if second is None:
-            report = checking.check_alone(load(first), settings, runtime, options.backend)
+            report = checking.check_alone(models[0], settings, runtime, options.backend)
         else:
-            report = checking.report_of(compare_models(load(first), load(second), settings, runtime))
+            stored = Stored.of(first, models[0]), Stored.of(second, models[1])
+            verdict = compare_models(models[0], models[1], settings, runtime, stored=stored)
+            report = checking.report_of(verdict)
     return replace(report, model=first.name)
 
 
@@ -71,6 +78,7 @@ def self_test(options: Options, progress: Progress) -> SelfTestReport:
     rules = [rule for rule in catalog.everything(options.rules) if isinstance(rule, Rule)]
     if options.rules and not (rules := [*filter(catalog.is_users, rules)]):
         raise UsageError(f"there is no rule in {', '.join(map(str, options.rules))}")
+    refuse_overwriting(options)
     require_backend(options.backend)
     failures = check_rules(rules, options.seed, progress)
     progress("Testing the native kernels")

@@ -1,10 +1,14 @@
 """A rewrite from one ModelProto to another."""
 
 import warnings
+from dataclasses import replace
 
 from graphopt.errors import CannotVerifyError, MismatchError, UsageError
+from graphopt.formats.graph import Model
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.read import from_proto
+from graphopt.formats.onnx.save import MAX_EMBEDDED
+from graphopt.formats.onnx.stored import Stored
 from graphopt.formats.onnx.write import to_proto
 from graphopt.options import Options
 from graphopt.pipeline import Progress, start
@@ -26,7 +30,9 @@ def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -
         written = to_proto(result.model)
         if not options.verify:
             return written
-        _, report = job.blame(original, result.log, job.check(original, from_proto(written)))
+        # protobuf cannot serialize a larger model, so no session has ever run it.
+        job = replace(job, stored=Stored(proto.SerializeToString() if _fits(original) else b""))
+        _, report = job.blame(original, result.log, job.check(original, result.model))
     if report.status == "mismatch":
         raise MismatchError(report.reason)
     if report.status == "unverified":
@@ -34,3 +40,7 @@ def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -
             raise CannotVerifyError(report.reason)
         warnings.warn(f"graphopt could not check the result. {report.reason}", stacklevel=3)
     return written
+
+
+def _fits(model: Model) -> bool:
+    return sum(value.const.nbytes for value in model.constants() if value.const) < 0.9 * MAX_EMBEDDED

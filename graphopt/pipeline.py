@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,7 +15,9 @@ from graphopt.formats import files
 from graphopt.formats.graph import Model
 from graphopt.formats.onnx import save
 from graphopt.formats.onnx.load import load
+from graphopt.formats.onnx.stored import Stored
 from graphopt.options import Options
+from graphopt.overwriting import refuse_overwriting
 from graphopt.report import Report, RewriteReport
 from graphopt.rewrites import catalog
 from graphopt.rewrites.catalog import Selection
@@ -44,6 +47,8 @@ class Job:
     #: These two are None when nothing has to run.
     settings: Settings | None = None
     runtime: Runtime | None = None
+    #: The original as the user has it.
+    stored: Stored | None = None
 
     def without(self, name: str) -> Job:
         chosen = tuple(rewrite for rewrite in self.selection.chosen if rewrite.name != name)
@@ -60,11 +65,20 @@ class Job:
         return transform(model, self.options, self.selection, lambda m, log: change_precision(m, log, self))
 
     def check(self, before: Model, after: Model) -> Report:
-        if not self.options.verify or self.settings is None or self.runtime is None:
+        """Write `after` to a temporary file, and check that."""
+        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+            saved = save.save(after, Path(folder, "trial.onnx"), self.options.external_data)
+            return self.check_file(before, saved.path)
+
+    def check_file(self, before: Model, path: Path) -> Report:
+        """What is checked is the file, so that a fault in writing it is caught too."""
+        if not self.options.verify or self.settings is None or self.runtime is None or self.stored is None:
             return SKIPPED
         from graphopt.checking import check_rewrite
 
-        return check_rewrite(before, after, self.settings, self.runtime, self.options.backend)
+        after = load(source := files.open_source(path))
+        stored = self.stored, Stored.of(source, after)
+        return check_rewrite(before, after, stored, self.settings, self.runtime, self.options.backend)
 
     def blame(self, original: Model, log: Log, report: Report) -> tuple[str | None, Report]:
         """The rule that causes a mismatch, confirmed by rewriting without it. A conversion is no rule."""
@@ -110,7 +124,7 @@ def start(options: Options, progress: Progress) -> Iterator[Job]:
 
     if options.verify:
         require_backend(options.backend)
-    settings = settings_for(options, progress)
+    settings = replace(settings_for(options, progress), first="original", second="result")
     with Runtime(settings) as runtime:
         yield Job(
             options,
@@ -157,6 +171,7 @@ def rewrite_onnx(
     ):
         progress("Reading")
         original = load(source)
+        job = replace(job, stored=Stored.of(source, original))
         before = original.operator_counts()
         size = source.size + sum(weights.stat().st_size for weights in original.weight_files)
         in_place = not streamed and _same_file(Path(destination), source.path)
@@ -164,6 +179,7 @@ def rewrite_onnx(
             raise UsageError(f"{destination} holds the model's weights; choose another output")
         taken = frozenset() if in_place else original.weight_files
         weights_name = "" if streamed else save.free_weights_name(Path(destination), taken)
+        refuse_overwriting(options, [source], original.weight_files, destination)
         if options.outputs:
             cut_to_outputs(original, options.outputs)
 
@@ -179,8 +195,7 @@ def rewrite_onnx(
         dispensable = fired[INLINE_FUNCTIONS.name] and not fired[catalog.PROMOTE_TYPES.name]
         if saved.size > size + MAX_GROWTH and dispensable and not needs_inlining(options):
             result, saved = stage(job := job.without(INLINE_FUNCTIONS.name))
-        # What is checked is the file, so that a fault in writing it is caught too.
-        checked = job.check(original, load(saved.path)) if options.verify else SKIPPED
+        checked = job.check_file(original, saved.path)
         rule, checked = job.blame(original, result.log, checked)
         checked = replace(checked, model=source.name, notes=(*checked.notes, *result.notes))
         report = rewrite_report(

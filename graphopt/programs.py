@@ -16,9 +16,11 @@ from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning, record, recorded
 from graphopt.formats.onnx import save as onnx_save
 from graphopt.formats.onnx.load import load as load_onnx
+from graphopt.formats.onnx.stored import Stored
 from graphopt.formats.pt2.load import load
 from graphopt.formats.pt2.save import save
 from graphopt.options import Options
+from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import SKIPPED, Job, Progress, may_publish, rewrite_report, start
 from graphopt.report import Report, RewriteReport
 from graphopt.rewrites import interface
@@ -36,6 +38,7 @@ _ONNX_ONLY = ("dtype", "compute_at_float", "opset", "shape", "dim", "outputs", "
 
 def rewrite_program(source: Source, destination: str, options: Options, progress: Progress) -> RewriteReport:
     """A destination that ends in .onnx asks for a conversion."""
+    refuse_overwriting(options, [source], (), destination)
     if Path(destination).suffix.lower() == ".onnx":
         return _convert(source, destination, options, progress)
     for name in _ONNX_ONLY:
@@ -70,7 +73,7 @@ class _ProgramJob(Job):
         interface.keep(kept, self.options.keep)
         model, log, notes = transform(kept, meaning, self.selection)
         record(model, meaning | liberties_taken(self.selection, log))
-        return Transformed(model, log, notes + hints(log))
+        return Transformed(model, log, notes + hints(log, self.selection))
 
     def check(self, before: Model, after: Model) -> Report:
         assert self.settings is not None and self.runtime is not None
@@ -96,6 +99,7 @@ def _check(
     settings: Settings,
     runtime: Runtime,
     kernel_fault: str | None,
+    stored: Stored | None = None,
 ) -> Report:
     """`kernel_fault` is the status if a native kernel disagrees; with None the kernels are not run."""
     from graphopt.checking import report_of, with_kernels
@@ -108,7 +112,7 @@ def _check(
     if b is None:
         verdict = check_program(a, settings, runtime, options.trust, observe)
     else:
-        verdict = compare_program(a, b, settings, runtime, options.trust, observe)
+        verdict = compare_program(a, b, settings, runtime, options.trust, observe, stored)
     if verdict.status != "verified" or outline is None or kernel_fault is None:
         return report_of(verdict)
     settings.progress("Checking activations against native kernels")
@@ -127,8 +131,10 @@ def verify_programs(a: Source, b: Source | None, options: Options, progress: Pro
     progress("Reading")
     program, other = (a, b) if a.is_zip or b is None else (b, a)
     first, second = load(program), (load if other.is_zip else load_onnx)(other) if other else None
+    stored = Stored.of(other, second) if other and second and not other.is_zip else None
+    refuse_overwriting(options, [a, b], second.weight_files if second else ())
     with Runtime(settings) as runtime:
-        report = _check(first, second, options, settings, runtime, None if second else "mismatch")
+        report = _check(first, second, options, settings, runtime, None if second else "mismatch", stored)
     notes = ["The exported program is the reference, and so is called the first model."] * (program is not a)
     return replace(report, model=a.name, notes=(*report.notes, *notes))
 
@@ -163,8 +169,8 @@ def _convert(source: Source, destination: str, options: Options, progress: Progr
         )
         checked = SKIPPED
         if options.verify:
-            written = load_onnx(saved.path)
-            verdict = compare_program(original, written, runtime.settings, runtime, options.trust)
+            written, stored = load_onnx(saved.path), Stored(saved.path.absolute(), saved.path.parent)
+            verdict = compare_program(original, written, runtime.settings, runtime, options.trust, (), stored)
             checked = report_of(verdict)
             if verdict.status == "verified":
                 kernels = check_activations(written, verdict.feeds, options.backend, runtime)
@@ -172,6 +178,7 @@ def _convert(source: Source, destination: str, options: Options, progress: Progr
         checked = replace(checked, model=source.name, notes=(*checked.notes, *result.notes))
         counts = _counts(original), result.model.operator_counts()
         report = rewrite_report(checked, result.log, *counts, (source.size, saved.size))
+        report = replace(report, _converted=True)
         if not may_publish(report, options):
             return report
         onnx_save.publish(saved, destination)

@@ -24,6 +24,8 @@ class Report:
     #: The largest difference between outputs, relative to their size.
     max_error: float | None = None
     tolerance: float | None = None
+    #: The worst changed region's error, where the model amplifies rounding and the regions decided.
+    region_error: float | None = None
     input_sets: int = 0
     kernels: KernelReport | None = None
     notes: tuple[str, ...] = ()
@@ -61,6 +63,8 @@ class RewriteReport(Report):
     rule: str | None = None
     #: How many nodes each rule removed.
     _saved: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
+    #: Whether a program became an ONNX model, whose operators are other ones.
+    _converted: bool = field(default=False, repr=False, compare=False)
 
 
 @dataclass(frozen=True, kw_only=True)

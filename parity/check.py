@@ -7,8 +7,10 @@ from graphopt.errors import CannotVerifyError
 from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning, recorded
 from graphopt.formats.onnx.read import name_nodes
+from graphopt.formats.onnx.stored import Stored
 from graphopt.parity.births import Birth, births
 from graphopt.parity.comparison import Comparison
+from graphopt.parity.default_session import judge_default_session
 from graphopt.parity.inputs import Inputs
 from graphopt.parity.inputs.given import save_feed
 from graphopt.parity.inputs.probes import Kind
@@ -20,25 +22,33 @@ from graphopt.parity.stepper import Stepper, prepared
 from graphopt.parity.summary import summarize_steps
 from graphopt.parity.trace import trace
 from graphopt.parity.validity import complaint_about, interface_difference, pinned_inputs
-from graphopt.parity.verdict import Feed, Settings, Verdict
+from graphopt.parity.verdict import Feed, Settings, Verdict, meaning_notes
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.passes.inlining import inline_functions
 from graphopt.rewrites.promotion.mend import type_faults
 
 
 def compare_models(
-    a: Model, b: Model, settings: Settings, runtime: Runtime, observe: Sequence[str] = ()
+    a: Model,
+    b: Model,
+    settings: Settings,
+    runtime: Runtime,
+    observe: Sequence[str] = (),
+    stored: tuple[Stored, Stored] | None = None,
 ) -> Verdict:
-    """Whether `b` computes what `a` does. `observe` names values of `b` to return in the verdict."""
+    """Whether `b` computes what `a` does. `observe` names values of `b` to return in the verdict.
+
+    `stored` are the files that the two were read from, which are then tried as a user would.
+    """
     if reason := interface_difference(a, b):
         return Verdict("mismatch", reason)
     meanings = recorded(a), recorded(b)
-    notes = [f"In the second model {pin}; no other size was compared." for pin in pinned_inputs(a, b)]
+    notes = [f"In the {settings.second} {pin}; no other size was compared." for pin in pinned_inputs(a, b)]
     references: list[Model] = []
-    for model, own, other, which in ((a, *meanings, "second"), (b, *meanings[::-1], "first")):
+    for model, own, other, which in ((a, *meanings, settings.second), (b, *meanings[::-1], settings.first)):
         lacking = [name for name in other.names() if name not in own.names()]
-        notes += [f"Taken from the {which} model's metadata: {name.replace('_', '-')}." for name in lacking]
         meaning = Meaning(**dict.fromkeys(lacking, True))
+        notes += meaning_notes(meaning, which)
         references.append(reference_model(model, meaning) if lacking or not references else model)
     kinds = set(Kind)
     if meanings[0].edge_values_change or meanings[1].edge_values_change:
@@ -57,6 +67,11 @@ def compare_models(
                 verdict = Verdict("unverified", f"onnxruntime loads neither model: {error}.")
     except CannotVerifyError as error:
         verdict = Verdict("unverified", _sentence(error))
+    if stored and verdict.status != "mismatch":
+        repeatable = comparison.outputs_agree and not (settings.sets_tolerance or random_nodes(a))
+        trials = [trial if repeatable else replace(trial, results={}) for trial in comparison.trials]
+        verdict, comparison.failing = judge_default_session(verdict, stored, b, trials, runtime)
+        comparison.notes += verdict.notes
     feeds = tuple(trial.feed for trial in comparison.trials if trial.kind is Kind.ORDINARY)
     verdict = replace(verdict, input_sets=len(comparison.trials), observed=comparison.observed)
     return _finished(verdict, (first, second), feeds, comparison.failing, comparison.notes, settings, runtime)

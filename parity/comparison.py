@@ -68,6 +68,8 @@ class Comparison:
     failing: Feed | None = None
     #: Why `b` does not load.
     unloadable: LoadError | None = None
+    #: Whether the outputs themselves agree, and not only the regions.
+    outputs_agree: bool = False
 
     def judge(self) -> Verdict:
         first, second = _output_types(self.a), _output_types(self.b)
@@ -84,7 +86,7 @@ class Comparison:
         self._tolerances = {
             n: fit.given([results[n] for results in usual]) for n, fit in self._tolerances.items()
         }
-        self.settings.progress("Running the second model")
+        self.settings.progress(f"Running the {self.settings.second}")
         program = self.runtime.compile(self.b, self.observe)
         outcomes: list[_Outcome] = []
         for trial in self.trials:
@@ -95,7 +97,8 @@ class Comparison:
             except RunError as error:
                 if trial.kind is Kind.EMPTY and error.operator in _NEVER_EMPTY:
                     self.notes.append(
-                        f"onnxruntime's {error.operator} refuses the empty batch that the first model takes."
+                        f"onnxruntime's {error.operator} refuses the empty batch "
+                        f"that the {self.settings.first} takes."
                     )
                     continue
                 return self._second_fails(trial, error)
@@ -118,10 +121,11 @@ class Comparison:
             return self._from_regions(
                 f"The comparison could not have failed: {what}. Give --inputs.", self._sets()
             )
+        self.outputs_agree = True
         return _verdict("verified", "The outputs agree.", reduce(or_, (o.difference for o in outcomes)))
 
     def _run_first(self, inputs: Inputs) -> None:
-        self.settings.progress("Running the first model")
+        self.settings.progress(f"Running the {self.settings.first}")
         program = self.runtime.compile(self.a)
         runs = self.runtime.runs
         self.trials = inputs.ordinary(program, self.runtime)
@@ -153,8 +157,8 @@ class Comparison:
         self.runtime.unload()
         if better:
             self.notes.append(
-                "The models round to half precision at different places; "
-                "the second is as close as the first to the result without that rounding."
+                f"The models round to half precision at different places; the {self.settings.second} is as "
+                f"close as the {self.settings.first} to what they would give without that rounding."
             )
         return [better.get(id(outcome), outcome) for outcome in outcomes]
 
@@ -197,12 +201,12 @@ class Comparison:
 
     def _without_reference(self, inputs: Inputs, error: RunError) -> Verdict:
         if isinstance(error, LoadError):
-            reason = f"onnxruntime cannot load the first model: {error}."
+            reason = f"onnxruntime cannot load the {self.settings.first}: {error}."
             if "not a registered" in reason or "No Op registered" in reason:
                 reason += " A library of custom operators can be given with --custom-ops."
         else:
             advice = "" if self.settings.inputs or isinstance(error, CrashError) else " Give --inputs."
-            reason = f"The first model does not run: {error}.{advice}"
+            reason = f"The {self.settings.first} does not run: {error}.{advice}"
         if isinstance(error, CrashError) or (isinstance(error, LoadError) and error.too_new):
             return Verdict("unverified", reason)
         try:
@@ -217,7 +221,7 @@ class Comparison:
         found = self._survey(sets, improvise)
         if found and (culprit := found.culprit):
             self.failing = sets[0][1]
-            return _blaming(culprit, "", culprit.difference)
+            return _blaming(culprit, "", None)
         if found and found.regions:
             agree = sum(bool(region.difference and region.difference.telling) for region in found.regions)
             self.notes.append(
@@ -227,10 +231,11 @@ class Comparison:
 
     def _second_fails(self, trial: Trial, error: RunError) -> Verdict:
         if isinstance(error, LoadError) and error.too_new:
-            return Verdict("unverified", f"The second model is too new for this onnxruntime: {error}.")
+            reason = f"The {self.settings.second} is too new for this onnxruntime: {error}."
+            return Verdict("unverified", reason)
         self.failing, self.unloadable = trial.feed, error if isinstance(error, LoadError) else None
         how = "does not load" if isinstance(error, LoadError) else f"fails on {trial.kind.value}"
-        reason = f"The first model runs, but the second {how}: {error}."
+        reason = f"The {self.settings.first} runs, but the {self.settings.second} {how}: {error}."
         found = None if isinstance(error, HangError) else self._survey(self._sets([trial]))
         node = found and found.culprit and found.culprit.partner.producer
         return Verdict(
@@ -246,12 +251,14 @@ class Comparison:
         excusable = not (self.settings.sets_tolerance or first.difference.at_edge)
         if found and not found.culprit and found.complete and excusable:
             worst = reduce(or_, (r.difference for r in found.regions if r.difference), Difference())
+            outputs = reduce(or_, (failure.difference for failure in failures))
             if self._is_rounding(failures, worst, bool(found.regions)):
                 self.notes.append(
-                    f"The model amplifies rounding (outputs move by {_size(first.difference)}), "
+                    f"The model amplifies rounding (outputs move by {_size(outputs)}), "
                     f"so each of the {len(found.regions)} changed regions was checked by itself."
                 )
-                return _verdict("verified", "Every changed region agrees.", worst)
+                verdict = _verdict("verified", "Every changed region agrees.", outputs)
+                return replace(verdict, tolerance=worst.tolerance or None, region_error=worst.error)
         elif excusable and _is_coarse(found) and self._is_noise(first):
             reason = (
                 "The two differ by no more than the model amplifies rounding, and have too little in common"
@@ -281,7 +288,7 @@ class Comparison:
         return True
 
     def _is_noise(self, failure: _Outcome) -> bool:
-        self.settings.progress("Measuring the first model's rounding noise")
+        self.settings.progress(f"Measuring the {self.settings.first}'s rounding noise")
         trial, name = failure.trial, failure.output
         try:
             still = (
@@ -335,4 +342,4 @@ def _blaming(region: Region, lead: str, found: Difference | None) -> Verdict:
 
 
 def _size(found: Difference) -> str:
-    return "a whole step" if math.isinf(found.error) else f"{found.error:.2g}"
+    return "a whole step, in an index or a size" if math.isinf(found.error) else f"{found.error:.2g}"

@@ -8,7 +8,7 @@ from pathlib import Path
 from graphopt.formats.dtypes import HALVES, NATIVE, DType
 from graphopt.formats.graph import Model, Port
 from graphopt.formats.onnx.messages import pb
-from graphopt.formats.onnx.save import MAX_EMBEDDED
+from graphopt.formats.onnx.save import MAX_EMBEDDED, may_hold_sizes
 from graphopt.formats.onnx.write import embed, to_proto
 from graphopt.formats.tensor import LARGE, FileRange, Tensor
 from graphopt.parity import instrument
@@ -18,8 +18,6 @@ from graphopt.rewrites.passes.inlining import inline_functions
 
 #: Weights that lie in no file go into the message up to this many bytes, and past it into a scratch file.
 _EMBEDDED = 256 << 20
-#: onnxruntime reads shape operands while it infers shapes, and cannot do that from a file.
-_SHAPE_OPERAND = 1 << 16
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -73,7 +71,7 @@ class _Weights:
 
     def store(self, tensor: Tensor, proto: pb.TensorProto) -> None:
         place = None
-        if proto.name and tensor.nbytes >= (_SHAPE_OPERAND if tensor.dtype is DType.INT64 else LARGE):
+        if proto.name and tensor.nbytes >= LARGE and not may_hold_sizes(tensor):
             place = self._place(tensor.data)
             if place is None and self.spill and self.embedded + tensor.nbytes > _EMBEDDED:
                 place = self._place(self.spill(tensor))

@@ -1,4 +1,4 @@
-"""One onnxruntime session in this process, with the runtime's own optimizations off."""
+"""onnxruntime sessions in this process."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
 
 CPU = "CPUExecutionProvider"
 _TOO_NEW = re.compile(r"Unsupported model IR version|official support for domain|under development")
-# A status code, or a place in onnxruntime's source with the C++ signature that follows it.
+# A status code, the file's path, or a place in onnxruntime's source with the C++ signature that follows it.
 _CLUTTER = re.compile(
-    r"\[ONNXRuntimeError\] : \d+ : \w+ : |"
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|"
     r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?"
 )
 
@@ -46,7 +46,7 @@ class LoadError(RunError):
 
 
 class Session:
-    """`Session(compile_model(model)).run(feed)` gives the results by name."""
+    """`Session(compile_model(model)).run(feed)` gives the results by name. Nothing is optimized."""
 
     def __init__(
         self,
@@ -57,11 +57,8 @@ class Session:
     ) -> None:
         import onnxruntime as ort
 
-        ort.set_default_logger_severity(4)
         options = ort.SessionOptions()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        options.log_severity_level = 4
-        options.intra_op_num_threads = threads
         # A few runs never repay a packed copy of each weight, a memory plan, or threads that spin.
         options.enable_mem_pattern = False
         options.add_session_config_entry("session.disable_prepacking", "1")
@@ -71,30 +68,54 @@ class Session:
         if program.folder:
             key = "session.model_external_initializers_file_folder_path"
             options.add_session_config_entry(key, program.folder)
-        for library in custom_ops:
-            try:
-                options.register_custom_ops_library(str(Path(library).resolve()))
-            except Exception as error:  # onnxruntime's errors share no base class
-                raise UsageError(f"cannot load the custom-op library {library}: {_phrase(error)}") from None
-        chosen = _provider(provider or CPU, ort.get_available_providers())
-        try:
-            self._session = ort.InferenceSession(
-                program.message, options, providers=[*{chosen: 0, CPU: 0}], enable_fallback=False
-            )
-        except Exception as error:
-            raise LoadError(_phrase(error)) from None
-        if chosen not in self._session.get_providers():
-            raise UsageError(f"onnxruntime could not start {chosen}; check its drivers and libraries")
+        self._session = _open(program.message, options, provider, custom_ops, threads)
         self._outputs = program.outputs
 
     def run(self, feed: Feed, names: Iterable[str] | None = None) -> dict[str, Any]:
         """All the program's results, or those named."""
         outputs = self._outputs if names is None else {name: self._outputs[name] for name in names}
+        return dict(zip(outputs, run_session(self._session, [*outputs.values()], feed), strict=True))
+
+
+def default_session(
+    model: str | bytes, provider: str | None, custom_ops: tuple[Path, ...], threads: int
+) -> Any:
+    """An `InferenceSession` as a user opens it."""
+    import onnxruntime as ort
+
+    return _open(model, ort.SessionOptions(), provider, custom_ops, threads)
+
+
+def run_session(session: Any, outputs: list[str], feed: Feed) -> list[Any]:
+    try:
+        return [*session.run(outputs, {name: _plain(value) for name, value in feed.items()})]
+    except Exception as error:
+        raise RunError(_phrase(error)) from None
+
+
+def _open(
+    model: str | bytes, options: Any, provider: str | None, custom_ops: tuple[Path, ...], threads: int
+) -> Any:
+    import onnxruntime as ort
+
+    ort.set_default_logger_severity(4)
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    for library in custom_ops:
         try:
-            results = self._session.run([*outputs.values()], {k: _plain(v) for k, v in feed.items()})
-        except Exception as error:
-            raise RunError(_phrase(error)) from None
-        return dict(zip(outputs, results, strict=True))
+            options.register_custom_ops_library(str(Path(library).resolve()))
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise UsageError(f"cannot load the custom-op library {library}: {_phrase(error)}") from None
+    chosen = _provider(provider or CPU, ort.get_available_providers())
+    try:
+        session = ort.InferenceSession(
+            model, options, providers=[*{chosen: 0, CPU: 0}], enable_fallback=False
+        )
+    except Exception as error:
+        raise LoadError(_phrase(error)) from None
+    if chosen not in session.get_providers():
+        raise UsageError(f"onnxruntime could not start {chosen}; check its drivers and libraries")
+    return session
 
 
 def _provider(name: str, available: list[str]) -> str:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from graphopt.formats.meaning import Meaning
+
 Status: TypeAlias = Literal["verified", "unverified", "mismatch"]
 #: Values by name: an array for a tensor, a list for a sequence, None for an empty optional.
 Feed: TypeAlias = Mapping[str, Any]
@@ -32,6 +34,9 @@ class Settings:
     progress: Callable[[str], None] = _quiet
     #: Seconds that onnxruntime may take to load a model or to run it once.
     time_limit: float = 600.0
+    #: What messages call the two models, after "the".
+    first: str = "first model"
+    second: str = "second model"
 
     @property
     def sets_tolerance(self) -> bool:
@@ -62,6 +67,8 @@ class Verdict:
     #: Both relative to the size of the values, unless the user set a tolerance.
     max_error: float | None = None
     tolerance: float | None = None
+    #: The worst region's error, where regions decided and not the outputs.
+    region_error: float | None = None
     input_sets: int = 0
     notes: tuple[str, ...] = ()
     #: The ordinary input sets: those without NaN, Inf or extreme values.
@@ -69,3 +76,12 @@ class Verdict:
     trace: tuple[TracePoint, ...] = field(default=(), repr=False)
     #: A sample of each value that the caller asked to observe, on the first input set.
     observed: Feed = field(default_factory=dict, repr=False, compare=False)
+
+
+def meaning_notes(meaning: Meaning, model: str) -> list[str]:
+    """Say that one model's stated change of meaning was made to the other too."""
+    return [
+        f"The {model} was written with --{name.replace('_', '-')}, "
+        "so the check expects that change of behaviour and no other."
+        for name in meaning.names()
+    ]

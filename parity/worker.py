@@ -31,7 +31,7 @@ class Worker:
 
     def load(self, program: Program, provider: str | None, custom_ops: tuple[Path, ...]) -> None:
         self.unload()
-        self.session = Session(program, provider, custom_ops, threads=_threads())
+        self.session = Session(program, provider, custom_ops, threads=thread_count())
 
     def unload(self) -> None:
         self.session = None
@@ -41,7 +41,7 @@ class Worker:
         return self.session.run(feed, names)
 
 
-def _threads() -> int:
+def thread_count() -> int:
     """onnxruntime's own count (0) ignores the cores that this process is confined to."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
     return allowed if allowed < (os.cpu_count() or 0) else 0

@@ -44,7 +44,8 @@ def bookkeeping(graph: Graph) -> set[Value]:
             forward.setdefault(source, []).append(result)
             backward.setdefault(result, []).append(source)
     learned = _reach((v for node in nodes if _is_layer(node) for v in node.outputs), forward, _is_no_count)
-    data = _reach(filter(may_round, graph.inputs), forward, _is_no_count)
+    inputs = (v for v in forward if v.producer is None and v.const is None and v not in backward)
+    data = _reach(filter(may_round, inputs), forward, _is_no_count)
     seeds = (*deciding, *(value for value in for_counts if value not in data))
     return _reach(filter(may_round, seeds), backward, lambda value: value not in learned)
 

@@ -99,7 +99,7 @@ def select(
         labels = _labels(rewrite)
         if labels & unwanted or rewrite.topic in OPTION_TOPICS:
             continue
-        asking = {"all", rewrite.name, *rewrite.tags & OPT_IN} if rewrite.tags & OPT_IN else labels
+        asking = {"all", rewrite.name, *rewrite.tags & OPT_IN} if _is_opt_in(rewrite) else labels
         if asking & (wanted or {"default"}) or rewrite is PROMOTE_TYPES:
             chosen.append(rewrite)
         elif not wanted and isinstance(rewrite, Rule):
@@ -136,15 +136,19 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
             f"with --{r.topic}"
             if r.topic in OPTION_TOPICS
             else f"with --select default,{r.name}"
-            if r.tags & OPT_IN
+            if _is_opt_in(r)
             else f"by default; --ignore {r.name} turns it off",
         )
         for r in found
     ]
 
 
+def _is_opt_in(rewrite: Rewrite) -> bool:
+    return rewrite.opt_in if isinstance(rewrite, Pass) else bool(rewrite.tags & OPT_IN)
+
+
 def _labels(rewrite: Rewrite) -> set[str]:
-    default = not rewrite.tags & OPT_IN and rewrite.topic not in OPTION_TOPICS
+    default = not _is_opt_in(rewrite) and rewrite.topic not in OPTION_TOPICS
     return {"all", rewrite.name, rewrite.topic, *rewrite.tags, *["default"] * default}
 
 

@@ -67,13 +67,17 @@ class Editor:
         inner = (n for graph in node.subgraphs() for n in graph.nodes)
         return not node.pinned and not is_random(node) and all(map(self.is_pure, inner))
 
-    def canonical(self, value: Value) -> Value:
-        """The first constant with these bits. A weight is read only if it starts like another."""
+    def canonical(self, value: Value, readers: Iterable[Node] = ()) -> Value:
+        """The first constant with these bits. A weight is read only if it starts like another.
+
+        `readers` are the nodes that will read a new constant.
+        """
         tensor = value.const
         if tensor is None or not self._share_constants or isinstance(tensor.data, Deferred):
             return value
         if (found := self._canonical.get(value)) is None:
-            found, key = value, (tensor.dtype, tensor.shape, head := tensor.head())
+            found, head = value, tensor.head()
+            key = tensor.dtype, tensor.shape, head, _sharing_scope(value, [*readers, *value.uses])
             alike = self._by_head.setdefault(key, [value])
             if isinstance(alike, list) and (first := alike[0]) is not value and first.const is not None:
                 if len(head) == tensor.nbytes < LARGE:
@@ -151,7 +155,7 @@ class Editor:
             olds.append(old)
             if new.const is not None and not new.name and not new.uses:
                 new.name = old.name
-            new = self._adopt(new)
+            new = self._adopt(new, old.uses)
             if new.producer in fresh and not new.name and (before := old.producer):
                 new.name, new.source = old.name, old.source
                 if not new.producer.name:
@@ -167,9 +171,9 @@ class Editor:
         self.created += [node for node in added if node.alive]
         self.log.add(rule, matched, removed - len(added))
 
-    def _adopt(self, value: Value) -> Value:
+    def _adopt(self, value: Value, readers: Iterable[Node] = ()) -> Value:
         if value.const is not None:
-            value = self.canonical(value)
+            value = self.canonical(value, readers)
             if not value.uses and value.const is not None:
                 self.growth += value.const.nbytes
         return value
@@ -220,6 +224,20 @@ class Editor:
         if signature_of(node, self.opset) is None:
             return self.is_pure(node)
         return not node.pinned and all(self._removable(n) for graph in node.subgraphs() for n in graph.nodes)
+
+
+def _sharing_scope(value: Value, readers: Iterable[Node]) -> object:
+    """Equal constants are merged only if this is the same for both.
+
+    onnxruntime fuses quantizers with the nodes around them. It refuses a model in which their constants lie
+    in an outer graph, and it leaves quantized weights unfused if two of them share a scale.
+    """
+    for node in readers:
+        if node.op == "DequantizeLinear" and (data := node.input(0)) and not data.producer:
+            return value
+        if "Quant" in node.op or node.op.startswith("QLinear"):
+            return node.graph
+    return None
 
 
 def needs_identity(old: Value, new: Value) -> bool:

@@ -13,14 +13,10 @@ from graphopt.formats.onnx import wire
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.read import from_proto
 from graphopt.formats.onnx.weights import WeightReader
+from graphopt.formats.sniff import text_form
 
 #: onnx's parser for its own text form recurses without a limit of its own.
 MAX_TEXT_NESTING = 100
-_TEXT_FORMS = (
-    (r"\s*\{", "json"),
-    (r"\s*(#.*\n\s*)*<", "onnxtxt"),
-    (r"\s*(#.*\n\s*)*(ir_version|producer_name|opset_import|graph)\s*[:{]", "textproto"),
-)
 
 
 def load(location: Source | str | os.PathLike[str]) -> Model:
@@ -40,8 +36,7 @@ def load(location: Source | str | os.PathLike[str]) -> Model:
 
 
 def _parse(source: Source) -> pb.ModelProto:
-    head = source.head.decode("utf-8-sig", "replace")
-    if form := next((form for pattern, form in _TEXT_FORMS if re.match(pattern, head)), None):
+    if form := text_form(source.head):
         return _parse_text(source.path.read_text("utf-8-sig", "replace"), form)
     try:
         with source.path.open("rb") as file:

@@ -1,6 +1,7 @@
 """Stream a model to disk, and move it into place together with its weight file."""
 
 import os
+import re
 import shutil
 import warnings
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from graphopt.errors import UsageError
 from graphopt.formats import files
+from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Model
 from graphopt.formats.onnx import wire
 from graphopt.formats.onnx.messages import pb
@@ -20,6 +22,8 @@ MAX_EMBEDDED = 2**31 - 1
 # Runtimes map weights into memory, which needs them to start on a page.
 _PAGE = 4096
 _EXTERNAL_FROM = 1024
+# The longest such list is a Split's, with one size for each of its outputs.
+_MAX_SIZES = 1 << 17
 _TEXT_FORMS = {".json": "json", ".onnxjson": "json", ".onnxtxt": "onnxtxt", ".onnxtext": "onnxtxt"}
 _TEXT_FORMS |= dict.fromkeys((".textproto", ".txtpb", ".pbtxt", ".prototxt"), "textproto")
 
@@ -52,7 +56,7 @@ def save(model: Model, path: Path, external: bool | None = None, weights_name: s
                 f"the model takes {size / 2**30:.1f} GiB, and one ONNX file holds at most 2; "
                 "write it to a file, with external data"
             )
-    weights = path.with_name(weights_name or f"{path.name}.data")
+    weights = path.with_name(weights_name or free_weights_name(path, frozenset()))
     proto, pieces = _external(model, weights.name)
     path.write_bytes(proto.SerializeToString())
     if pieces:
@@ -60,9 +64,17 @@ def save(model: Model, path: Path, external: bool | None = None, weights_name: s
     return Saved(path, weights if pieces else None)
 
 
+def may_hold_sizes(tensor: Tensor) -> bool:
+    """onnxruntime reads a list of sizes while it infers shapes, and cannot do that from a weight file."""
+    is_list = tensor.dtype in (DType.INT32, DType.INT64) and len(tensor.shape) <= 1
+    return is_list and tensor.size <= _MAX_SIZES
+
+
 def free_weights_name(destination: Path, in_use: frozenset[Path]) -> str:
     """A name for the destination's weight file that overwrites none of `in_use`."""
-    names = (f"{destination.name}{f'.{k}' if k else ''}.data" for k in count())
+    # The model holds the name as UTF-8, so a byte that is none is spelled out.
+    stem = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", destination.name)
+    names = (f"{stem}{f'.{k}' if k else ''}.data" for k in count())
     return next(name for name in names if destination.with_name(name).resolve() not in in_use)
 
 
@@ -120,7 +132,8 @@ def _external(model: Model, location: str) -> tuple[pb.ModelProto, list[wire.Pie
 
     def store(tensor: Tensor, proto: pb.TensorProto) -> None:
         nonlocal end
-        if tensor.nbytes < _EXTERNAL_FROM or not proto.name:  # runtimes look only for initializers there
+        # Runtimes look only for initializers in a weight file.
+        if tensor.nbytes < _EXTERNAL_FROM or not proto.name or may_hold_sizes(tensor):
             embed(tensor, proto)
             return
         # Padding stays under 0.1% of a tensor, or 16 bytes.

@@ -88,6 +88,18 @@ def _write_port(port: Port, name: str, proto: pb.ValueInfoProto) -> None:
                 dim.ClearField("value")
 
 
+def _rename_shards(configuration: Any, before: pb.NodeProto, after: pb.NodeProto) -> None:
+    """A sharding spec names one of its node's tensors. It follows that tensor, or goes with it."""
+    names = {name: name for name in after.input} | dict(zip(before.output, after.output, strict=False))
+    if before.op_type == after.op_type:
+        names |= dict(zip(before.input, after.input, strict=False))
+    for k, spec in reversed([*enumerate(configuration.sharding_spec)]):
+        if name := names.get(spec.tensor_name):
+            spec.tensor_name = name
+        else:
+            del configuration.sharding_spec[k]
+
+
 def inferred_port(value: Value, name: str = "") -> Port:
     """A declaration of what inference knows of a value."""
     shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.name for d in value.shape)
@@ -206,15 +218,7 @@ class _Writer:
                 replace(declared, dtype=value.dtype or declared.dtype), self.names[value], protos.add()
             )
         elif value.dtype:
-            port = inferred_port(value)
-            if port.shape and declared.shape and len(port.shape) == len(declared.shape):
-                # A dynamic dimension keeps its name, since runtimes choose kernels by which names are equal.
-                pairs = zip(port.shape, declared.shape, strict=True)
-                port = replace(
-                    port,
-                    shape=tuple(b if isinstance(b, str) and not isinstance(a, int) else a for a, b in pairs),
-                )
-            _write_port(port, self.names[value], protos.add())
+            _write_port(inferred_port(value), self.names[value], protos.add())
 
     def nodes(self, graph: Graph, protos: Any) -> None:
         for value in (v for v in self.constants[graph] if v in self.as_nodes):
@@ -236,6 +240,8 @@ class _Writer:
             proto.domain = node.domain
         proto.input.extend([self.names[v] if v else "" for v in self._inputs(node)])
         proto.output.extend([self.names.get(v, "") for v in node.outputs])
+        for configuration in proto.device_configurations:
+            _rename_shards(configuration, source, proto)
         for name, value in (*node.attrs.items(), *self._lowered(node)):
             self.attribute(attribute := proto.attribute.add(), name, value)
             if name in notes:

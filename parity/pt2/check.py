@@ -12,9 +12,11 @@ from graphopt.errors import CannotVerifyError, UsageError
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Model, Port, Value
 from graphopt.formats.meaning import Meaning, recorded
+from graphopt.formats.onnx.stored import Stored
 from graphopt.formats.pt2.program import Program
 from graphopt.formats.pt2.screen import UntrustedError
 from graphopt.parity.births import births
+from graphopt.parity.default_session import judge_default_session
 from graphopt.parity.difference import ELEMENTWISE, Difference, Tolerance, difference
 from graphopt.parity.inputs import Trial
 from graphopt.parity.inputs.generator import shapes_of
@@ -28,7 +30,7 @@ from graphopt.parity.pt2.sketch import sketch
 from graphopt.parity.reference import reference_model
 from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.session import LoadError, RunError
-from graphopt.parity.verdict import Feed, Settings, TracePoint, Verdict
+from graphopt.parity.verdict import Feed, Settings, TracePoint, Verdict, meaning_notes
 from graphopt.rewrites.aten.memory import is_random
 
 #: An error is put down to rounding only if nudging the first program moves it at least this share as far.
@@ -38,13 +40,35 @@ _AT_EDGES = {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
 
 
 def compare_program(
-    a: Model, b: Model, settings: Settings, runtime: Runtime, trust: bool, observe: Iterable[str] = ()
+    a: Model,
+    b: Model,
+    settings: Settings,
+    runtime: Runtime,
+    trust: bool,
+    observe: Iterable[str] = (),
+    stored: Stored | None = None,
 ) -> Verdict:
-    """`a` is a program, and `b` a program or an ONNX model. `observe` names values of a program `b`."""
+    """`a` is a program, and `b` a program or an ONNX model.
+
+    `observe` names values of a program `b`, and `stored` is the file of an ONNX one.
+    """
     if reason := interface_difference(a, b):
         return Verdict("mismatch", reason)
     check = _Check(a, settings, runtime, trust)
-    return check.finish(lambda: check.compare(b, [*observe]))
+    verdict = check.finish(lambda: check.compare(b, [*observe]))
+    if stored is None or verdict.status == "mismatch":
+        return verdict
+    feeds = verdict.feeds if verdict.status == "verified" else ()
+    trials = [Trial(Kind.ORDINARY, _onnx_feed(feed, _required(b)), {}) for feed in feeds]
+    return judge_default_session(verdict, (None, stored), b, trials, runtime)[0]
+
+
+def _onnx_feed(feed: Feed, ports: list[Port]) -> Feed:
+    """A program's inputs for the model that it was converted to, by name or else by position."""
+    names = [port.name for port in ports]
+    return given_feed(
+        feed if feed.keys() == set(names) else dict(zip(names, feed.values(), strict=True)), ports
+    )
 
 
 def check_program(
@@ -98,7 +122,7 @@ class _Check:
 
     def run_trials(self, runner: Runner, kinds: set[Kind], also: list[Port]) -> None:
         """Run the given inputs. Or else run the samples, generated inputs of two sizes, and the probes."""
-        self.settings.progress("running the program in torch")
+        self.settings.progress("Running the program in torch")
         for number, source in enumerate(self.settings.inputs, 1):
             feed = user_feed(source, self.model)
             try:
@@ -145,9 +169,8 @@ class _Check:
     def compare(self, other: Model, observe: list[str]) -> Verdict:
         is_program = isinstance(other.source, Program)
         meanings = _lacking(self.model, other), _lacking(other, self.model)
-        for meaning, which in zip(meanings, ("second", "first"), strict=True):
-            names = (name.replace("_", "-") for name in meaning.names())
-            self.notes += [f"Taken from the {which} model's metadata: {name}." for name in names]
+        self.notes += meaning_notes(meanings[0], self.settings.second)
+        self.notes += meaning_notes(meanings[1], self.settings.first)
         first = self.runner(self.model, meanings[0])
         second = self.runner(other, meanings[1]) if is_program else None
         # onnxruntime and torch do not agree on NaN, overflow and indices out of range, whatever the export.
@@ -157,11 +180,11 @@ class _Check:
         if not is_program and any(map(is_random, self.model.graph.walk())):
             raise CannotVerifyError("torch and onnxruntime draw different random numbers")
         self.run_trials(first, kinds, user_ports(other) if is_program else _required(other))
-        self.settings.progress("running the second model")
+        self.settings.progress(f"Running the {self.settings.second}")
         observed: dict[str, Any] = {}
         run = self._onnx(reference_model(other, meanings[1])) if second is None else None
         tolerances = self._tolerances(other, is_program)
-        total = Difference()
+        total, excused = Difference(), Difference()
         for number, trial in enumerate(self.trials):
             try:
                 if second:
@@ -170,19 +193,23 @@ class _Check:
                 elif run:
                     results = run(trial)
             except (LoadError, CrashError) as error:
-                raise CannotVerifyError(f"the second model cannot be run: {error}") from None
+                raise CannotVerifyError(f"the {self.settings.second} cannot be run: {error}") from None
             except RunError as error:
                 self.failing = trial.feed
-                return Verdict("mismatch", f"The second model fails on {trial.kind.value}: {error}.")
+                reason = f"The {self.settings.second} fails on {trial.kind.value}: {error}."
+                return Verdict("mismatch", reason)
             found = _difference(trial, results, tolerances)
             if found.fault and (verdict := self._explain(trial, found, first, second, tolerances)):
                 self.failing = trial.feed
                 return replace(verdict, trace=self._trace(first, second, trial.feed))
             total |= Difference(telling=found.telling) if found.fault else found
+            excused |= found if found.fault and trial.kind not in _OVERFLOWING else Difference()
         if not total.telling:
             return Verdict("unverified", "The outputs held no finite number to compare. Give --inputs.")
         trace = self._trace(first, second, self.trials[0].feed)
-        return Verdict("verified", "", None, total.error, total.tolerance, trace=trace, observed=observed)
+        worst = total | excused
+        reason = "Every changed region agrees." if excused.fault else ""
+        return Verdict("verified", reason, None, worst.error, worst.tolerance, trace=trace, observed=observed)
 
     def _tolerances(self, other: Model, is_program: bool) -> dict[str, Tolerance]:
         """For each value and each result. The empty name stands for the narrowest type of all."""
@@ -209,14 +236,8 @@ class _Check:
             ]
 
         def run(trial: Trial) -> dict[str, Any]:
-            by_name = {port.name for port in ports} == trial.feed.keys()
-            feed = (
-                trial.feed
-                if by_name
-                else dict(zip((p.name for p in ports), trial.feed.values(), strict=True))
-            )
             try:
-                found = self.runtime.run(compiled, given_feed(feed, ports))
+                found = self.runtime.run(compiled, _onnx_feed(trial.feed, ports))
             except UsageError as error:
                 raise RunError(str(error)) from None
             outputs = dict(zip(names, (found[port.name] for port in model.graph.output_ports), strict=False))
@@ -237,7 +258,7 @@ class _Check:
         reason = f"The models differ on {trial.kind.value}: {found.fault}."
         mismatch = Verdict("mismatch", reason, None, found.error, found.tolerance)
         if second:
-            self.settings.progress("looking for the first node that differs")
+            self.settings.progress("Looking for the first node that differs")
             forced = first.force(second, trial.feed, trial.kind, tolerances)
             excused = _past_saturation(self.model, forced.saturated) if trial.kind in _OVERFLOWING else set()
             if name := next((name for name in forced.faults if name not in excused), None):

@@ -18,6 +18,8 @@ class Pass:
     #: Runs between sweeps, on an inferred model.
     between: Callable[[Editor], None] | None = None
     tags: frozenset[str] = frozenset()
+    #: Whether it runs only when it is selected by name.
+    opt_in: bool = False
 
 
 @dataclass(frozen=True, slots=True)

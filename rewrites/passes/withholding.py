@@ -5,24 +5,27 @@ that the Add's operands have one shape. Constant Reshape targets give it that pr
 kernel is slower than the two that it replaces.
 """
 
-from dataclasses import replace
-
+from graphopt.formats import dims
 from graphopt.formats.graph import Model, Node, Port
+from graphopt.rewrites.editor import Log
 from graphopt.rewrites.passes import Pass
 
 _NORMS = ("LayerNormalization", "ReduceMean")
 
 
-def withhold_shapes(model: Model) -> None:
-    """Declare one operand of each such Add with dimension names of its own. The model must be inferred."""
-    for count, node in enumerate(filter(_is_residual, model.graph.walk())):
-        first, second = (value.source.shape if value and value.source else None for value in node.inputs)
-        if first is not None and None not in first and first == second:
-            continue  # the original's own declarations were proof already
+def withhold_shapes(model: Model, log: Log) -> None:
+    """Declare one operand of each such Add with dimension names of its own.
+
+    The model must be inferred, and is left with those names in the place of its true shapes.
+    """
+    for count, node in enumerate([*filter(_is_residual, model.graph.walk())]):
         if value := next((v for v in node.inputs if v and v.producer), None):
-            sizes = enumerate(value.shape or ())
-            shape = tuple(size if isinstance(size, int) else f"residual_{count}_{k}" for k, size in sizes)
-            value.source = replace(value.source or Port(value.name, value.dtype), shape=shape)
+            value.source = value.source or Port(value.name, value.dtype)
+            value.shape = tuple(
+                size if isinstance(size, int) else dims.symbol("named", f"residual_{count}_{k}")
+                for k, size in enumerate(value.shape or ())
+            )
+            log.add(WITHHOLD_SHAPES.name, [node])
 
 
 def _is_residual(node: Node) -> bool:
@@ -36,6 +39,7 @@ def _is_residual(node: Node) -> bool:
 WITHHOLD_SHAPES = Pass(
     "withhold-shapes",
     "shapes",
-    "Once Reshape targets are constant, declare a residual Add's operand with dimension names of its own, so "
-    "that onnxruntime does not start using SkipLayerNormalization, which is slow on a CPU.",
+    "Declare a residual Add's operand with dimension names of its own, so that onnxruntime does not use "
+    "SkipLayerNormalization, which is slow on a CPU. The names are false, and tract refuses them.",
+    opt_in=True,
 )

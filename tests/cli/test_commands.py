@@ -132,7 +132,11 @@ def test_several_models_and_one_bad(cli, model, custom, tmp_path):
     (tmp_path / "bad.onnx").touch()
     result = cli("rewrite", model, tmp_path / "bad.onnx", custom, "-o", tmp_path / "out", "--json")
     assert result.code == 2
-    assert [json.loads(line)["status"] for line in result.out.splitlines()] == ["verified", "unverified"]
+    assert [json.loads(line)["status"] for line in result.out.splitlines()] == [
+        "verified",
+        "error",
+        "unverified",
+    ]
     assert sorted(os.listdir(tmp_path / "out")) == ["custom.onnx", "encoder.onnx"]
 
 

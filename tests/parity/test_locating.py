@@ -154,7 +154,7 @@ def chaotic(first, last="y = Neg(s6)"):
 def test_amplified_rounding_is_checked_in_regions():
     verdict = compare(chaotic("s0 = Div(x, three)"), chaotic("s0 = Mul(x, third)"))
     assert verdict.status == "verified"
-    assert 0 < verdict.max_error < 1e-6
+    assert 0 < verdict.region_error < 1e-6 and verdict.max_error > 0.5
     assert "amplifies rounding" in verdict.notes[0]
 
 

@@ -99,8 +99,8 @@ def test_onnxruntime_is_not_led_to_its_slow_skip_layer_norm(encoder, tmp_path):
         ort.InferenceSession(path, settings)
         return ops(onnx.load(tmp_path / "ort.onnx"))
 
-    assert "SkipLayerNormalization" in kernels(ignore="withhold-shapes")
-    assert "SkipLayerNormalization" not in kernels()
+    assert "SkipLayerNormalization" in kernels()
+    assert "SkipLayerNormalization" not in kernels(select="default,withhold-shapes")
 
 
 def test_opset_stops_where_onnxruntime_would_lose_a_kernel(tmp_path):

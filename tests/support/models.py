@@ -31,14 +31,18 @@ def write(folder, model, name="model.onnx"):
     return folder / name
 
 
-def session(model):
+def session(model, level=ort.GraphOptimizationLevel.ORT_DISABLE_ALL):
     """A session for a ModelProto or a path, with onnxruntime's own optimizations off."""
     options = ort.SessionOptions()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = level
     options.log_severity_level = 4
     options.intra_op_num_threads = 1
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+def default_session(model):
+    return session(model, ort.GraphOptimizationLevel.ORT_ENABLE_ALL)
 
 
 def run(model, **feed):
