@@ -7,9 +7,10 @@ from pathlib import Path
 from graphopt.formats.graph import Model
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
-from graphopt.parity.check import check_model, compare_models
+from graphopt.parity.check import compare_models
 from graphopt.parity.kernel_report import KernelReport
 from graphopt.parity.runtime import Runtime
+from graphopt.parity.soundness import check_model
 from graphopt.parity.verdict import Settings, Verdict
 from graphopt.report import Report
 

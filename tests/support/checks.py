@@ -6,8 +6,9 @@ from functools import cache
 from models import parse
 
 from graphopt.formats.onnx.read import from_proto
-from graphopt.parity.check import check_model, compare_models
+from graphopt.parity.check import compare_models
 from graphopt.parity.runtime import Runtime
+from graphopt.parity.soundness import check_model
 from graphopt.parity.verdict import Settings
 
 
