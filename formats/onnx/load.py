@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
 
@@ -23,11 +24,14 @@ _TEXT_FORMS = (
 )
 
 
-def load(location: Source | str | os.PathLike[str]) -> Model:
-    """Read a model's structure. Its large tensors are read from the file when they are needed."""
+def load(location: Source | str | os.PathLike[str], outputs: Sequence[str] = ()) -> Model:
+    """Read a model's structure. Its large tensors are read from the file when they are needed.
+
+    `outputs` are the values that the caller will cut the model to. Faults in the rest are then no error.
+    """
     source = location if isinstance(location, Source) else open_source(location)
     try:
-        return from_proto(_parse(source), WeightReader(source.path, source.folders, source.owner))
+        return from_proto(_parse(source), WeightReader(source.path, source.folders, source.owner), outputs)
     except wire.TruncatedError as error:
         cause = (
             "it is truncated" if source.head.startswith(b"\x08") else "it is no ONNX model, or is truncated"
@@ -39,9 +43,14 @@ def load(location: Source | str | os.PathLike[str]) -> Model:
         raise ModelError(f"cannot read {error.filename or source.name}: {error.strerror}") from None
 
 
-def _parse(source: Source) -> pb.ModelProto:
+def text_form(source: Source) -> str | None:
+    """Which of ONNX's text forms the file is in; None if it is binary."""
     head = source.head.decode("utf-8-sig", "replace")
-    if form := next((form for pattern, form in _TEXT_FORMS if re.match(pattern, head)), None):
+    return next((form for pattern, form in _TEXT_FORMS if re.match(pattern, head)), None)
+
+
+def _parse(source: Source) -> pb.ModelProto:
+    if form := text_form(source):
         return _parse_text(source.path.read_text("utf-8-sig", "replace"), form)
     try:
         with source.path.open("rb") as file:

@@ -1,5 +1,6 @@
 """Turn a ModelProto into the in-memory graph."""
 
+import shlex
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,7 +9,9 @@ from typing import Any
 from graphopt.errors import ModelError
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Function, Graph, Model, Node, Port, Value, constant
+from graphopt.formats.onnx.duplicates import first_conflict
 from graphopt.formats.onnx.messages import pb
+from graphopt.formats.onnx.prune import defined_names, pruned
 from graphopt.formats.onnx.weights import WeightReader
 from graphopt.formats.tensor import Tensor
 
@@ -28,8 +31,39 @@ _UNTYPED = {"f": _A.FLOAT, "i": _A.INT, "s": _A.STRING, "t": _A.TENSOR, "g": _A.
 _UNTYPED |= {"floats": _A.FLOATS, "ints": _A.INTS, "strings": _A.STRINGS}
 
 
-def from_proto(proto: pb.ModelProto, weights: WeightReader | None = None) -> Model:
-    """The model, sorted, with unique node names. `proto` is not changed, unless `weights` has folders."""
+def from_proto(
+    proto: pb.ModelProto, weights: WeightReader | None = None, outputs: Sequence[str] = ()
+) -> Model:
+    """The model, sorted, with unique node names. `proto` is not changed, unless `weights` has folders.
+
+    `outputs` are the values that the caller will cut the model to. Faults in the rest are then no error.
+    """
+    weights = weights or WeightReader()
+    try:
+        return _model(proto, weights)
+    except ModelError as error:
+        defined = defined_names(proto.graph)
+        if outputs and defined.issuperset(outputs):
+            return _model(pruned(proto, outputs), weights)
+        if unknown := [name for name in outputs if name not in defined]:
+            raise ModelError(f"nothing in it produces {unknown[0]!r}, which --outputs names") from None
+        raise ModelError(f"{error}{_way_around(proto, weights, defined)}") from None
+
+
+def _way_around(proto: pb.ModelProto, weights: WeightReader, defined: set[str]) -> str:
+    """Advice for a model that can be read without the outputs that nothing produces."""
+    produced = [info.name for info in proto.graph.output if info.name in defined]
+    if not 0 < len(produced) < len(proto.graph.output):
+        return ""
+    try:
+        _model(pruned(proto, produced), weights)
+    except ModelError:
+        return ""
+    flags = " ".join(f"--outputs {shlex.quote(name)}" for name in produced[:3]) + " ..." * (len(produced) > 3)
+    return f"; `graphopt rewrite {flags}` keeps the outputs that are produced"
+
+
+def _model(proto: pb.ModelProto, weights: WeightReader) -> Model:
     if not proto.HasField("graph"):
         raise ModelError("it holds no graph")
     if not proto.opset_import and proto.ir_version >= 3:
@@ -38,7 +72,7 @@ def from_proto(proto: pb.ModelProto, weights: WeightReader | None = None) -> Mod
         raise ModelError(
             "it holds a training graph, which graphopt cannot keep in step; remove training_info"
         )
-    reader = _Reader(weights or WeightReader(), proto.ir_version)
+    reader = _Reader(weights, proto.ir_version)
     model = Model(
         reader.graph(proto.graph, ChainMap()),
         _opsets(proto.opset_import) or {"": 1},
@@ -120,11 +154,14 @@ class _Reader:
         own = scope.maps[0]
         graph.source = proto
         initializers = {_text(t.name): self.weights.read(t) for t in proto.initializer}
+        declared: dict[str, Port] = {}
         for port in map(port_of, proto.input):
-            # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
-            if self.ir_version >= 4 or port.name not in initializers:
-                if port.name in own:
+            # A subgraph's inputs are matched by position, so none of them can be dropped.
+            if (first := declared.setdefault(port.name, port)) is not port:
+                if len(outer.maps) > 1 or first.source.type != port.source.type:
                     raise ModelError(f"the input {port.name!r} is declared twice")
+            # Before IR 4 every initializer had to be listed as an input, and none could be overridden.
+            elif self.ir_version >= 4 or port.name not in initializers:
                 own[port.name] = graph.add_input(replace(port, default=initializers.pop(port.name, None)))
         own.update({name: constant(tensor, name) for name, tensor in initializers.items()})
         for sparse in proto.sparse_initializer:
@@ -156,7 +193,7 @@ class _Reader:
 
     def _nodes(self, graph: Graph, protos: Sequence[pb.NodeProto], scope: ChainMap[str, Value]) -> None:
         """Define every output first and connect the inputs afterwards, since nodes may be out of order."""
-        own, pending = scope.maps[0], []
+        own, pending, repeated = scope.maps[0], [], []
         for proto in protos:
             names = [*map(_text, proto.output)]
             if (tensor := self._constant(proto)) is not None:
@@ -171,13 +208,20 @@ class _Reader:
                 if name:
                     value.name = name
                     if own.setdefault(name, value) is not value:
-                        raise ModelError(f"the value {name!r} is defined twice")
+                        repeated.append((own[name], value))
         for node in pending:
             proto = node.source
             node.set_inputs([(own.get(n) or _lookup(scope, n, node)) if n else None for n in proto.input])
             node.attrs = {_text(a.name): self._attribute(a, scope) for a in proto.attribute}
             for nested in node.subgraphs():
                 nested.parent = node
+        if conflict := first_conflict(repeated, graph):
+            raise ModelError(f"the value {conflict.name!r} is defined twice, and the two may differ")
+        for node in {value.producer for _, value in repeated if value.producer}:
+            if not any(own.get(value.name) is value for value in node.outputs):
+                graph.remove(node)
+        for _, value in repeated:  # it has no readers, but its node may have other results
+            value.name = ""
 
     def _constant(self, proto: pb.NodeProto) -> Tensor | None:
         if proto.op_type != "Constant" or _domain(proto.domain):

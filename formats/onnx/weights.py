@@ -28,6 +28,10 @@ _LISTS = {
 }
 
 
+class _NoFileError(ModelError):
+    """There is no weight file where a tensor says that it lies."""
+
+
 @dataclass(slots=True)
 class WeightReader:
     #: The model file, which markers point into.
@@ -80,14 +84,21 @@ class WeightReader:
                 for part in [value] if hasattr(value, "ListFields") else value:
                     self.embed(part)
 
-    def _external(self, proto: pb.TensorProto, expected: int) -> FileRange:
+    def _external(self, proto: pb.TensorProto, expected: int) -> FileRange | bytes:
         entries = {entry.key: entry.value for entry in proto.external_data}
         location = entries.get("location", "")
         if location not in self.found:
-            self.found[location] = self._locate(location, proto.name)
+            try:
+                self.found[location] = self._locate(location, proto.name)
+            except _NoFileError:
+                if expected:
+                    raise
+        if not expected:  # writers may create no file for an empty tensor, or give it any offset
+            return b""
         path, size = self.found[location]
         try:
-            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or expected)
+            # onnxruntime takes a length of 0 for "as much as the tensor needs".
+            offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or expected
         except ValueError:
             offset = length = -1
         if offset < 0 or length < 0:
@@ -103,9 +114,9 @@ class WeightReader:
 
     def _locate(self, location: object, name: str) -> tuple[Path, int]:
         if not self.folders:
-            raise ModelError(f"tensor {name!r} is stored in {location!r}; load the model with its weights")
+            raise _NoFileError(f"tensor {name!r} is stored in {location!r}; load the model with its weights")
         if not isinstance(location, str) or not location or "\0" in location:
-            raise ModelError(f"tensor {name!r} is external but names no valid weight file")
+            raise _NoFileError(f"tensor {name!r} is external but names no valid weight file")
         outside = ModelError(f"tensor {name!r} is stored in {location!r}, outside the model's folder")
         if PureWindowsPath(location).anchor or os.path.normpath(location).split(os.sep)[0] == "..":
             raise outside
@@ -115,7 +126,7 @@ class WeightReader:
         if not any(path.is_relative_to(folder) for folder in self.folders):
             raise outside
         if not os.path.isfile(path):
-            raise ModelError(f"the weight file {location!r} is missing; it belongs in {self.folders[0]}")
+            raise _NoFileError(f"the weight file {location!r} is missing; it belongs in {self.folders[0]}")
         return path, path.stat().st_size
 
 
