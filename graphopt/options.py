@@ -78,10 +78,10 @@ class Options:
         for name in ("rtol", "atol", "seed"):
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise UsageError(f"--{name} must be a finite number, and not negative")
-        if not all(
-            0 < size < 2**62 for size in (*self.dim.values(), *(d for s in self.shape.values() for d in s))
-        ):
-            raise UsageError("--shape and --dim take sizes of 1 or more")
+        if not all(0 < size < 2**62 or size == -1 for shape in self.shape.values() for size in shape):
+            raise UsageError("--shape takes sizes of 1 or more, and -1 for a size that stays free")
+        if not all(0 < size < 2**62 for size in self.dim.values()):
+            raise UsageError("--dim takes sizes of 1 or more")
 
 
 def from_keywords(keywords: Mapping[str, Any], allowed: frozenset[str] | None = None) -> Options:

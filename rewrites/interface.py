@@ -4,16 +4,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from graphopt.errors import UsageError
-from graphopt.formats.graph import Model, Port, Value
+from graphopt.formats import dims
+from graphopt.formats.graph import Model, Node, Port, Value
 from graphopt.formats.onnx.write import inferred_port
+from graphopt.formats.vendors import ML, vendor_signature
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.language.vocabulary import suggestion
 from graphopt.rewrites.shapes import declared_shape, infer
+from graphopt.rewrites.shapes.types import infer_vendor_types
+
+#: In `--shape`, this leaves a dimension as the model declares it.
+FREE = -1
+_SAME_SHAPE = {"Binarizer", "CategoryMapper", "Imputer", "LabelEncoder", "Normalizer", "Scaler"}
 
 
-def pin_dimensions(model: Model, shapes: Mapping[str, Sequence[int]], sizes: Mapping[str, int]) -> None:
-    """Fix whole input shapes and named dimensions. A name that is fixed in one place is fixed everywhere."""
-    graph = model.graph
+def pin_dimensions(model: Model, shapes: Mapping[str, Sequence[int]], sizes: Mapping[str, int]) -> list[str]:
+    """Fix input shapes and named dimensions, and return notes. A name is fixed wherever it stands."""
+    graph, notes = model.graph, []
     ports = {port.name: port for port in graph.input_ports}
     names = {d for port in ports.values() for d in port.shape or () if isinstance(d, str)}
     if unknown := sorted(sizes.keys() - names):
@@ -29,12 +36,17 @@ def pin_dimensions(model: Model, shapes: Mapping[str, Sequence[int]], sizes: Map
         if declared is not None and len(declared) != len(shape):
             raise UsageError(f"input {name!r} has {len(declared)} dimensions, and --shape gives {len(shape)}")
         for k, (dim, size) in enumerate(zip(declared or (), shape, strict=False)):
+            if size == FREE:
+                continue
             wanted = dim if isinstance(dim, int) else fixed.setdefault(dim.name, size) if dim.name else size
             if wanted != size:
                 raise UsageError(
                     f"dimension {k} of input {name!r} must be {wanted}, and --shape gives {size}"
                 )
-        ports[name] = replace(port, shape=tuple(shape))
+        before = port.shape or (None,) * len(shape)
+        ports[name] = replace(
+            port, shape=tuple(a if b == FREE else b for a, b in zip(before, shape, strict=True))
+        )
 
     def pinned(port: Port) -> Port:
         return replace(
@@ -43,6 +55,11 @@ def pin_dimensions(model: Model, shapes: Mapping[str, Sequence[int]], sizes: Map
 
     graph.input_ports = [*map(pinned, ports.values())]
     graph.output_ports = [*map(pinned, graph.output_ports)]
+    for port in graph.input_ports:
+        for k, (asked, got) in enumerate(zip(shapes.get(port.name, ()), port.shape or (), strict=False)):
+            if asked == FREE and isinstance(got, int) and got > 0:
+                notes.append(f"Dimension {k} of input {port.name!r} is {got}; -1 does not free a fixed size.")
+    return notes
 
 
 def declare_output_sizes(model: Model) -> None:
@@ -59,7 +76,7 @@ def declare_output_sizes(model: Model) -> None:
 def cut_to_outputs(model: Model, names: Sequence[str]) -> None:
     """Make these values the outputs, and drop the nodes and inputs that they do not need."""
     graph = model.graph
-    infer(model)
+    infer(model, lambda node: _infer_vendor(node, model))
     declared = {
         port.name: (value, port) for value, port in zip(graph.outputs, graph.output_ports, strict=True)
     }
@@ -80,6 +97,25 @@ def cut_to_outputs(model: Model, names: Sequence[str]) -> None:
     editor.release([value for node in graph.nodes for value in node.outputs[:1]])
     used = [pair for pair in zip(graph.inputs, graph.input_ports, strict=True) if pair[0].uses]
     graph.inputs, graph.input_ports = [value for value, _ in used], [port for _, port in used]
+
+
+def _infer_vendor(node: Node, model: Model) -> None:
+    """An output must be declared with its type and rank, and few files store those of inner values."""
+    if (schema := vendor_signature(node, model)) is None:
+        return
+    infer_vendor_types(node, schema)
+    if node.domain != ML or not node.outputs or (x := node.input(0)) is None:
+        return
+    rows = x.shape[0] if x.shape and len(x.shape) == 2 else dims.fresh()
+    if node.op in _SAME_SHAPE:
+        node.output.shape = x.shape
+    elif node.op.endswith("Classifier"):
+        for value, shape in zip(node.outputs, ((rows,), (rows, dims.fresh())), strict=False):
+            value.shape = shape
+    elif node.op.endswith(("Regressor", "TreeEnsemble", "FeatureVectorizer")):
+        node.output.shape = rows, dims.fresh()
+    elif node.op == "OneHotEncoder" and x.shape is not None:
+        node.output.shape = (*x.shape, dims.fresh())
 
 
 def keep(model: Model, names: Iterable[str]) -> None:

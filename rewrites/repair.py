@@ -7,6 +7,7 @@ from graphopt.errors import ModelError, UsageError
 from graphopt.formats.dtypes import FLOATS
 from graphopt.formats.graph import Model, Node
 from graphopt.formats.meaning import Meaning
+from graphopt.formats.operators import versions
 from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, apply_once, try_rule
@@ -30,7 +31,8 @@ def repair_types(model: Model, log: Log) -> list[str]:
     # A body has no types of its own, so each call is mended apart.
     if model.functions and type_faults(model):
         inline_functions(model, log, required=True)
-    faults = mend(model)
+    mended = mend(model)
+    faults, kept = mended.faults, {node.name for node in mended.kept_half}
     if hopeless := [fault for fault in faults if fault.remedy is None]:
         more = f" ({len(hopeless) - 1} more; `graphopt inspect` lists them)" * (len(hopeless) > 1)
         raise ModelError(f"cannot mend {hopeless[0]}{more}")
@@ -38,11 +40,14 @@ def repair_types(model: Model, log: Log) -> list[str]:
     for fault in faults:
         log.add(PROMOTE_TYPES.name, [nodes[fault.node]] if fault.node in nodes else [])
     notes = [
-        f"Opset {model.opset} has no {fault.op} of the promoted type, so {fault.node!r} computes in a float "
-        "that rounds some values."
+        f"{f'Opset {model.opset}' if versions(fault.op) else 'onnxruntime'} has no {fault.op} of its inputs' "
+        f"common type, so {fault.node!r} computes in a float that rounds some values."
         for fault in faults
-        if fault.inexact
+        if fault.inexact and fault.op and fault.node not in kept
     ]
+    if kept:
+        layers = _named(mended.kept_half)
+        notes.append(f"The weights stay in half precision, so wider values are rounded to it at {layers}.")
     return notes + _missing_kernels(model)
 
 
@@ -66,13 +71,19 @@ def change_meaning(model: Model, meaning: Meaning, log: Log, target: Target | No
     notes = []
     with _unpinned(model):
         if meaning.sanitize_relu:
+            fired, present = log.fired.total(), bool(_standard(model, {"Relu"}))
             apply_once(model, topic_rules("sanitize-relu"), log, target)
             relus = [(n, x) for n in _standard(model, {"Relu"}) if (x := n.input(0))]
             open_ = [n for n, x in relus if may_be_nan(x) or may_be_posinf(x)]
             notes += _left_out("--sanitize-relu", model, open_)
             if fused := [n for n in model.graph.walk() if n.domain and n.attrs.get("activation") == "Relu"]:
                 notes.append(f"--sanitize-relu cannot reach a Relu inside another operator: {_named(fused)}.")
+            if not present and not fused:
+                notes.append("--sanitize-relu changed nothing: the model has no Relu.")
+            elif present and not open_ and log.fired.total() == fired:
+                notes.append("--sanitize-relu changed nothing: no Relu in the model can receive NaN or +Inf.")
         if meaning.propagate_nan:
+            fired, present = log.fired.total(), bool(_standard(model, _NAN_DROPPING))
             share_between_nans(model, log)
             _split_pools(model)
             apply_once(model, topic_rules("propagate-nan"), log, target)
@@ -80,6 +91,13 @@ def change_meaning(model: Model, meaning: Meaning, log: Log, target: Target | No
                 n for n in _standard(model, _NAN_DROPPING) if n.input(0) and any(map(drops_nan, n.outputs))
             ]
             notes += _left_out("--propagate-nan", model, open_)
+            if not open_ and log.fired.total() == fired:
+                why = (
+                    "none of its max and min reductions can lose a NaN"
+                    if present
+                    else "it has no max or min reduction"
+                )
+                notes.append(f"--propagate-nan left the model as it was: {why}.")
     return notes
 
 

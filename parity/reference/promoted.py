@@ -9,10 +9,13 @@ from dataclasses import replace
 from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, SIGNED, DType
 from graphopt.formats.graph import Graph, Model, Node, Value
 from graphopt.formats.operators import Schema, signature_of, versions
+from graphopt.formats.vendors import vendor_signature
 from graphopt.parity.reference.graft import Graft
+from graphopt.parity.reference.layers import Weights, cast_vendor_operands, is_layer, round_features
 from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, missing_types
-from graphopt.rewrites.promotion.validity import agree, input_groups, well_typed
+from graphopt.rewrites.promotion.validity import agree, input_groups, misdeclared, well_typed
 from graphopt.rewrites.shapes import infer, infer_node
+from graphopt.rewrites.shapes.types import infer_vendor_types
 
 # Where PyTorch and ONNX's signatures differ on whether integers give integers.
 _REAL = {"Div", "GridSample", "ReduceL2", "ReduceMean", "Shrink"}
@@ -25,15 +28,19 @@ _ON_BOOL = {f"Bitwise{name}": name for name in ("And", "Not", "Or", "Xor")}
 def promote(model: Model) -> bool:
     """Make the model well typed as far as casts can, and say whether it needed any."""
     before = sum(1 for _ in model.graph.walk())
-    touched = []
+    touched, weights = [], Weights(model)
 
     def visit(node: Node) -> None:
+        graft = Graft(node, model.opset)
+        if vendor := vendor_signature(node, model):
+            cast_vendor_operands(graft, vendor, weights)
+            infer_vendor_types(node, vendor)
+        touched.extend([node] * any(map(misdeclared, node.outputs)))
         if (schema := signature_of(node, model.opset)) is None:
             return
-        graft = Graft(node, model.opset)
         if not well_typed(node, model.opset):
             touched.append(node)
-            _promote_node(graft, schema)
+            _promote_node(graft, schema, weights)
         if node.op == "SequenceInsert" and (sequence := node.input(0)) and (tensor := node.input(1)):
             node.set_input(1, graft.cast(tensor, sequence.item or tensor.dtype))
         elif node.subgraphs():
@@ -43,7 +50,9 @@ def promote(model: Model) -> bool:
 
     infer(model, visit)
     _deliver(model.graph, [port.dtype for port in model.graph.output_ports], model.opset)
-    return bool(touched) or before != sum(1 for _ in model.graph.walk())
+    if changed := bool(touched) or before != sum(1 for _ in model.graph.walk()):
+        round_features(model)
+    return changed
 
 
 def _join(types: set[DType]) -> DType:
@@ -68,7 +77,7 @@ def _result_type(values: Sequence[Value]) -> DType:
     return DType.UNKNOWN
 
 
-def _promote_node(graft: Graft, schema: Schema) -> None:
+def _promote_node(graft: Graft, schema: Schema, weights: Weights) -> None:
     node, variable = graft.node, data_variable(schema)
     groups = input_groups(node, schema)
     faulty = {name: group for name, group in groups.items() if not agree(group, schema.types[name])}
@@ -86,7 +95,8 @@ def _promote_node(graft: Graft, schema: Schema) -> None:
             node.set_input(index, graft.cast(value, dtype))
     infer_node(node, graft.opset)
     if operands:
-        _compute(graft, schema, operands)
+        half = weights.half_type(node, [*operands.values()]) if is_layer(node) else DType.UNKNOWN
+        _compute(graft, schema, operands, half)
 
 
 def _operand_type(node: Node, schema: Schema, values: Sequence[Value]) -> DType:
@@ -105,11 +115,11 @@ def _operand_type(node: Node, schema: Schema, values: Sequence[Value]) -> DType:
     )
 
 
-def _compute(graft: Graft, schema: Schema, operands: dict[int, Value]) -> None:
+def _compute(graft: Graft, schema: Schema, operands: dict[int, Value], half: DType) -> None:
     node, values = graft.node, [*operands.values()]
     if node.op in ("Ceil", "Floor", "Round") and values[0].dtype not in FLOATS:
         return graft.become("Identity", *values)
-    if not (dtype := _operand_type(node, schema, values)):
+    if not (dtype := half or _operand_type(node, schema, values)):
         return None
     if dtype is DType.BOOL and node.op in _ON_BOOL:
         return graft.become(_ON_BOOL[node.op], *values)

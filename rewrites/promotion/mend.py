@@ -4,15 +4,19 @@ from dataclasses import dataclass, replace
 
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Graph, Model, Node, Port, Value, constant
-from graphopt.formats.operators import signature, signature_of
+from graphopt.formats.operators import Schema, signature, signature_of
+from graphopt.formats.vendors import ML, vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.passes.inlining import inline_functions
+from graphopt.rewrites.promotion.half_layers import HalfLayers
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
 from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan
 from graphopt.rewrites.promotion.validity import misdeclared, plainly_healthy, well_typed
+from graphopt.rewrites.promotion.vendors import lacks_float64, plan_vendor
 from graphopt.rewrites.shapes import infer, infer_node
+from graphopt.rewrites.shapes.types import infer_vendor_types
 
 #: Larger constants get a Cast node, which the folder removes if the file can afford it.
 _MAX_CAST_IN_PLACE = 64
@@ -33,40 +37,53 @@ class TypeFault:
         return f"{self.op} node {self.node!r}: {self.problem}" if self.op else self.problem
 
 
+@dataclass(frozen=True, slots=True)
+class Mended:
+    faults: list[TypeFault]
+    #: The layers whose wider operands are rounded to the half-precision type of their weights.
+    kept_half: list[Node]
+
+
 def type_faults(model: Model) -> list[TypeFault]:
     """The faults in order, with those that show once earlier ones are mended. The model is not changed."""
     if plainly_healthy(model):
         return []
     model = model.clone()
     inline_functions(model, Log())
-    return mend(model)
+    return mend(model).faults
 
 
-def mend(model: Model) -> list[TypeFault]:
+def mend(model: Model) -> Mended:
     """Mend in place what can be, outside functions, and leave the model inferred."""
     if model.opset < OLDEST_OPSET:
-        return []
-    mender = _Mender(model.opset)
+        return Mended([], [])
+    model.graph.sort()
+    mender = _Mender(model)
     infer(model, mender.visit)
     mender.outputs(model.graph, [port.dtype for port in model.graph.output_ports])
     if mender.faults:
+        mender.round_features()
         model.graph.sort()
-    return mender.faults
+    return Mended(mender.faults, mender.kept_half)
 
 
 class _Mender:
-    def __init__(self, opset: int) -> None:
-        self.opset = opset
+    def __init__(self, model: Model) -> None:
+        self.model, self.opset, self.layers = model, model.opset, HalfLayers(model)
         self.faults: list[TypeFault] = []
+        self.kept_half: list[Node] = []
         self._casts: dict[tuple[Value, DType], Value] = {}
 
     def visit(self, node: Node) -> None:
         if (schema := signature_of(node, self.opset)) is None:
+            if vendor := vendor_signature(node, self.model):
+                self._vendor(node, vendor)
             return
         if not well_typed(node, self.opset):
-            problem = f"its inputs are {', '.join(_described(v) for v in node.inputs if v)}"
+            problem = _operand_types(node)
             try:
-                found = plan(node, schema, self.opset)
+                found = plan(node, schema, self.opset, self.layers)
+                self.kept_half += [node] * found.keeps_half
                 steps = [f"use {found.op}"] * (found.op != node.op)
                 steps += [self._input(node, index, route) for index, route in sorted(found.inputs.items())]
                 node.op = found.op
@@ -76,18 +93,52 @@ class _Mender:
                     self.faults.append(TypeFault(node.name, schema.op, problem, remedy, found.inexact))
             except UnmendableError as error:
                 self.faults.append(TypeFault(node.name, schema.op, f"{problem}, and {error}", None))
-        elif not node.subgraphs() and not any(value and misdeclared(value) for value in node.inputs):
-            # Only the first of a chain is named. The writer declares what inference found.
-            for value in node.outputs:
-                if value.source and misdeclared(value) and node.graph.sink not in value.uses:
-                    problem = f"its result {value.name!r} is {value.dtype}, and declared {value.source.dtype}"
-                    self.faults.append(TypeFault(node.name, node.op, problem, f"declare it {value.dtype}"))
+        elif not node.subgraphs():
+            self._declarations(node)
         if node.op == "SequenceInsert" and (sequence := node.input(0)):
             self._bind(node, 1, sequence.item, "the sequence")
         elif node.op == "If" and len(branches := node.subgraphs()) == 2:
             self._branches(node, *branches)
         elif node.op in ("Loop", "Scan", "SequenceMap") and isinstance(body := node.attrs.get("body"), Graph):
             self._body(node, body)
+
+    def _declarations(self, node: Node) -> None:
+        """Only the first of a chain is named. The writer declares what inference found."""
+        if any(value and misdeclared(value) for value in node.inputs):
+            return
+        for value in node.outputs:
+            if value.source and misdeclared(value) and node.graph.sink not in value.uses:
+                problem = f"its result {value.name!r} is {value.dtype}, and declared {value.source.dtype}"
+                self.faults.append(TypeFault(node.name, node.op, problem, f"declare it {value.dtype}"))
+
+    def _vendor(self, node: Node, schema: Schema) -> None:
+        problem, found = _operand_types(node), plan_vendor(node, schema, self.layers)
+        self.kept_half += [node] * found.keeps_half
+        try:
+            steps = [self._input(node, index, route) for index, route in sorted(found.inputs.items())]
+        except UnmendableError as error:
+            self.faults.append(TypeFault(node.name, node.op, f"{problem}, and {error}", None))
+            return
+        infer_vendor_types(node, schema)
+        if remedy := "; ".join(dict.fromkeys(filter(None, steps))):
+            self.faults.append(TypeFault(node.name, node.op, problem, remedy, found.inexact))
+        else:
+            self._declarations(node)
+
+    def round_features(self) -> None:
+        """A scikit-learn model that was declared in float64 may need operators that run only in float32.
+
+        Their parameters and results are float32 in any case. A valid model is never changed so.
+        """
+        for node in self.model.graph.walk():
+            schema = vendor_signature(node, self.model) if node.domain == ML else None
+            if schema is None or (x := node.input(0)) is None or x.dtype is not DType.FLOAT64:
+                continue
+            gives_float32 = schema.types[schema.outputs[-1].type] == {DType.FLOAT32}
+            if gives_float32 and lacks_float64(schema, schema.inputs[0].type):
+                problem = f"{x.name!r} is float64, which onnxruntime has no kernel for"
+                remedy = self._input(node, 0, (DType.FLOAT32,))
+                self.faults.append(TypeFault(node.name, node.op, problem, remedy, inexact=True))
 
     def _branches(self, node: Node, a: Graph, b: Graph) -> None:
         """Each result has the type that the branches declare, or else the common type of the two."""
@@ -214,8 +265,8 @@ def _output_types(graph: Graph) -> list[DType]:
     return [port.dtype or value.dtype for value, port in zip(graph.outputs, graph.output_ports, strict=True)]
 
 
-def _described(value: Value) -> str:
-    return f"{'0-dim ' * (value.shape == ())}{value.dtype}"
+def _operand_types(node: Node) -> str:
+    return "its inputs are " + ", ".join(f"{'0-dim ' * (v.shape == ())}{v.dtype}" for v in node.inputs if v)
 
 
 def _stated(value: Value, port: Port, wanted: DType) -> str:

@@ -9,6 +9,7 @@ from graphopt.formats.graph import Node, Value
 from graphopt.formats.operators import Schema, signature
 from graphopt.formats.tensor import Tensor
 from graphopt.rewrites.helpers.dtypes import lossless
+from graphopt.rewrites.promotion.half_layers import LAYERS, HalfLayers
 from graphopt.rewrites.promotion.lattice import DEFAULT_FLOAT, NoCommonTypeError, Priority, result_type
 from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, missing_types
 from graphopt.rewrites.promotion.table import ALL_OPERANDS, KINDS, ON_BOOL, SCALING, Kind
@@ -33,9 +34,11 @@ class Plan:
     results: dict[int, Route] = field(default_factory=dict)
     #: Whether the type that it computes in cannot hold every value of the promoted one.
     inexact: bool = False
+    #: Whether that is so because the node keeps the half-precision type of its weights.
+    keeps_half: bool = False
 
 
-def plan(node: Node, schema: Schema, opset: int) -> Plan:
+def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers) -> Plan:
     kind, found = KINDS[node.op], Plan(node.op)
     groups = input_groups(node, schema)
     if kind is Kind.OPAQUE:
@@ -46,7 +49,8 @@ def plan(node: Node, schema: Schema, opset: int) -> Plan:
             data = {name: groups.pop(name) for name in names if name in groups}
             if not all(agree(group, schema.types[name]) for name, group in data.items()):
                 operands = {index: value for group in data.values() for index, value in group.items()}
-                _plan_operands(node, schema, opset, operands, found)
+                kept = layers.kept_type(node, operands.values()) if node.op in LAYERS else DType.UNKNOWN
+                _plan_operands(node, schema, opset, operands, kept, found)
         for name, group in groups.items():
             if not agree(group, schema.types[name]):
                 found.inputs |= dict.fromkeys(group, (_argument_type(group, schema, name),))
@@ -80,11 +84,16 @@ def _promoted_type(node: Node, operands: dict[int, Value]) -> DType:
     return DType.INT64 if kind is Kind.ACCUMULATING else common
 
 
-def _plan_operands(node: Node, schema: Schema, opset: int, operands: dict[int, Value], found: Plan) -> None:
+def _plan_operands(
+    node: Node, schema: Schema, opset: int, operands: dict[int, Value], kept: DType, found: Plan
+) -> None:
     if odd := {value.dtype for value in operands.values()} & {DType.STRING}:
         raise UnmendableError(f"a {odd.pop()} is no number")
     kind = KINDS[node.op]
     result = computed = _promoted_type(node, operands)
+    if kept and result in FLOATS - {kept}:
+        result = computed = kept
+        found.inexact = found.keeps_half = True
     first, *others = (value.dtype for _, value in sorted(operands.items()))
     if kind is Kind.NORMALIZING and first in HALVES and set(others) == {DType.FLOAT32}:
         result = first
@@ -105,7 +114,7 @@ def _plan_operands(node: Node, schema: Schema, opset: int, operands: dict[int, V
     if computed not in (allowed := frozenset(DType).intersection(*(schema.types[v] for v in variables))):
         computed = _carrier(node, schema, opset, computed, allowed)
         found.inputs = {index: (*route, computed) for index, route in found.inputs.items()}
-        found.inexact = computed in FLOATS and not lossless(result, computed)
+        found.inexact |= computed in FLOATS and not lossless(result, computed)
     if computed is not result:
         # Out of range, a cast from a float to an integer is undefined, and one between integers wraps.
         back = (DType.INT64, result) if computed in FLOATS and result in INTEGERS else (result,)

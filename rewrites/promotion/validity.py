@@ -5,9 +5,10 @@ from functools import cache
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Model, Node, Value
 from graphopt.formats.operators import Schema, signature, signature_of
+from graphopt.formats.vendors import vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.promotion.missing_kernels import lacks_kernel
-from graphopt.rewrites.shapes.types import infer_types
+from graphopt.rewrites.shapes.types import infer_types, infer_vendor_types
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 # The values of these type variables need not agree, or need not be tensors.
@@ -70,6 +71,11 @@ def plainly_healthy(model: Model) -> bool:
                 saved += [(value, value.dtype, value.item) for value in node.outputs]
                 infer_types(node, schema, opset)
                 if not well_typed(node, opset) or lacks_kernel(node, opset) or node.op == "SequenceInsert":
+                    return False
+            elif (schema := vendor_signature(node, model)) is not None:
+                saved += [(value, value.dtype, value.item) for value in node.outputs]
+                infer_vendor_types(node, schema)
+                if not all(agree(group, schema.types[v]) for v, group in input_groups(node, schema).items()):
                     return False
             for value in node.outputs:
                 if not value.dtype and value.source:

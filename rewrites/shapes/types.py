@@ -6,6 +6,7 @@ from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Node, Value
 from graphopt.formats.operators import Schema, signature
 from graphopt.formats.tensor import Tensor
+from graphopt.formats.vendors import ML
 
 # Operators whose first output's type is an attribute: (attribute, fallback input, default).
 _DECLARED = {
@@ -26,6 +27,15 @@ _DECLARED = {
     "RandomUniformLike": ("dtype", 0, DType.UNKNOWN),
 }
 _MAKE_SEQUENCES = {"SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"}
+# The type of a classifier's or an encoder's labels follows from the attribute that lists them.
+_LABELS = {
+    "classlabels_strings": DType.STRING,
+    "classlabels_int64s": DType.INT64,
+    "classlabels_ints": DType.INT64,
+    "values_strings": DType.STRING,
+    "values_int64s": DType.INT64,
+    "values_floats": DType.FLOAT32,
+}
 
 
 def infer_types(node: Node, schema: Schema, opset: int) -> None:
@@ -51,6 +61,28 @@ def infer_types(node: Node, schema: Schema, opset: int) -> None:
         result.item = _named_type(node, "dtype") or DType.FLOAT32
     elif first is not None:
         _sequence_types(node, first, result)
+
+
+def infer_vendor_types(node: Node, schema: Schema) -> None:
+    """Set the types that a vendor operator's signature decides, and leave the others as they are."""
+    bound: dict[str, DType] = {}
+    for index, operand in enumerate(node.inputs):
+        if operand and operand.dtype and (formal := schema.formal(index)) and schema.types[formal.type]:
+            bound.setdefault(formal.type, operand.dtype)
+    for value, result in zip(node.outputs, schema.outputs, strict=False):
+        allowed = schema.types[result.type]
+        value.dtype = min(allowed) if len(allowed) == 1 else bound.get(result.type, value.dtype)
+    if node.domain == ML and node.outputs and node.op != "ZipMap":
+        node.output.dtype = _label_type(node) or node.output.dtype
+
+
+def _label_type(node: Node) -> DType:
+    if isinstance(labels := node.attrs.get("values_tensor"), Tensor):
+        return labels.dtype
+    if node.op == "CategoryMapper" and (x := node.input(0)):
+        return {DType.STRING: DType.INT64, DType.INT64: DType.STRING}.get(x.dtype, DType.UNKNOWN)
+    listed = (t for name, t in _LABELS.items() if isinstance(a := node.attrs.get(name), tuple) and a)
+    return next(listed, DType.UNKNOWN)
 
 
 def _named_type(node: Node, name: str) -> DType:
