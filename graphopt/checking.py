@@ -1,17 +1,22 @@
 """Run the checks on ONNX models, and turn their verdicts into reports."""
 
+import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from graphopt.errors import GraphoptError
+from graphopt.formats.files import Source, open_source
 from graphopt.formats.graph import Model
+from graphopt.formats.onnx.load import load
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
 from graphopt.parity.check import compare_models
 from graphopt.parity.kernel_report import KernelReport
 from graphopt.parity.runtime import Runtime
-from graphopt.parity.soundness import check_model
+from graphopt.parity.soundness import check_model, examine
 from graphopt.parity.verdict import Settings, Verdict
+from graphopt.pipeline import rewrite_onnx
 from graphopt.report import Report
 
 
@@ -57,10 +62,29 @@ def check_rewrite(before: Model, after: Model, settings: Settings, runtime: Runt
     return _with_activations(verdict, after, settings, runtime, backend, "unverified")
 
 
-def check_alone(model: Model, settings: Settings, runtime: Runtime, backend: str) -> Report:
-    return _with_activations(
-        check_model(model, settings, runtime), model, settings, runtime, backend, "mismatch"
+def check_alone(
+    model: Model, settings: Settings, runtime: Runtime, backend: str, source: Source | None = None
+) -> Report:
+    """`source` is the file that the model was read from."""
+    verdict = check_model(
+        model, settings, runtime, source, lambda: bool(source and _rewrite_mends(source, settings, runtime))
     )
+    return _with_activations(verdict, model, settings, runtime, backend, "mismatch")
+
+
+def _rewrite_mends(source: Source, settings: Settings, runtime: Runtime) -> bool:
+    """Whether a plain `rewrite` gives a file without faults. One fault can hide another, so this tries it."""
+    settings.progress("Trying whether `graphopt rewrite` mends it")
+    quiet = replace(settings, progress=lambda step: None)
+    try:
+        runtime.unload()
+        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+            path = Path(folder, "mended.onnx")
+            rewrite_onnx(source, str(path), Options(verify=False), quiet.progress)
+            mended = open_source(path)
+            return not examine(load(mended), quiet, runtime, mended).fault
+    except (GraphoptError, OSError):
+        return False
 
 
 def _with_activations(

@@ -1,55 +1,124 @@
 """The check of one model: is it valid, and does it keep its numbers finite?"""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from graphopt.errors import CannotVerifyError
+from graphopt.errors import CannotVerifyError, UsageError
+from graphopt.formats.files import Source
 from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning
+from graphopt.parity.as_file import is_limitation, runtime_complaint
 from graphopt.parity.births import Birth, births
 from graphopt.parity.check import finished, not_done
 from graphopt.parity.inputs import Inputs
+from graphopt.parity.misfits import certain_failure
 from graphopt.parity.reference import reference_model
 from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.session import LoadError, RunError
 from graphopt.parity.stepper import Stepper, prepared
+from graphopt.parity.structure import structure_fault
 from graphopt.parity.summary import summarize_steps
-from graphopt.parity.validity import complaint_about
+from graphopt.parity.validity import Complaint, checker_complaint
 from graphopt.parity.verdict import Feed, Settings, Verdict
 from graphopt.rewrites.promotion.mend import type_faults
 
 
-def check_model(model: Model, settings: Settings, runtime: Runtime) -> Verdict:
-    """Whether a model is valid and keeps its numbers finite. A finding has the status "mismatch"."""
+def check_model(
+    model: Model,
+    settings: Settings,
+    runtime: Runtime,
+    source: Source | None = None,
+    rewrite_mends: Callable[[], bool] = lambda: False,
+) -> Verdict:
+    """Whether a model is valid and keeps its numbers finite. A finding has the status "mismatch".
+
+    `source` is the file that the model was read from. `rewrite_mends` is asked if the model is not valid.
+    """
+    found = examine(model, settings, runtime, source)
+    if found.fault:
+        remedy = f": {found.remedy}" if found.remedy else ""
+        advice = f" `graphopt rewrite` mends it{remedy}." if rewrite_mends() else ""
+        return Verdict("mismatch", found.fault + advice, found.node)
+    if found.obstacle:
+        return Verdict("unverified", found.obstacle)
+    notes = [*found.notes]
+    try:
+        verdict, failing = _search_for_births(found.runnable, found.feeds, notes, settings, runtime)
+    except CannotVerifyError as error:
+        return Verdict("unverified", _obstacle(error, settings))
+    if verdict.status == "verified" and found.disputed:
+        verdict = replace(verdict, reason="The model runs, and no NaN or Inf is born in it.")
+    verdict = replace(verdict, input_sets=len(found.feeds))
+    return finished(verdict, (found.runnable, None), found.feeds, failing, notes, settings, runtime)
+
+
+@dataclass(frozen=True, slots=True)
+class Examination:
+    #: The model, or one that means the same and that onnxruntime has kernels for.
+    runnable: Model
+    #: A sentence on why the file is not valid, the node at fault, and the casts that would mend it.
+    fault: str = ""
+    node: str | None = None
+    remedy: str | None = None
+    #: A sentence on why the model could not be run, if that is no proof of a fault.
+    obstacle: str = ""
+    feeds: tuple[Feed, ...] = ()
+    notes: tuple[str, ...] = ()
+    #: Whether it runs, but the checker or onnxruntime objects, so that it cannot be called valid.
+    disputed: bool = False
+
+
+def examine(model: Model, settings: Settings, runtime: Runtime, source: Source | None) -> Examination:
+    """Look for what makes a file invalid as it stands, with the cheapest tests first."""
+
+    def invalid(complaint: Complaint) -> Examination:
+        return Examination(model, complaint.sentence, complaint.node)
+
     settings.progress("Checking the model's structure and types")
     for fault in type_faults(model):
-        advice = f" `graphopt rewrite` mends it: {fault.remedy}." if fault.remedy else ""
-        return Verdict("mismatch", f"The model is ill typed: {fault}.{advice}", fault.node)
-    complaint = complaint_about(model)
+        return Examination(model, f"The model is ill typed: {fault}.", fault.node, fault.remedy)
+    complaint = structure_fault(model.source) or checker_complaint(model, runtime)
     if complaint and complaint.weight == "fault":
-        return Verdict("mismatch", complaint.sentence, complaint.node)
-    model = reference_model(model, Meaning())
-    notes: list[str] = []
+        return invalid(complaint)
     settings.progress("Running the model")
+    runnable, obstacle = reference_model(model, Meaning()), ""
+    feeds: tuple[Feed, ...] = ()
     try:
-        feeds = tuple(
-            trial.feed for trial in Inputs(model, settings).ordinary(runtime.compile(model), runtime)
-        )
-        verdict, failing = _search_for_births(model, feeds, notes, settings, runtime)
-    except RunError as error:
-        if complaint and complaint.weight == "doubt":
-            return Verdict("mismatch", complaint.sentence, complaint.node)
-        how = (
-            "onnxruntime cannot load the model" if isinstance(error, LoadError) else "The model does not run"
-        )
-        hopeless = settings.inputs or isinstance(error, LoadError | CrashError)
-        return Verdict("unverified", f"{how}: {error}." + ("" if hopeless else " Give --inputs."))
-    except CannotVerifyError as error:
-        return Verdict("unverified", not_done(error))
-    if complaint:
-        notes.append(f"onnxruntime runs the model, though ONNX's checker objects: {complaint.phrase}.")
-    verdict = replace(verdict, input_sets=len(feeds))
-    return finished(verdict, (model, None), feeds, failing, notes, settings, runtime)
+        feeds = tuple(t.feed for t in Inputs(runnable, settings).ordinary(runtime.compile(runnable), runtime))
+    except (CannotVerifyError, UsageError) as error:  # the latter, if the user's inputs do not run
+        if certain := certain_failure(runnable, error):
+            return invalid(certain)
+        if isinstance(error, UsageError):
+            raise
+        refused = isinstance(error, RunError) and not is_limitation(str(error))
+        if refused and complaint and complaint.weight == "doubt":
+            return invalid(complaint)
+        obstacle = _obstacle(error, settings)
+        if isinstance(error, CrashError):
+            return Examination(model, obstacle=obstacle)
+    runtime.unload()
+    settings.progress("Opening the file as it is in onnxruntime")
+    refusal = runtime_complaint(model, source, feeds, runtime)
+    if refusal and refusal.weight == "fault":
+        return invalid(refusal)
+    notes = (
+        [f"onnxruntime runs the model, though ONNX's checker objects: {complaint.phrase}."]
+        if complaint
+        else []
+    )
+    # Another provider may have the kernels that the CPU's lacks.
+    if refusal and not (settings.provider and refusal.weight == "ignorance"):
+        notes.append(f"An equivalent of the model was run, because {refusal.phrase}.")
+    disputed = bool(complaint or (refusal and refusal.weight == "doubt"))
+    return Examination(runnable, obstacle=obstacle, feeds=feeds, notes=tuple(notes), disputed=disputed)
+
+
+def _obstacle(error: CannotVerifyError, settings: Settings) -> str:
+    if not isinstance(error, RunError):
+        return not_done(error)
+    how = "onnxruntime cannot load the model" if isinstance(error, LoadError) else "The model does not run"
+    hopeless = settings.inputs or isinstance(error, LoadError | CrashError)
+    return f"{how}: {error}." + ("" if hopeless else " Give --inputs.")
 
 
 def _search_for_births(
