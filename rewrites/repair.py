@@ -13,7 +13,7 @@ from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, apply_once, try_rule
 from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
 from graphopt.rewrites.passes.inlining import inline_functions
-from graphopt.rewrites.promotion.mend import mend, type_faults
+from graphopt.rewrites.promotion.mend import mend_in_detail, type_faults
 from graphopt.rewrites.promotion.missing_kernels import data_type, lacks_kernel
 from graphopt.rewrites.promotion.validity import plainly_healthy
 from graphopt.rewrites.tie_masks import share_between_nans
@@ -31,7 +31,7 @@ def repair_types(model: Model, log: Log) -> list[str]:
     # A body has no types of its own, so each call is mended apart.
     if model.functions and type_faults(model):
         inline_functions(model, log, required=True)
-    mended = mend(model)
+    mended = mend_in_detail(model)
     faults, kept = mended.faults, {node.name for node in mended.kept_half}
     if hopeless := [fault for fault in faults if fault.remedy is None]:
         more = f" ({len(hopeless) - 1} more; `graphopt inspect` lists them)" * (len(hopeless) > 1)

@@ -50,11 +50,15 @@ def type_faults(model: Model) -> list[TypeFault]:
         return []
     model = model.clone()
     inline_functions(model, Log())
-    return mend(model).faults
+    return mend(model)
 
 
-def mend(model: Model) -> Mended:
+def mend(model: Model) -> list[TypeFault]:
     """Mend in place what can be, outside functions, and leave the model inferred."""
+    return mend_in_detail(model).faults
+
+
+def mend_in_detail(model: Model) -> Mended:
     if model.opset < OLDEST_OPSET:
         return Mended([], [])
     model.graph.sort()
