@@ -117,5 +117,6 @@ def _verdict(out: Console, report: Report) -> None:
         text = f"largest error {report.max_error:.2g} on {counted(report.input_sets, 'input set')}"
         text += "" if report.tolerance is None else f" (tolerance {report.tolerance:.2g})"
     elif report.status == "verified":
-        text = f"valid, and no NaN or Inf is born on {counted(report.input_sets, 'input set')}"
+        state = "valid" if "is valid" in report.reason else "it runs"
+        text = f"{state}, and no NaN or Inf is born on {counted(report.input_sets, 'input set')}"
     _line(out, report.status, f"bold {_COLOURS[report.status]}", text)

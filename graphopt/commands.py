@@ -56,7 +56,7 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
     with Runtime(settings) as runtime:
         progress("Reading")
         if second is None:
-            report = checking.check_alone(load(first), settings, runtime, options.backend)
+            report = checking.check_alone(load(first), settings, runtime, options.backend, first)
         else:
             report = checking.report_of(compare_models(load(first), load(second), settings, runtime))
     return replace(report, model=first.name)

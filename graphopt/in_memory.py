@@ -19,7 +19,7 @@ def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -
     if options.dry_run or options.external_data is not None:
         raise UsageError("optimize writes no file, so dry_run and external_data do not apply")
     with start(options, progress) as job:
-        original = from_proto(proto)
+        original = from_proto(proto, outputs=options.outputs)
         if options.outputs:
             cut_to_outputs(original, options.outputs)
         result = job.transform(original)

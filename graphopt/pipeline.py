@@ -156,7 +156,7 @@ def rewrite_onnx(
         files.staging(os.devnull if options.dry_run else destination) as path,
     ):
         progress("Reading")
-        original = load(source)
+        original = load(source, options.outputs)
         before = original.operator_counts()
         size = source.size + sum(weights.stat().st_size for weights in original.weight_files)
         in_place = not streamed and _same_file(Path(destination), source.path)

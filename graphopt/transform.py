@@ -43,14 +43,15 @@ def transform(
     log = Log()
     notes: list[str] = []
     if options.shape or options.dim:
-        interface.pin_dimensions(model, options.shape, options.dim)
+        notes += interface.pin_dimensions(model, options.shape, options.dim)
     if options.keep:
         interface.keep(model, options.keep)
     if INLINE_FUNCTIONS in selection or needs_inlining(options):
         inline_functions(model, log, required=needs_inlining(options))
     # Repairs and guards are made for the newer of the two opsets.
     if options.opset and options.opset >= model.opset:
-        opset, notes = loadable_opset(model, options.opset)
+        opset, limits = loadable_opset(model, options.opset)
+        notes += limits
         convert_opset(model, opset)
     if PROMOTE_TYPES in selection:
         notes += repair_types(model, log)
