@@ -133,7 +133,8 @@ def _verdict(out: Console, report: Report) -> None:
         text = f"{error} on {counted(report.input_sets, 'input set')}"
         text += "" if report.tolerance is None else f" (tolerance {report.tolerance:.2g})"
     elif report.status == "verified":
-        text = f"valid, and no node gives NaN or Inf on {counted(report.input_sets, 'input set')}"
+        state = "valid" if "is valid" in report.reason else "it runs"
+        text = f"{state}, and no node gives NaN or Inf on {counted(report.input_sets, 'input set')}"
     _line(out, report.status, f"bold {_COLOURS[report.status]}", text)
 
 

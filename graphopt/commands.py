@@ -61,7 +61,7 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
         models = [*map(load, sources)]
         refuse_overwriting(options, sources, [path for model in models for path in model.weight_files])
         if second is None:
-            report = checking.check_alone(models[0], settings, runtime, options.backend)
+            report = checking.check_alone(models[0], settings, runtime, options.backend, first)
         else:
             stored = Stored.of(first, models[0]), Stored.of(second, models[1])
             verdict = compare_models(models[0], models[1], settings, runtime, stored=stored)

@@ -170,7 +170,7 @@ def rewrite_onnx(
         files.staging(os.devnull if options.dry_run else destination) as path,
     ):
         progress("Reading")
-        original = load(source)
+        original = load(source, options.outputs)
         job = replace(job, stored=Stored.of(source, original))
         before = original.operator_counts()
         size = source.size + sum(weights.stat().st_size for weights in original.weight_files)

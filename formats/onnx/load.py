@@ -3,6 +3,7 @@
 import os
 import re
 import warnings
+from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
 
@@ -19,11 +20,14 @@ from graphopt.formats.sniff import text_form
 MAX_TEXT_NESTING = 100
 
 
-def load(location: Source | str | os.PathLike[str]) -> Model:
-    """Read a model's structure. Its large tensors are read from the file when they are needed."""
+def load(location: Source | str | os.PathLike[str], outputs: Sequence[str] = ()) -> Model:
+    """Read a model's structure. Its large tensors are read from the file when they are needed.
+
+    `outputs` are the values that the caller will cut the model to. Faults in the rest are then no error.
+    """
     source = location if isinstance(location, Source) else open_source(location)
     try:
-        return from_proto(_parse(source), WeightReader(source.path, source.folders, source.owner))
+        return from_proto(_parse(source), WeightReader(source.path, source.folders, source.owner), outputs)
     except wire.TruncatedError as error:
         cause = (
             "it is truncated" if source.head.startswith(b"\x08") else "it is no ONNX model, or is truncated"
