@@ -13,6 +13,7 @@ from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, try_rule
 from graphopt.rewrites.interface import declare_output_sizes
 from graphopt.rewrites.opsets.changes import steps_for
+from graphopt.rewrites.opsets.control import declare_results
 from graphopt.rewrites.opsets.knowledge import Constants, infer_with_loop_ranks
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError
 from graphopt.rewrites.opsets.signatures import conform, unwritable_output
@@ -57,13 +58,18 @@ def convert_opset(model: Model, target: int) -> None:
     nodes = [n for n in model.graph.walk() if not n.domain and schema(n.op, source) and source != target]
     resized = source < 22 <= target and any(node.attrs.get("ceil_mode") for node in nodes)
     ran = [node for node in nodes if target < source and not lacks_kernel(node, source)]
+    for node in nodes if target < source else ():
+        declare_results(node)
     constants = Constants(nodes, source)
     refusals = {node: reason for node in nodes if (reason := _convert(node, constants, source, target))}
+    if refusals:  # a node that no output depends on does not stop the move
+        remove_dead_code(Editor(model, Target(), Log()))
     model.opsets[""] = target
     model.ir_version = max([model.ir_version, *(ir for first, ir in _IR_VERSIONS.items() if first <= target)])
     refusals |= _keep_kernels(model, [node for node in ran if node.alive and node not in refusals])
-    if refusals:
-        _refuse_if_needed(model, refusals)
+    if left := [message for node, message in refusals.items() if node.alive]:
+        more = len(left) - 1
+        raise UsageError(left[0] + f" ({more} more node{'s' * (more > 1)} cannot move either)" * bool(more))
     if target < source and (reason := unwritable_output(model)):
         raise UsageError(reason)
     if resized:  # the outputs' sizes may have been declared with a window that opset 22 does not count
@@ -105,11 +111,3 @@ def _keep_kernels(model: Model, nodes: list[Node]) -> dict[Node, str]:
                     f"{data_type(node, opset)}"
                 )
     return refusals
-
-
-def _refuse_if_needed(model: Model, refusals: dict[Node, str]) -> None:
-    """A node that no output depends on is dropped, and does not stop the move."""
-    remove_dead_code(Editor(model, Target(), Log()))
-    if left := [message for node, message in refusals.items() if node.alive]:
-        more = len(left) - 1
-        raise UsageError(left[0] + f" ({more} more node{'s' * (more > 1)} cannot move either)" * bool(more))

@@ -121,6 +121,13 @@ def half_clip_with_bounds(move: Move) -> None:
         clip_with_bounds(move)
 
 
+def ordered_bounds(move: Move) -> None:
+    """Crossed bounds give the upper one everywhere. Before opset 11 onnxruntime refuses them."""
+    low, high = move.known(1), move.known(2)
+    if low is not None and high is not None and (low > high).any():
+        move.node.set_input(1, move.node.inputs[2])
+
+
 def celu_as_elu(move: Move) -> None:
     if move.node.attrs.get("alpha", 1) == 1:
         move.node.op = "Elu"

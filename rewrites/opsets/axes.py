@@ -58,15 +58,15 @@ def positive_indices(move: Move) -> None:
 
 
 def one_hot(move: Move) -> None:
-    """A negative index counts from the end from opset 11 on. Before, its row has no hot value."""
+    """A negative index counts from the end from opset 11 on. Before, it is not allowed."""
     node, indices = move.node, move.known(0)
     if (axis := node.attrs.pop("axis", -1)) != -1:
         node.attrs["axis"] = axis if axis >= 0 else normal_axis(axis, len(move.shape()) + 1)
     if indices is None:
-        require(_not_negative(node.input(0)), "its indices may be negative, which means something else there")
+        require(_not_negative(node.input(0)), "its indices may be negative, which came with opset 11")
     elif (indices < 0).any():
         whole, depth = np.trunc(indices) if indices.dtype.kind == "f" else indices, move.ints(1)[0]
-        move.put(0, np.where((whole < 0) & (whole >= -depth), whole + depth, whole), move.dtype())
+        move.put(0, np.select([whole < -depth, whole < 0], [depth, whole + depth], whole), move.dtype())
 
 
 def _not_negative(value: Value | None) -> bool:

@@ -127,6 +127,7 @@ CHANGES = (
     Change(11, f"ArgMax ArgMin Compress Concat Flatten Split {_SOFTMAXES}", down=axes.positive_axis),
     Change(11, f"Slice Squeeze Unsqueeze {_REDUCTIONS}", down=axes.positive_axes),
     Change(11, "Clip", arithmetic.clip_with_bounds, arithmetic.clip_with_bounds),
+    Change(11, "Clip", down=arithmetic.ordered_bounds),
     Change(11, "Gather ScatterElements", down=axes.positive_indices),
     Change(11, "Gemm", down=arithmetic.gemm_with_bias),
     Change(11, "If", down=control.branches_of_one_shape),

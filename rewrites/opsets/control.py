@@ -1,5 +1,7 @@
 """Steps for If and Loop, and for the sequences and optional values that pass through them."""
 
+from dataclasses import replace
+
 from graphopt.formats import dims
 from graphopt.formats.dtypes import DType
 from graphopt.formats.graph import Graph, Node, Port, Value
@@ -51,6 +53,19 @@ def branches_of_one_shape(move: Move) -> None:
             apart = (dims.lowest(m - n) > 0 or dims.lowest(n - m) > 0 for m, n in zip(x, y, strict=False))
             same = len(x) == len(y) and not any(apart)
             require(same, "its branches give different shapes, which came with opset 11")
+
+
+def declare_results(node: Node) -> None:
+    """Write down the types and ranks of a node's subgraph outputs where the file leaves them open.
+
+    ONNX infers less in older opsets, and onnxruntime cannot run a Scan whose results have no declared shape.
+    """
+    for graph in node.subgraphs():
+        for k, (value, port) in enumerate(zip(graph.outputs, graph.output_ports, strict=True)):
+            if value.dtype and not port.item:
+                unranked = node.op == "Scan" and port.shape is None and value.shape is not None
+                shape = (None,) * len(value.shape or ()) if unranked else port.shape
+                graph.output_ports[k] = replace(port, dtype=port.dtype or value.dtype, shape=shape)
 
 
 def loop_with_state(move: Move) -> None:

@@ -31,7 +31,10 @@ class Constants:
         self._found: dict[Value, Tensor | None] = {}
         scratch = Graph()
         for node in nodes:
-            depth = 1 + max((self._depth(value) for value in node.inputs if value), default=_MAX_DEPTH)
+            op, inputs, attrs = node.op, [*node.inputs], dict(node.attrs)
+            if op == "CastLike" and (like := node.input(1)):  # only that operand's type matters
+                op, inputs, attrs = "Cast", inputs[:1], attrs | {"to": int(like.dtype)}
+            depth = 1 + max((self._depth(value) for value in inputs if value), default=_MAX_DEPTH)
             if (
                 depth > _MAX_DEPTH
                 or node.subgraphs()
@@ -39,11 +42,11 @@ class Constants:
                 or not all(map(_small, node.outputs))
             ):
                 continue
-            twin = scratch.add(node.op, (), dict(node.attrs), outputs=len(node.outputs))
+            twin = scratch.add(op, (), attrs, outputs=len(node.outputs))
             for value, copy in zip(node.outputs, twin.outputs, strict=True):
                 copy.dtype, copy.shape = value.dtype, value.shape
                 self._depths[value] = depth
-                self._recipes[value] = twin, [*node.inputs], [*node.outputs]
+                self._recipes[value] = twin, inputs, [*node.outputs]
 
     def _depth(self, value: Value) -> int:
         known = value.const is not None or dims.static(value.elements) is not None

@@ -71,6 +71,8 @@ def _inputs_as_attributes(move: Move) -> None:
 def _types(move: Move, new: Schema) -> None:
     node = move.node
     slots: list[tuple[Formal | None, Value | None]] = [(new.formal(k), v) for k, v in enumerate(node.inputs)]
+    if node.op in MOVED and move.target < MOVED[node.op][0]:
+        del slots[1:]  # these are written as attributes
     slots += [(new.outputs[min(k, len(new.outputs) - 1)], v) for k, v in enumerate(node.outputs)]
     bound: dict[str, DType] = {}
     for formal, value in slots:
