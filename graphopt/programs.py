@@ -19,13 +19,14 @@ from graphopt.formats.onnx.load import load as load_onnx
 from graphopt.formats.onnx.stored import Stored
 from graphopt.formats.pt2.load import load
 from graphopt.formats.pt2.save import save
+from graphopt.hints import hints
 from graphopt.options import Options
 from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import SKIPPED, Job, Progress, may_publish, rewrite_report, start
 from graphopt.report import Report, RewriteReport
 from graphopt.rewrites import interface
 from graphopt.rewrites.aten.transform import repaired, transform
-from graphopt.transform import Transformed, asked_meaning, hints, liberties_taken
+from graphopt.transform import Transformed, asked_meaning, liberties_taken
 
 if TYPE_CHECKING:
     from graphopt.parity.runtime import Runtime

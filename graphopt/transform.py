@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning, record
+from graphopt.hints import hints, opset_hint
 from graphopt.options import Options
 from graphopt.rewrites import declarations, interface
-from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection, is_users
+from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection
 from graphopt.rewrites.editor import Log
-from graphopt.rewrites.language.syntax import OPT_IN, TAGS
+from graphopt.rewrites.language.syntax import OPT_IN
 from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS, inline_functions
 from graphopt.rewrites.passes.withholding import WITHHOLD_SHAPES, withhold_shapes
@@ -57,10 +58,12 @@ def transform(
     if PROMOTE_TYPES in selection:
         notes += repair_types(model, log)
     notes += change_meaning(model, asked_meaning(options), log)
-    if options.opset and options.opset < model.opset:
+    lowered = bool(options.opset and options.opset < model.opset)
+    if options.opset and lowered:
         convert_opset(model, options.opset)
     with declarations.sharded_nodes_pinned(model):
         simplify(model, selection, log=log)
+    later = [] if lowered or narrow else opset_hint(model, log, selection)
     if narrow is not None:
         notes += narrow(model, log)
     if options.shape or options.dim:
@@ -69,32 +72,9 @@ def transform(
     declarations.drop_stale_shapes(model)
     if WITHHOLD_SHAPES in selection:
         withhold_shapes(model, log)
-    log.later = {name: hint for name, hint in log.later.items() if not loadable_opset(model, hint[0])[1]}
     record(model, asked_meaning(options) | liberties_taken(selection, log))
-    return Transformed(model, log, notes + hints(log, selection))
+    return Transformed(model, log, notes + later + hints(log, selection))
 
 
 def liberties_taken(selection: Selection, log: Log) -> Meaning:
     return Meaning(edge_values_change=any(r.tags & OPT_IN and log.fired[r.name] for r in selection.chosen))
-
-
-def hints(log: Log, selection: Selection) -> list[str]:
-    """What other options would gain, and which of the user's rules did nothing."""
-    found = []
-    if idle := [r.name for r in selection.chosen if is_users(r) and not log.fired[r.name]]:
-        found.append(f"Your rule{'s' * (len(idle) > 1)} {', '.join(idle)} never fired.")
-    if log.later:
-        opset = max(needed for needed, _ in log.later.values())
-        places = len({name for _, names in log.later.values() for name in names})
-        found.append(
-            f"--opset {opset} would fuse more, in {places} place{'s' * (places > 1)}: "
-            f"{', '.join(sorted(log.later))}."
-        )
-    if log.declined:
-        tags = {tag for r in selection.offered if r.name in log.declined for tag in r.tags & OPT_IN}
-        risk = TAGS["unsafe" if "unsafe" in tags else "changes-nan"]
-        found.append(
-            f"More rules would apply with --select default,{','.join(sorted(log.declined))}; "
-            f"they are off because {risk}."
-        )
-    return found

@@ -77,7 +77,7 @@ def compare_models(
 
 
 def _mending_notes(a: Model, stored: tuple[Stored, Stored], runtime: Runtime) -> list[str]:
-    """Say so if the first file does not load and the second does. A large file is opened only on suspicion."""
+    """Say so if the first file does not load and the second does. A large one is tried only on suspicion."""
     small = sum(value.const.nbytes for value in a.constants() if value.const) < _QUICK_TO_OPEN
     if not (small or structure_fault(a.source) or not _loads(a, runtime)):
         return []

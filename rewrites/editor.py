@@ -34,8 +34,8 @@ class Log:
     places: list[tuple[str, tuple[str, ...]]] = field(default_factory=list)
     #: How many nodes each rule or pass removed, less those that it added.
     saved: Counter[str] = field(default_factory=Counter)
-    #: For each rule that a later opset would let fire: that opset, and where.
-    later: dict[str, tuple[int, set[str]]] = field(default_factory=dict)
+    #: For each rule that a later opset would let fire: that opset.
+    later: dict[str, int] = field(default_factory=dict)
     #: The opt-in rules that would have fired.
     declined: set[str] = field(default_factory=set)
 

@@ -76,7 +76,7 @@ def try_rule(editor: Editor, rule: Rule, node: Node, output: int, fire: bool = T
             return True
         draft.discard()
         if draft.later_opset:
-            editor.log.later.setdefault(rule.name, (draft.later_opset, set()))[1].add(node.name)
+            editor.log.later[rule.name] = draft.later_opset
     draft.discard()
     return False
 

@@ -49,6 +49,12 @@ def simplify(model: Model, selection: Selection, target: Target | None = None, l
     return log
 
 
+def apply_rules(model: Model, rules: Sequence[Rewrite]) -> Log:
+    """One sweep, which may leave more to do."""
+    _sweep(editor := Editor(model, Target(), Log(), share_constants=True), rules, ())
+    return editor.log
+
+
 def _sweep(editor: Editor, active: Sequence[Rewrite], offered: Sequence[Rule]) -> None:
     """Visit every node in dependency order. What a rewrite adds goes on a worklist, and is visited next."""
     index, offers = RuleIndex(r for r in active if isinstance(r, Rule)), RuleIndex(offered)

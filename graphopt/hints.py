@@ -1,0 +1,41 @@
+"""What other options would gain, and which of the user's rules did nothing."""
+
+from graphopt.errors import GraphoptError
+from graphopt.formats.graph import Model
+from graphopt.rewrites.catalog import Selection, is_users
+from graphopt.rewrites.editor import Log
+from graphopt.rewrites.language.syntax import OPT_IN, TAGS
+from graphopt.rewrites.opsets import convert_opset, loadable_opset
+from graphopt.rewrites.simplify import apply_rules
+
+
+def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
+    """Name the latest opset that a rule asked for, if a copy of the model moves there and gets smaller."""
+    for opset in sorted({*log.later.values()}, reverse=True):
+        if loadable_opset(model, opset)[0] != opset or model.functions:
+            continue
+        try:
+            convert_opset(trial := model.clone(), opset)
+            fired = apply_rules(trial, selection.chosen).fired
+        except GraphoptError:
+            continue
+        fused = {name: fired[name] for name in sorted(log.later) if fired[name]}
+        if fused and trial.operator_counts().total() < model.operator_counts().total():
+            places = sum(fused.values())
+            where = f"{places} place{'s' * (places > 1)}: {', '.join(fused)}"
+            return [f"--opset {opset} would fuse more, in {where}."]
+    return []
+
+
+def hints(log: Log, selection: Selection) -> list[str]:
+    found = []
+    if idle := [r.name for r in selection.chosen if is_users(r) and not log.fired[r.name]]:
+        found.append(f"Your rule{'s' * (len(idle) > 1)} {', '.join(idle)} never fired.")
+    if log.declined:
+        tags = {tag for r in selection.offered if r.name in log.declined for tag in r.tags & OPT_IN}
+        risk = TAGS["unsafe" if "unsafe" in tags else "changes-nan"]
+        found.append(
+            f"More rules would apply with --select default,{','.join(sorted(log.declined))}; "
+            f"they are off because {risk}."
+        )
+    return found
