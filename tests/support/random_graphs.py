@@ -4,13 +4,16 @@
 """
 
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from random import Random
 
 import numpy as np
 import onnx
-from models import session
+from models import default_session, session
 
+from graphopt.errors import UsageError
 from graphopt.formats import dims
 from graphopt.formats.dtypes import FLOATS, DType
 from graphopt.formats.graph import Graph, Model, Port, constant
@@ -45,6 +48,9 @@ i: Expand(x, Where(Equal(s := Concat([2], Shape(x), axis=0), -1), 1, s)) => x
 j: Div(Mul(Shape(x), 3), 2) | Mod(Shape(x), 2) | Max(Sub(Shape(x), 2), 1) | Size(x) => x
 k: Concat(x, x, axis=_) | Concat(Slice(x, [0], [1], [-1]), Slice(x, [1], [end_of_axis], [-1]), axis=-1) => x
 l: Reshape(x, Concat(Gather(Shape(x), [1]), Gather(Shape(x), [0]), [-1], axis=0)) => x
+m: Slice(x, [0], Cast(Ceil(Div(Mul(Cast(Gather(Shape(x), [0]), to=1), 3 | 7), 5)), to=7), [0]) => x
+n: Cast(Floor(Mul(Div(Cast(Shape(x), to=1), 3 | 7), 21)) | Div(Div(Cast(Shape(x), to=1), 0.1), 10), to=7) => x
+o: Cast(Div(Mul(Cast(Shape(x), to=6), 1000000000), 1000000000 | 3), to=7) => x
 """
 
 
@@ -85,6 +91,8 @@ def random_model(seed):
             graph.add_output(value, Port(f"out{k}", value.dtype, (None,) * len(value.shape)))
         behaved = graph.outputs and _well_behaved(graph)
         graph = _in_branches(graph, rng) if behaved and rng.random() < 0.2 else graph
+        if behaved and rng.random() < 0.2:
+            _hide_ranks(graph, rng)
         proto = to_proto(Model(graph, {"": opset}, 10))
         try:
             onnx.checker.check_model(proto, full_check=True)
@@ -111,11 +119,39 @@ def _in_branches(graph, rng):
         branch.set_outputs(
             [(inner[v], port) for v, port in zip(graph.outputs, graph.output_ports, strict=True)]
         )
+    ports = [*graph.output_ports]
+    if rng.random() < 0.5:
+        rows = outer.add_input(Port("rows", DType.FLOAT32, ("n", 2)))
+        ports.append(Port("product", DType.FLOAT32, (None, 2)))
+        for branch in branches.values():
+            branch.add_output(_quantized_product(branch, rows, rng), ports[-1])
     known = constant(Tensor.of(rng.random() < 0.5))
     condition = known if rng.random() < 0.4 else outer.add_input(Port("choice", DType.BOOL, ()))
-    results = outer.add("If", [condition], branches, outputs=len(graph.outputs)).outputs
-    outer.set_outputs([*zip(results, graph.output_ports, strict=True)])
+    results = outer.add("If", [condition], branches, outputs=len(ports)).outputs
+    outer.set_outputs([*zip(results, ports, strict=True)])
     return outer
+
+
+def _quantized_product(graph, rows, rng):
+    """Drawn from few numbers, so that two branches often hold the same weights or scale."""
+    weights = Tensor.of(np.full((2, 2), rng.choice((1, 2))), DType.UINT8)
+    scale = Tensor.of(rng.choice((0.5, 0.25)), DType.FLOAT32)
+    decoded = graph.add("DequantizeLinear", [constant(weights), constant(scale)])
+    return graph.add("MatMul", [rows, decoded.output]).output
+
+
+def _hide_ranks(graph, rng):
+    """Pass some inputs through a Loop that leaves them as they are. Its results have no known rank."""
+    for value, port in zip(graph.inputs, graph.input_ports, strict=True):
+        if rng.random() < 0.7:
+            body = Graph()
+            body.add_input(Port("turn", DType.INT64, ()))
+            for state in (Port("going", DType.BOOL, ()), replace(port, name="state")):
+                copy = body.add("Identity", [body.add_input(state)]).output
+                body.add_output(copy, replace(state, name=f"next_{state.name}"))
+            loop = graph.add("Loop", [], {"body": body})
+            value.replace_with(loop.output)
+            loop.set_inputs([constant(Tensor.of(2, DType.INT64)), constant(Tensor.of(True)), value])
 
 
 def _feed(ports, sample, n, m, rng):
@@ -150,11 +186,24 @@ def _well_behaved(graph):
             node.op in ("Cast", "CastLike")
             and first.dtype in FLOATS
             and node.output.dtype not in FLOATS | {DType.BOOL}
+            and not _is_scaled_size(first)
         ):
             return False
         if node.op in ("Div", "Mod", "Pow") and first.dtype not in FLOATS and node.inputs[1].const is None:
             return False
     return all(port.dtype in TYPES or port.dtype.bits == 8 for port in graph.input_ports)
+
+
+def _is_scaled_size(value):
+    node = value.producer
+    if node is None or node.op not in ("Cast", "Ceil", "Div", "Floor", "Gather", "Mul"):
+        return node is not None and node.op == "Shape"
+    ordinary = all(v.const is not None and (abs(v.const.array()) < 100).all() for v in node.inputs[1:])
+    return (
+        ordinary
+        and (node.op != "Div" or node.inputs[1].const.array().all())
+        and _is_scaled_size(node.inputs[0])
+    )
 
 
 def faults(seeds, rule_file=None):
@@ -175,17 +224,19 @@ def _fault(worker, seed, rule_file, rewrite):
     """Without `rewrite`, only the original runs."""
     proto, original = random_model(seed)
     chosen = selection(rule_file)
-    result = transform(from_proto(proto), Options(), chosen)
+    result = _rewritten(proto, chosen, Random(f"opset {seed}"))
     written, fired = to_proto(result.model), dict(result.log.fired)
     try:
         onnx.checker.check_model(written, full_check=True)
         rewritten = session(written if rewrite else proto)
     except Exception as error:
         return f"it is invalid: {error} {fired}"
-    rounds = any(r.tags and r.name in fired for r in chosen.chosen)
+    rounds = written.opset_import != proto.opset_import  # an older kernel may add in another order
+    rounds |= any(r.tags and r.name in fired for r in chosen.chosen)
     ports, rng, verdict = from_proto(proto).graph.input_ports, np.random.default_rng(seed), None
-    attends = any(node.op_type == "Attention" for node in written.graph.node)
+    attends = any(node.op == "Attention" for node in result.model.graph.walk())
     trials = [(samples.ordinary, 3, 2), (samples.ordinary, 1, 4), (samples.non_finite, 2, 1)]
+    trials += [(samples.ordinary, 25, 5)] * any(node.op == "Cast" for node in from_proto(proto).graph.walk())
     trials += [] if attends else [(samples.ordinary, 0, 2), (samples.ordinary, 2, 0)]
     trials += [] if rounds else [(samples.edges, 2, 3)] * 2
     for sample, n, m in trials:
@@ -206,8 +257,40 @@ def _fault(worker, seed, rule_file, rewrite):
             if not (rounds and want.shape == got.shape and _ill_conditioned(proto, feed, k, probe)):
                 return f"output {k} at n={n}, m={m} on {sample.__name__}: {want!r} became {got!r} {fired}"
             verdict = EXCUSED
+    if fault := _default_session_fault(proto, written if rewrite else proto, ports, rng):
+        return f"{fault} {fired}"
     again = transform(from_proto(written), Options(), chosen).log.fired
     return f"a second rewrite fires {dict(again)} after {fired}" if again else verdict
+
+
+def _rewritten(proto, chosen, rng):
+    """One in four goes to an older opset, if it can."""
+    older = [opset for opset in (7, 10, 11, 13, 17) if opset < proto.opset_import[0].version]
+    if rng.random() < 0.25:
+        with suppress(UsageError):
+            return transform(from_proto(proto), Options(opset=rng.choice(older)), chosen)
+    return transform(from_proto(proto), Options(), chosen)
+
+
+def _default_session_fault(proto, written, ports, rng):
+    """What the original does right with onnxruntime's optimizations on, the result must too."""
+    feed = _feed(ports, samples.ordinary, 3, 2, rng)
+
+    def steady(model):
+        results = session(model).run(None, feed), default_session(model).run(None, feed)
+        return [_agree(*pair, True, False) for pair in zip(*results, strict=True)]
+
+    try:
+        before = steady(proto)
+    except Exception:
+        return None
+    try:
+        after = steady(written)
+    except Exception as error:
+        return f"in a default session it fails: {error}"
+    # A quantized product that comes to be fused is computed in 8 bits.
+    names = (o.name for o, a, b in zip(proto.graph.output, before, after, strict=True) if a and not b)
+    return next((f"in a default session {name} differs" for name in names if name != "product"), None)
 
 
 def _ill_conditioned(proto, feed, output, probe):
