@@ -26,11 +26,14 @@ def last_axis_by_default(move: Move) -> None:
 
 
 def positive_axes(move: Move) -> None:
+    """They are sorted too, since ONNX infers the wrong shape for an older Squeeze otherwise."""
     node, index = move.node, MOVED[move.node.op][1]["axes"]
-    if node.input(index) and min(axes := move.ints(index), default=0) < 0:
-        rank = len(move.shape()) + len(axes) * (node.op == "Unsqueeze")
-        positive = normal_axes(axes, rank)
-        move.put(index, positive if node.op == "Slice" else sorted(positive), move.dtype(index))
+    if node.input(index):
+        axes = given = move.ints(index)
+        if min(axes, default=0) < 0:
+            axes = [*normal_axes(axes, len(move.shape()) + len(axes) * (node.op == "Unsqueeze"))]
+        if (axes := axes if node.op == "Slice" else sorted(axes)) != given:
+            move.put(index, axes, move.dtype(index))
 
 
 def positive_scan_axes(move: Move) -> None:

@@ -19,7 +19,7 @@ def _ports(node: Node) -> list[Port]:
         ports += [
             port for value, port in zip(graph.inputs, graph.input_ports, strict=True) if value in values
         ]
-        graph = graph.parent and graph.parent.graph
+        graph = graph.parent.graph if graph.parent else None
     return ports + [port for inner in node.subgraphs() for port in (*inner.input_ports, *inner.output_ports)]
 
 

@@ -61,9 +61,9 @@ class Constants:
         if value not in self._found and value in self._recipes:
             twin, inputs, outputs = self._recipes[value]
             self._found |= dict.fromkeys(outputs)
-            tensors = [v and self.of(v) for v in inputs]
+            tensors = [self.of(v) if v else None for v in inputs]
             if all(t is not None for v, t in zip(inputs, tensors, strict=True) if v):
-                twin.set_inputs(t and constant(t) for t in tensors)
+                twin.set_inputs(constant(t) if t else None for t in tensors)
                 self._found.update(zip(outputs, evaluate(twin, self._opset) or (), strict=False))
         return self._found.get(value)
 

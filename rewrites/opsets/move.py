@@ -60,7 +60,7 @@ class Move:
     def known(self, index: int) -> Array | None:
         """An input's values, if they are the same on every run."""
         value = self.node.input(index)
-        tensor = value and self.constants.of(value)
+        tensor = self.constants.of(value) if value else None
         return None if tensor is None else tensor.array()
 
     def array(self, index: int) -> Array:

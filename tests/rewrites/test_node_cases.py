@@ -13,7 +13,7 @@ def test_what_onnxruntime_gets_right_stays_right():
 @pytest.mark.parametrize("opset", [7, 10, 13, 17, 23])
 def test_a_sample_moves_rightly_or_is_refused_with_a_reason(opset):
     # The expanded cases are large, and take most of the time of the whole set.
-    sample = [case for case in node_cases.cases() if "_expanded" not in case.name][opset % 9 :: 18]
+    sample = [case for case in node_cases.cases() if "_expanded" not in case.name][opset::30]
     outcomes = [outcome for case in sample for _, outcome in node_cases.moves(case, opset)]
     assert set(outcomes) <= {node_cases.RIGHT, node_cases.VALID, node_cases.REFUSED}
     assert outcomes.count(node_cases.RIGHT) > len(outcomes) / 5

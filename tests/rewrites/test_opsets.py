@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import onnx
 import pytest
-from models import f32, i64, ops, parse, rand, run
+from models import f32, i64, parse, rand, run
 
 import graphopt
 from graphopt.formats.operators import MOVED, operator_names, versions
@@ -105,6 +105,7 @@ UP = [
     (13, 16, "y = RoiAlign<output_height=2, output_width=2>(x, boxes, one)"),
     (16, 20, 'y = GridSample<mode="bicubic">(x, grid)'),
     (17, 20, "s = Slice(x, one, three, three)  y = DFT(s)"),
+    (18, 21, "d = Cast<to=11>(x)  y = PRelu(d, tenth)"),
     (18, 21, "y = GroupNormalization<num_groups=2>(x, pair, pair)"),
 ]  # fmt: skip
 DOWN = [
@@ -122,6 +123,7 @@ DOWN = [
     (13, 10, "y = Concat<axis=-2>(x, x)"),
     (13, 10, "y = ArgMax<axis=-1>(x)"),
     (13, 10, "u = Unsqueeze(x, ends)  y = Squeeze(u, last)"),
+    (13, 10, "k = Constant<value_ints=[2,0]>()  u = Unsqueeze(x, k)  s = Squeeze(u, k)  y = Transpose<perm=[0,1,3,2]>(s)"),
     (13, 10, "y = ReduceSum(x, ends)"),
     (13, 10, "y = Slice(x, one, three, last)"),
     (13, 10, "y, i = TopK<axis=-2>(x, three)"),
@@ -134,6 +136,7 @@ DOWN = [
     (13, 10, "y = Dropout<seed=1>(x, half, no)"),
     (13, 10, "q = QuantizeLinear(x, same)  y = DequantizeLinear(q, same)"),
     (13, 10, branches("Concat<axis=-1>(x, x)", "Concat<axis=-1>(x, x)")),
+    (13, 10, branches("Concat<axis=1>(x, x)", "Neg(x)").replace("y =", "unread =") + "  y = Abs(x)"),
     (13, 10, loop("t = Softmax(s)")),
     (13, 10, "y = Loop(two, yes) <body = b(int64 i, bool go) => (bool on, float[] t) { on = Identity(go)  t = Neg(x) }>"),
     (13, 10, "y = Scan<num_scan_inputs=1, scan_input_axes=[-1], scan_output_axes=[-2], body = b(float[] s) => (float[] t) { t = Softmax(s) }>(x)"),
@@ -225,6 +228,8 @@ REFUSED = [
     (16, 15, "o = Optional(x)  p = Identity(o)  y = OptionalGetElement(p)", "optional"),
     (18, 13, "a, y = Split<num_outputs=2>(x)", "dynamic size"),
     (18, 16, 'u = Slice(x, zero, one)  y = ScatterND<reduction="max">(x, rows, u)', "reduction=max"),
+    (18, 17, "d = Cast<to=11>(x)  y = Elu(d)", "onnxruntime cannot run it"),
+    (18, 23, "d = Cast<to=11>(x)  y = Elu(d)", "onnxruntime cannot run it"),
     (18, 28, "i = Cast<to=6>(x)  y = ReduceLogSum(i)", "int32"),
     (19, 13, 'y = Pad<mode="wrap">(x, all_pads)', "mode=wrap"),
     (19, 13, branches('Pad<mode="wrap">(x, all_pads)', "Neg(x)"), "mode=wrap"),
@@ -345,10 +350,19 @@ def test_constant_output_of_a_newer_type_is_refused():
         graphopt.optimize(before, verify=False, opset=12)
 
 
-def test_swish_stops_at_the_opset_that_onnxruntime_runs_it_in():
-    after = graphopt.optimize(model("y = Swish(x)", 24), verify=False, opset=25)
-    assert after.opset_import[0].version == 24 and "Swish" in ops(after)
-    np.testing.assert_allclose(run(after, x=X)[0].ravel(), (X / (1 + np.exp(-X))).ravel(), atol=1e-6)
+@pytest.mark.parametrize(
+    ("source", "last", "nodes"),
+    [
+        (24, 24, "y = Swish(x)"),
+        (13, 27, "y = QuantizeLinear(x, half)"),
+        (15, 27, "o = Optional(x)  y = OptionalGetElement(o)"),
+    ],
+)
+def test_a_move_stops_at_the_last_opset_that_onnxruntime_runs(source, last, nodes):
+    before = model(nodes, source)
+    after = graphopt.optimize(before, verify=False, opset=28)
+    assert after.opset_import[0].version == last
+    np.testing.assert_array_equal(run(after, x=X)[0], run(before, x=X)[0])
 
 
 def test_the_table_names_versions_that_exist():
