@@ -20,7 +20,8 @@ def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
         except GraphoptError:
             continue
         fused = {name: fired[name] for name in sorted(log.later) if fired[name]}
-        if fused and trial.operator_counts().total() < model.operator_counts().total():
+        needed = any(log.later[name] == opset for name in fused)
+        if needed and trial.operator_counts().total() < model.operator_counts().total():
             places = sum(fused.values())
             where = f"{places} place{'s' * (places > 1)}: {', '.join(fused)}"
             return [f"--opset {opset} would fuse more, in {where}."]
