@@ -109,7 +109,12 @@ def move(case, model, feed, opset):
     except graphopt.UsageError as error:
         return REFUSED if REASON.search(str(error)) else f"{case.name} is refused without a reason: {error}"
     if opset < 21:  # few cases are old, so the way up is tried on those that came down
-        results.append(graphopt.optimize(results[0], verify=False, opset=21, select="dead-code"))
+        try:
+            results.append(graphopt.optimize(results[0], verify=False, opset=21, select="dead-code"))
+        except graphopt.UsageError as error:
+            # As a Resize-10, an Upsample no longer says that its computed scales only enlarge.
+            if [node.op_type for node in model.graph.node] != ["Upsample"]:
+                return f"{case.name} cannot move back up from opset {opset}: {error}"
     if not all(map(is_valid, results)) and is_valid(model):
         return f"{case.name} is not valid in opset {opset}"
     if all(is_right(result, feed, wanted, case) for result in results):
