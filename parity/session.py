@@ -29,8 +29,9 @@ class RunError(CannotVerifyError):
 
     @property
     def operator(self) -> str | None:
-        """That of the node that failed."""
-        return found[1] if (found := re.match(r"in the (\w+) node", str(self))) else None
+        """That of the node that failed. The message first names each If or Loop around that node."""
+        nodes = re.findall(r"(?:^|': )in the (\w+) node", str(self))
+        return nodes[-1] if nodes else None
 
 
 class LoadError(RunError):
