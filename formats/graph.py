@@ -75,8 +75,8 @@ class Node:
     """
 
     __slots__ = (
-        "_places", "attrs", "domain", "graph", "inputs", "name", "omitted", "op", "outputs", "pinned", "rank",
-        "source",
+        "_places", "attrs", "domain", "graph", "inputs", "memo", "name", "omitted", "op", "outputs", "pinned",
+        "rank", "source",
     )  # fmt: skip
 
     def __init__(self, graph: Graph, op: str, domain: str, attrs: dict[str, Any], rank: float) -> None:
@@ -91,6 +91,8 @@ class Node:
         self.pinned = False
         #: The node as the file had it: doc string, metadata, and whatever else this class does not model.
         self.source: Any = None
+        #: What the rule matcher has derived from the inputs. It is dropped when they change.
+        self.memo: Any = None
         self._places: tuple[int, dict[Value | None, list[int]]] | None = None
 
     def __repr__(self) -> str:
@@ -108,7 +110,8 @@ class Node:
         return self.inputs[index] if index < len(self.inputs) else None
 
     def set_inputs(self, inputs: Iterable[Value | None]) -> None:
-        before, self.inputs, self._places = self.inputs, list(inputs), None
+        before, self.inputs = self.inputs, list(inputs)
+        self._places = self.memo = None
         for value in before:
             if value is not None:
                 value.uses.pop(self, None)
@@ -122,6 +125,7 @@ class Node:
         self.set_inputs(inputs)
 
     def replace_input(self, old: Value, new: Value) -> None:
+        self.memo = None
         if len(self.inputs) < _WIDE:
             self.inputs = [new if v is old else v for v in self.inputs]
         else:  # an index, or replacing each input in turn would take quadratic time
