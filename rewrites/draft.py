@@ -17,6 +17,9 @@ from graphopt.rewrites.shapes.facts import UnknownError
 
 #: Before this opset, arithmetic did not broadcast.
 OLDEST_OPSET = 7
+#: Rules use these to merge two constants. If that fails, as for shapes that do not fit, the node that is left
+#: would match the rule again or be taken apart by another.
+_MERGING = frozenset({"Add", "Concat", "Max", "Min", "Mul", "Sub"})
 
 
 class Draft:
@@ -39,11 +42,12 @@ class Draft:
         """
         outputs = len(values.items(operands[1])) if op == "Split" and len(operands) > 1 else 1
         node = self.add_node(op, operands, keywords, outputs)
-        if all(v is None or v.const is not None for v in node.inputs) and (
-            folded := evaluate(node, self.opset)
-        ):
-            self.nodes.pop().graph.remove(node)
-            return self.constant(folded[0])
+        if all(v is None or v.const is not None for v in node.inputs):
+            if folded := evaluate(node, self.opset):
+                self.nodes.pop().graph.remove(node)
+                return self.constant(folded[0])
+            if op in _MERGING:
+                raise UnknownError
         return node.output
 
     def schema(self, op: str) -> Schema:

@@ -27,12 +27,14 @@ from graphopt.rewrites.language.syntax import (
 )
 from graphopt.rewrites.operator_groups import BROADCASTING, COMMUTATIVE
 from graphopt.rewrites.shapes import MALFORMED
-from graphopt.rewrites.shapes.facts import broadcast
+from graphopt.rewrites.shapes.facts import FLAGS, broadcast
 
 #: The key under which bindings hold the nodes that were matched, the root first.
 NODES = "<nodes>"
 #: A left side with many alternatives could take exponential time to rule out; it gets this many steps.
 MAX_STEPS = 100_000
+#: When one of these is left out, the shape of the first input decides what the operator does.
+_FROM_SHAPE = {"Transpose": "perm", "Squeeze": "axes"}
 
 
 class Matcher:
@@ -98,7 +100,9 @@ class Matcher:
         if schema is None or node.pinned or node.graph is not self.root.graph:
             return
         if pattern.output is None:
-            if value is not node.outputs[0] or len(node.outputs) - len(node.omitted) > 1:
+            # A piece of a Split that is left out still takes its share of the input.
+            omitted = 0 if node.omitted and schema.outputs[-1].option == "*" else len(node.omitted)
+            if value is not node.outputs[0] or len(node.outputs) - omitted > 1:
                 return
         elif node.outputs[pattern.output : pattern.output + 1] != [value]:
             return
@@ -107,42 +111,60 @@ class Matcher:
         bound = {**bound, NODES: (*bound.get(NODES, ()), node)}
         if pattern.variable:
             bound[pattern.variable] = node.op
-        inputs = node.inputs
+        inputs: Sequence[Value | None] = node.inputs
         if pattern.keywords or pattern.rest or node.attrs:
-            inputs = inputs.copy()
-            if not _attributes(pattern, node, schema, inputs, bound):
+            if (named := _attributes(pattern, node, schema, bound)) is None:
                 return
+            if named:
+                inputs = [None if k in named else v for k, v in enumerate(inputs)]
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
-        yield from self._inputs(pattern.inputs, inputs, node, bound)
+        yield from self._inputs(pattern.inputs, inputs, 0, node, bound)
         if node.op in COMMUTATIVE and len(inputs) == 2 and inputs[0] is not inputs[1]:
-            yield from self._inputs(pattern.inputs, inputs[::-1], node, bound)
+            yield from self._inputs(pattern.inputs, inputs[::-1], 0, node, bound)
 
     def _inputs(
-        self, patterns: Sequence[Pattern], inputs: Sequence[Value | None], node: Node, bound: Bindings
+        self,
+        patterns: Sequence[Pattern],
+        inputs: Sequence[Value | None],
+        start: int,
+        node: Node,
+        bound: Bindings,
     ) -> Iterator[Bindings]:
+        """Match the inputs from `start` on. They are not copied, since a wide node may have many readers."""
         if not patterns:
-            if not inputs:
+            if start >= len(inputs):
                 yield bound
-        elif type(first := patterns[0]) is not Variadic:
-            for found in self.value(first, inputs[0] if inputs else None, node, bound):
-                yield from self._inputs(patterns[1:], inputs[1:], node, found)
-        else:
-            for count in range(len(inputs) + 1) if patterns[1:] else (len(inputs),):
-                # Look at the next pattern first, so that a wide node costs one pass over its inputs.
-                after = patterns[1:2]
-                if after and type(after[0]) is not Variadic:
-                    ahead = inputs[count] if count < len(inputs) else None
-                    if next(self.value(after[0], ahead, node, bound), None) is None:
-                        continue
-                if self.steps > MAX_STEPS:
-                    return
-                taken = tuple(inputs[:count])
-                if first.name is None:
-                    yield from self._inputs(patterns[1:], inputs[count:], node, bound)
-                elif bound.get(first.name, taken) == taken:
-                    self.steps += 1 + count
-                    yield from self._inputs(patterns[1:], inputs[count:], node, {**bound, first.name: taken})
+            return
+        first, rest, last = patterns[0], patterns[1:], max(start, len(inputs))
+        if type(first) is not Variadic:
+            for found in self.value(first, inputs[start] if start < last else None, node, bound):
+                yield from self._inputs(rest, inputs, start + 1, node, found)
+            return
+        for stop in range(start if rest else last, last + 1):
+            if self.steps > MAX_STEPS:
+                return
+            # Look at the next pattern first, so that a wide node costs one pass over its inputs.
+            if rest and type(rest[0]) is not Variadic:
+                ahead = inputs[stop] if stop < last else None
+                if next(self.value(rest[0], ahead, node, bound), None) is None:
+                    continue
+            if first.name is None:
+                yield from self._inputs(rest, inputs, stop, node, bound)
+                continue
+            whole = inputs is node.inputs and stop - start == len(inputs)
+            taken = _operands(node) if whole else tuple(inputs[start:stop])
+            self.steps += 1 if whole else 1 + len(taken)
+            if first.name not in bound or bound[first.name] == taken:
+                yield from self._inputs(rest, inputs, stop, node, {**bound, first.name: taken})
+
+
+def _operands(node: Node) -> tuple[Value | None, ...]:
+    """The node's inputs, as the same object until they change or their shapes are inferred again."""
+    if node.memo is None or node.memo[0] is not node.output.shape:
+        node.memo = node.output.shape, values.Operands(node.inputs)
+    operands: values.Operands = node.memo[1]
+    return operands
 
 
 def _same(a: Any, b: Value) -> bool:
@@ -191,37 +213,44 @@ def _is_literal(pattern: Literal, found: Any, dtype: DType) -> bool:
         return found == float(np.array(wanted, np.float64).astype(dtype.numpy)) and 0 < abs(found) < math.inf
 
 
-def _attributes(
-    pattern: Operator, node: Node, schema: Schema, inputs: list[Value | None], bound: Bindings
-) -> bool:
-    """Match keywords into `bound`, and blank the inputs that they name."""
+def _attributes(pattern: Operator, node: Node, schema: Schema, bound: Bindings) -> list[int] | None:
+    """Match keywords into `bound`. Return the places of the inputs that they name, or None for no match."""
     others = {name: given for name, given in node.attrs.items() if name not in pattern.keywords}
-    if pattern.rest:
-        if pattern.rest != "_" and bound.setdefault(pattern.rest, others) != others:
-            return False
-    elif not all(is_default(schema, name, given) for name, given in others.items()):
-        return False
+    from_shape = _FROM_SHAPE.get(node.op)
+    if not pattern.rest:
+        if not all(is_default(schema, name, given) for name, given in others.items()):
+            return None
+    elif pattern.rest != "_":
+        if from_shape in schema.attrs and from_shape not in pattern.keywords:
+            others.setdefault(from_shape, values.Unstated(node.input(0)))
+        if bound.setdefault(pattern.rest, others) != others:
+            return None
+    named = []
     for name, wanted in pattern.keywords.items():
         found, dtype = node.attrs.get(name), DType.FLOAT32
         index = next((k for k, formal in enumerate(schema.inputs) if formal.name == name), None)
         if index is not None and (value := node.input(index)) is not None:
             if value.const is None or value.const.size > values.MAX_LIST:
-                return False
-            found, dtype, inputs[index] = values.items(value), value.dtype, None
+                return None
+            found, dtype = values.items(value), value.dtype
             found = found if value.shape else found[0]
+            named.append(index)
         elif found is None:
-            found = default_of(schema, name)
+            found = values.Unstated(node.input(0)) if name == from_shape else default_of(schema, name)
+        elif name in FLAGS and found not in (0, 1):
+            return None
         if not _attribute(wanted, found, dtype, _axis_rank(node, name, found), bound):
-            return False
-    return True
+            return None
+    return named
 
 
 def _axis_rank(node: Node, name: str, found: Any) -> int | None:
-    """The rank that an axis counts back from, if this attribute is one."""
+    """The rank that an axis counts back from, if this attribute is one. A new axis counts in the result."""
     first = node.input(0)
     if name not in ("axis", "axes") or first is None or first.shape is None:
         return None
-    return len(first.shape) + (len(found) if node.op == "Unsqueeze" and isinstance(found, tuple) else 0)
+    added = len(found) if isinstance(found, tuple) else 1
+    return len(first.shape) + (added if node.op in ("OneHot", "Unsqueeze") else 0)
 
 
 def _attribute(pattern: Pattern, found: Any, dtype: DType, rank: int | None, bound: Bindings) -> bool:
@@ -231,6 +260,7 @@ def _attribute(pattern: Pattern, found: Any, dtype: DType, rank: int | None, bou
         return axis + rank if rank and isinstance(axis, int) and axis < 0 else axis
 
     if type(pattern) is Literal:
+        found = values.stated(found)
         if isinstance(found, Tensor) and found.size == 1:
             found, dtype = values.listed(found)[0], found.dtype
         return _is_literal(Literal(forwards(pattern.value), pattern.exact), forwards(found), dtype)

@@ -45,12 +45,23 @@ _WITH_TENSORS = {
 _NARROW = (DType.BOOL, DType.INT8, DType.INT16)
 _SELECTING = ("clamp", "clamp_max", "clamp_min", "masked_fill", "max", "maximum", "min", "minimum", "where")
 _NUMBERS = ("self", "other", "exponent", "min", "max", "value")
+#: What each does when it has no axis to work on.
+_IDLE = dict.fromkeys(("squeeze", "squeeze_"), "alias.default") | dict.fromkeys(
+    ("flip", "squeeze_copy"), "clone.default"
+)
+#: torch lets these reduce axis 0 of a 0-dim tensor, and the exporter passes that axis on to ONNX.
+_REDUCING = {"all", "amax", "amin", "any", "count_nonzero", "linalg_vector_norm", "nansum", "norm", "prod"}
+_REDUCING |= {"aminmax", "std", "std_mean", "var", "var_mean"}
 
 
 def make_exportable(model: Model) -> None:
     """The model's types are promoted already. Its gradients become plain outputs."""
     _refuse_updates(model)
     program = program_of(model)
+    for graph in model.graph.graphs():
+        for node in [*graph.nodes]:
+            _mend_axes(node)
+        layout.describe_new(graph, program)
     for graph in plain_graphs(model):
         memory = Memory(graph, program)
         for node in [*graph.nodes]:
@@ -79,6 +90,30 @@ def _refuse_updates(model: Model) -> None:
             f"the program updates {updated[0]!r} in place, and an ONNX model would lose that; "
             "export it in eval mode, or have it return the new value"
         )
+
+
+def _mend_axes(node: Node) -> None:
+    """Respell a call that names an axis which torch ignores, and which the ONNX operator would refuse."""
+    name = family(node)
+    if name not in _IDLE and name not in _REDUCING:
+        return
+    given = arguments(node)
+    data = given["self"]
+    if name in _IDLE:
+        if data.shape == () or (name != "flip" and _squeezes_nothing(data, given.get("dim"))):
+            set_call(node, _IDLE[name], {"self": data})
+    elif data.shape == ():
+        vector = add_call(node, "unsqueeze.default", {"self": data, "dim": 0}, like=data)
+        vector.shape = (1,)
+        edit_call(node, node.op, {"self": vector} | ({"keepdim": False} if "keepdim" in given else {}))
+
+
+def _squeezes_nothing(data: Value, given: int | list[int] | None) -> bool:
+    """Whether no named axis has size 1. A dynamic axis stays, as in the shapes that the program states."""
+    if given is None or data.shape is None:
+        return False
+    axes, rank = given if isinstance(given, list) else [given], len(data.shape)
+    return not any(size == 1 for k, size in enumerate(data.shape) if k in axes or k - rank in axes)
 
 
 def _respell(node: Node, dtype: DType) -> None:

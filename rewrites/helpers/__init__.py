@@ -53,7 +53,7 @@ _COERCIONS: dict[Any, Coercion] = {
     tuple[Any, ...]: values.items,
 }
 _COERCIONS |= {
-    kind | None: lambda given, coerce=coerce: None if given is None else coerce(given)
+    kind | None: lambda given, coerce=coerce: None if values.stated(given) is None else coerce(given)
     for kind, coerce in _COERCIONS.items()
     if kind is not Any
 }

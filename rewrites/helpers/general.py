@@ -10,6 +10,7 @@ from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
 from graphopt.rewrites.operator_groups import HEAVY
 from graphopt.rewrites.shapes import MALFORMED
+from graphopt.rewrites.shapes.facts import UnknownError
 
 _NEARBY = 24
 
@@ -26,7 +27,7 @@ def root(draft: Draft) -> Value:
 
 def default(given: Any, fallback: Any) -> Any:
     """`given`, or `fallback` if it is an optional input or step that is not there."""
-    return fallback if given is None else given
+    return fallback if values.stated(given) is None else given
 
 
 def is_const(x: Value | None) -> bool:
@@ -56,12 +57,16 @@ def len_(x: tuple[Any, ...]) -> int:
 
 def repeat(item: Any, count: int) -> tuple[Any, ...]:
     """A list that holds `item` `count` times."""
-    return (item,) * min(count, values.MAX_LIST)
+    if count > values.MAX_LIST:
+        raise UnknownError
+    return (item,) * count
 
 
 def range_(start: int, stop: int) -> tuple[int, ...]:
     """The integers from `start` up to, and without, `stop`."""
-    return tuple(range(start, stop)[: values.MAX_LIST])
+    if stop - start > values.MAX_LIST:
+        raise UnknownError
+    return tuple(range(start, stop))
 
 
 def sorted_(x: tuple[int, ...]) -> tuple[int, ...]:

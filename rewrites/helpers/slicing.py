@@ -6,11 +6,14 @@ from typing import Any
 from graphopt.formats import dims
 from graphopt.formats.dims import Dim
 from graphopt.formats.graph import Value
-from graphopt.rewrites.language.values import Ints, items, number
+from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.language.values import Ints, Operands, items, number
 from graphopt.rewrites.shapes.facts import UnknownError, axis_of, normal_axis, numbers, rank_of, shape_of
 from graphopt.rewrites.shapes.layout import slice_bound, slice_range
 
 _END = 2**63 - 1
+# A longer Concat stays whole, or a chain of them would be copied once for each link.
+_MAX_SPLICED = 64
 
 
 def steps(first: Ints | None, first_starts: Ints, second: Ints | None, second_starts: Ints) -> Ints | None:
@@ -36,10 +39,42 @@ def slice_of_slice(size: Dim, first: tuple[Any, ...], second: tuple[Any, ...]) -
 
 def piece(pieces: tuple[Any, ...], axis: int, start: Dim, end: Dim) -> Value:
     """The operand of a Concat that lies exactly between two positions."""
-    edges: list[Dim] = [0, *accumulate(shape_of(value)[axis] for value in pieces)]
-    wanted = slice_bound(edges[-1], start), slice_bound(edges[-1], end)
-    found: Value = pieces[[*pairwise(edges)].index(wanted)]
+    derived = pieces.derived if isinstance(pieces, Operands) else {}
+    if (key := ("places", axis)) not in derived:
+        derived[key] = _places(pieces, axis)
+    total, places = derived[key]
+    found: Value | None = places.get((slice_bound(total, start), slice_bound(total, end)))
+    if found is None:
+        raise UnknownError
     return found
+
+
+def _places(pieces: tuple[Value, ...], axis: int) -> tuple[Dim, dict[tuple[Dim, Dim], Value]]:
+    """The joined size, and each operand by its start and end. There are none if a size is not known."""
+    if any(value.shape is None or not -len(value.shape) <= axis < len(value.shape) for value in pieces):
+        return 0, {}
+    edges: list[Dim] = [0, *accumulate(shape_of(value)[axis] for value in pieces)]
+    return edges[-1], dict(zip(pairwise(edges), pieces, strict=True))
+
+
+def spliced(draft: Draft, pieces: tuple[Any, ...], axis: int) -> tuple[Value, ...]:
+    """A Concat's operands, where a short Concat on the same axis that nothing else reads gives its own."""
+
+    def parts(value: Value) -> list[Any]:
+        node = value.producer
+        if node is None or (node.op, node.domain, node.graph) != ("Concat", "", draft.root.graph):
+            return [value]
+        if node.pinned or len(value.uses) > 1 or len(node.inputs) > _MAX_SPLICED:
+            return [value]
+        from_other_end = axis + rank_of(value) * (1 if axis < 0 else -1) if value.shape else axis
+        return node.inputs if node.attrs.get("axis") in (axis, from_other_end) else [value]
+
+    return tuple(part for value in pieces for part in parts(value))
+
+
+def without_empty(pieces: tuple[Any, ...], axis: int) -> tuple[Value, ...]:
+    """A Concat's operands, without the constants that have size 0 on its axis."""
+    return tuple(value for value in pieces if value.const is None or shape_of(value)[axis] != 0)
 
 
 def whole(pieces: tuple[Any, ...], axis: int) -> Value:
@@ -79,3 +114,25 @@ def spatial_pads(pads: Ints, own: Ints | None) -> Ints:
         raise UnknownError
     spatial = pads[2:rank] + pads[rank + 2 :]
     return tuple(a + b for a, b in zip(spatial, own or (0,) * len(spatial), strict=True))
+
+
+def fills_window(x: Value, pads: Ints, kernel: Ints) -> bool:
+    """Whether on every run each spatial axis of `x` that is padded has an element, and all hold a window."""
+    ends = zip(shape_of(x)[2:], pads[: len(kernel)], pads[len(kernel) :], kernel, strict=True)
+    for size, before, after, window in ends:
+        # Where a pool's own input is empty, it fails with or without a Pad.
+        least = max(dims.lowest(size), 1 if before + after == 0 or _is_convolved(x, size) else 0)
+        if least < 1 or least + before + after < window:
+            return False
+    return True
+
+
+def _is_convolved(x: Value | None, size: Dim) -> bool:
+    """Whether a Conv shortly before `x` gives this spatial size, which is then at least 1."""
+    for _ in range(16):
+        if x is None or x.producer is None:
+            break
+        if (x.producer.op, x.producer.domain) == ("Conv", "") and size in (x.shape or ())[2:]:
+            return True
+        x = x.producer.input(0)
+    return False

@@ -36,8 +36,8 @@ _COMPARISONS: dict[type, Callable[[Any, Any], bool]] = {
     ast.Gt: lambda a, b: values.less(b, a),
     ast.In: values.among,
     ast.NotIn: lambda a, b: not values.among(a, b),
-    ast.Is: operator.is_,
-    ast.IsNot: operator.is_not,
+    ast.Is: lambda a, b: values.stated(a) is values.stated(b),
+    ast.IsNot: lambda a, b: values.stated(a) is not values.stated(b),
 }
 
 
@@ -66,7 +66,7 @@ def compile_expression(node: ast.expr, scope: Scope) -> Expression:
         case ast.Call(ast.Name(name)):
             return _operator(name, node, scope) if name[0].isupper() else _helper(name, node, scope)
         case ast.UnaryOp(ast.Not(), operand):
-            inner = sub(operand)
+            inner = compile_condition(operand, scope)
             return lambda bound, draft: not inner(bound, draft)
         case ast.UnaryOp(ast.USub(), operand):
             inner = sub(operand)
@@ -75,13 +75,13 @@ def compile_expression(node: ast.expr, scope: Scope) -> Expression:
             a, b, apply = sub(left), sub(right), _ARITHMETIC[type(op)]
             return lambda bound, draft: apply(values.number(a(bound, draft)), values.number(b(bound, draft)))
         case ast.BoolOp(op, operands):
-            return _logic([*map(sub, operands)], decisive=isinstance(op, ast.Or))
+            return _logic([compile_condition(o, scope) for o in operands], decisive=isinstance(op, ast.Or))
         case ast.Compare(first, ops, rest):
             terms = [*map(sub, [first, *rest])]
             pairs = zip(ops, terms, terms[1:], strict=False)
             return _logic([_call(_COMPARISONS[type(op)], a, b) for op, a, b in pairs], decisive=False)
         case ast.IfExp(test, body, orelse):
-            condition, a, b = sub(test), sub(body), sub(orelse)
+            condition, a, b = compile_condition(test, scope), sub(body), sub(orelse)
             return lambda bound, draft: (a if condition(bound, draft) else b)(bound, draft)
         case ast.Subscript(whole, ast.Slice(lower, upper, None)):
             limits = (sub(limit or ast.Constant(None)) for limit in (lower, upper))
@@ -89,6 +89,11 @@ def compile_expression(node: ast.expr, scope: Scope) -> Expression:
         case ast.Subscript(whole, index) if not isinstance(index, ast.Slice):
             return _call(lambda items, k: values.items(items)[values.number(k)], sub(whole), sub(index))
     raise fault("rules have no such expression", node)
+
+
+def compile_condition(node: ast.expr, scope: Scope) -> Expression:
+    term = compile_expression(node, scope)
+    return lambda bound, draft: values.truth(term(bound, draft))
 
 
 def _call(function: Callable[..., Any], *arguments: Expression) -> Expression:
@@ -140,9 +145,10 @@ def _operator(name: str, call: ast.Call, scope: Scope) -> Expression:
     rests = [compile_expression(k.value, scope) for k in call.keywords if not k.arg]
 
     def build(bound: Bindings, draft: Any) -> Any:
-        operands = inputs(bound, draft)
+        operands = [*map(values.stated, inputs(bound, draft))]
         attrs = {key: value for rest in rests for key, value in (rest(bound, draft) or {}).items()}
         attrs |= {key: term(bound, draft) for key, term in keywords.items()}
+        attrs = {key: values.stated(value) for key, value in attrs.items()}
         return draft.add(bound[variable] if variable else name, *operands, **attrs)
 
     return build

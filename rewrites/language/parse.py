@@ -10,7 +10,7 @@ from graphopt.errors import RuleError
 from graphopt.rewrites.language.broadcasts import drops_operand
 from graphopt.rewrites.language.entries import Entry, entries, parse_expression
 from graphopt.rewrites.language.examples import read_example
-from graphopt.rewrites.language.expressions import Scope, compile_expression
+from graphopt.rewrites.language.expressions import Scope, compile_condition, compile_expression
 from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern
 from graphopt.rewrites.language.syntax import (
     TAGS,
@@ -125,7 +125,8 @@ def _rule(entry: Entry, subpatterns: dict[str, SubPattern], topic: str, location
     for part in entry.parts:
         if part.word in ("if", "let"):
             tree = parse_expression(part.text, part.line)
-            clauses.append((part.name or None, compile_expression(tree, scope)))
+            compile_clause = compile_expression if part.word == "let" else compile_condition
+            clauses.append((part.name or None, compile_clause(tree, scope)))
             if part.word == "let":
                 if part.name in scope.names or part.name in CONSTANTS:
                     raise RuleSyntaxError(f"{part.name} is already bound", part.line, 1)

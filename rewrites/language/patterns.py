@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, field, replace
 
-from graphopt.rewrites.language.expressions import Scope, compile_expression
+from graphopt.rewrites.language.expressions import Scope, compile_condition
 from graphopt.rewrites.language.syntax import (
     Constant,
     Either,
@@ -131,5 +131,5 @@ class PatternReader:
             inner.arguments[parameter], inner.scope.names[parameter] = argument, str(argument.name)
         pattern = inner.read(definition.body)
         for guard in definition.guards:
-            pattern = Guarded(pattern, compile_expression(guard, inner.scope))
+            pattern = Guarded(pattern, compile_condition(guard, inner.scope))
         return pattern

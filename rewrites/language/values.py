@@ -4,6 +4,7 @@ A constant tensor serves as a number or a list where one is wanted. What is not 
 so that neither a guard nor its negation holds.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,36 @@ from graphopt.rewrites.shapes.facts import UnknownError, elements_of
 
 MAX_LIST = 1024
 Ints = tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Unstated:
+    """An attribute that is left out, and whose meaning then depends on the shape of an operand.
+
+    A Transpose without `perm` reverses however many axes it gets, so two of them need not do the same.
+    Wherever it is not compared with another attribute, it counts as None.
+    """
+
+    operand: Value | None
+
+    def __bool__(self) -> bool:
+        return False
+
+
+class Operands(tuple[Any, ...]):
+    """All the inputs of a node. Its readers share this list, and what helpers have derived from it."""
+
+    def __init__(self, _: object) -> None:
+        self.derived: dict[object, Any] = {}
+
+
+def stated(given: Any) -> Any:
+    return None if type(given) is Unstated else given
+
+
+def truth(given: Any) -> bool:
+    """Whether a condition holds. A dynamic size counts as true only if it cannot be 0."""
+    return not equal(given, 0) if isinstance(given, Sym) else bool(given)
 
 
 def listed(tensor: Tensor) -> tuple[Any, ...]:
@@ -68,6 +99,10 @@ def same_tensor(a: Tensor, b: Tensor) -> bool:
 def equal(a: Any, b: Any) -> bool:
     if a is b and not isinstance(a, float):
         return True
+    if type(a) is Unstated or type(b) is Unstated:
+        if a is None or b is None or a == b:
+            return True
+        raise UnknownError
     if isinstance(a, Value) and isinstance(b, Value) and a.const is not None and b.const is not None:
         return same_tensor(a.const, b.const)
     if a is None or b is None or isinstance(a, str | dict) or isinstance(b, str | dict):

@@ -9,6 +9,7 @@ from graphopt.rewrites.shapes.facts import (
     attribute,
     axis_of,
     broadcast,
+    flag,
     ints_of,
     normal_axes,
     shape_of,
@@ -20,7 +21,7 @@ from graphopt.rewrites.shapes.layout import ShapeFunction
 _SAME_SHAPE = UNARY | {
     *("Bernoulli", "CastLike", "Clip", "CumProd", "CumSum", "DequantizeLinear", "Dropout", "EyeLike"),
     *("GroupNormalization", "Hardmax", "InstanceNormalization", "LogSoftmax", "LpNormalization", "LRN"),
-    *("MeanVarianceNormalization", "PRelu", "QuantizeLinear", "RMSNormalization", "RandomNormalLike"),
+    *("MeanVarianceNormalization", "QuantizeLinear", "RMSNormalization", "RandomNormalLike"),
     *("RandomUniformLike", "ReverseSequence", "RotaryEmbedding", "Scatter", "ScatterElements", "ScatterND"),
     *("Softmax", "TensorScatter", "Trilu"),
 }
@@ -35,12 +36,12 @@ def _broadcast(node: Node) -> Shape:
 def reduced_axes(node: Node) -> tuple[int, ...]:
     rank = len(shape_of(node.inputs[0]))
     axes = normal_axes(ints_of(node.inputs[1]), rank) if node.input(1) else ()
-    return axes or (() if node.attrs.get("noop_with_empty_axes") else tuple(range(rank)))
+    return axes or (() if flag(node, "noop_with_empty_axes") else tuple(range(rank)))
 
 
 def _reduced(node: Node, axes: tuple[int, ...]) -> Shape:
     shape = shape_of(node.inputs[0])
-    if node.attrs.get("keepdims", 1):
+    if flag(node, "keepdims", 1):
         return tuple(1 if k in axes else d for k, d in enumerate(shape))
     return tuple(d for k, d in enumerate(shape) if k not in axes)
 
@@ -51,9 +52,21 @@ def _matmul(a: Shape, b: Shape) -> Shape:
 
 def _gemm(node: Node) -> Shape:
     a, b = (unknown_shape(2) if v is None or v.shape is None else v.shape for v in node.inputs[:2])
-    if len(a) != 2 or len(b) != 2:  # opset 29 allows more
+    if len(a) != 2 or len(b) != 2:
         raise UnknownError
-    return a[bool(node.attrs.get("transA"))], b[not node.attrs.get("transB")]
+    return a[flag(node, "transA")], b[not flag(node, "transB")]
+
+
+def _gemm_of_any_rank(node: Node) -> Shape:
+    a, b = shape_of(node.inputs[0]), node.inputs[1]
+    columns = dims.fresh() if b is None or b.shape is None else b.shape[not flag(node, "transB")]
+    return (*a[:-2], a[-1], columns) if len(a) > 1 and flag(node, "transA") else (*a[:-1], columns)
+
+
+def _prelu(node: Node) -> Shape:
+    """ONNX lets only the slope grow, and onnxruntime the input too."""
+    shape, slope = shape_of(node.inputs[0]), node.inputs[1]
+    return shape if slope is None or slope.shape is None else broadcast(shape, slope.shape)
 
 
 def _windows(node: Node, sizes: Shape, kernel: Shape) -> list[tuple[Dim, Dim, int, int, int]]:
@@ -77,8 +90,14 @@ def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
             result.append(dims.fresh() if dilated else dims.floor_divide(size + (stride - 1), stride))
         elif isinstance(room, int) and room < 0:
             result.append(dims.fresh())
-        elif not node.attrs.get("ceil_mode"):
-            result.append(dims.floor_divide(room, stride) + 1)
+        elif not flag(node, "ceil_mode"):
+            # Where the input is smaller than the window, a Conv fails. onnxruntime's pools go on and round
+            # toward zero, so they may give one window where ONNX gives none. No pool takes an empty axis.
+            fits = max(dims.lowest(size), 1) + before + after >= reach
+            agreed = "Pool" not in node.op or fits or dims.exact_quotient(room, stride) is not None
+            result.append(
+                dims.floor_divide(room, stride) + 1 if agreed else dims.symbol("pooled", room, stride)
+            )
         else:
             # Runtimes and opsets disagree on a last window that starts in the padding.
             last = dims.floor_divide(room + (stride - 1), stride)
@@ -183,8 +202,11 @@ SHAPES: dict[str, ShapeFunction] = {
     "Gemm": _gemm,
     "GridSample": _grid_sample,
     "Multinomial": lambda n: with_dim(shape_of(n.inputs[0]), 1, n.attrs.get("sample_size", 1)),
+    "PRelu": _prelu,
     "QLinearConv": lambda n: _conv(n, 3),
     "QLinearMatMul": lambda n: _matmul(shape_of(n.inputs[0]), shape_of(n.inputs[3])),
     "RoiAlign": _roi_align,
     "STFT": _stft,
 }
+#: By operator and the opset of its version, those that take the place of an entry of `SHAPES`.
+VERSIONED: dict[tuple[str, int], ShapeFunction] = {("Gemm", 29): _gemm_of_any_rank}

@@ -11,6 +11,8 @@ from graphopt.formats.graph import Node, Value
 #: The largest tensor whose contents are tracked.
 MAX_ELEMENTS = 64
 TRACKED = frozenset({DType.INT64, DType.INT32, DType.BOOL})
+#: Attributes that are 0 or 1. Runtimes disagree on whether any other number is true.
+FLAGS = frozenset({"allowzero", "ceil_mode", "keepdims", "noop_with_empty_axes", "transA", "transB"})
 
 
 class UnknownError(Exception):
@@ -74,6 +76,13 @@ def attribute(node: Node, name: str) -> Any:
     if name not in node.attrs:
         raise UnknownError
     return node.attrs[name]
+
+
+def flag(node: Node, name: str, default: int = 0) -> bool:
+    """One of `FLAGS`."""
+    if (given := node.attrs.get(name, default)) not in (0, 1):
+        raise UnknownError
+    return bool(given)
 
 
 def broadcast(*shapes: Sequence[Dim]) -> Shape:

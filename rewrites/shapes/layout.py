@@ -14,6 +14,7 @@ from graphopt.rewrites.shapes.facts import (
     axis_of,
     broadcast,
     elements_of,
+    flag,
     ints_of,
     normal_axes,
     normal_axis,
@@ -89,7 +90,7 @@ def _reshape(node: Node) -> Shape:
         wanted = elements_of(target)
     except UnknownError:
         return unknown_shape(*numbers(shape_of(target)))
-    return resolved_target(data.shape, wanted, bool(node.attrs.get("allowzero")))
+    return resolved_target(data.shape, wanted, flag(node, "allowzero"))
 
 
 def _flatten(node: Node) -> Shape:

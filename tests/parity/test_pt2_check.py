@@ -178,6 +178,18 @@ def test_converted_attention_gives_zeros_for_a_fully_masked_row(saved, tmp_path,
     assert report.status == "verified", report.reason
 
 
+def test_axes_that_torch_ignores_are_converted(saved, tmp_path):
+    def net(x, one):
+        squeezed = x.squeeze(2), x.squeeze(0), x.squeeze((0, -1)), x.squeeze((0, -2)), x.squeeze(1)
+        copied = torch.squeeze_copy(x, -1), (x + 1).squeeze_(2)
+        reduced = one.prod(0), one.amin(), (one > 0).any(0), one.var(0, correction=0, keepdim=True)
+        return *(y * 2 for y in (*squeezed, *copied)), *reduced, one.flip(0)
+
+    path = saved(net, torch.rand(3, 1, 4), torch.rand(()), dynamic=[{0: Dim("batch")}, None])
+    report = graphopt.rewrite(path, tmp_path / "m.onnx")
+    assert report.status == "verified", report.reason
+
+
 def test_a_program_with_state_is_not_converted(saved, tmp_path):
     with pytest.raises(UsageError, match="would lose that"):
         graphopt.rewrite(saved(nn.BatchNorm1d(2), torch.rand(3, 2)), tmp_path / "m.onnx")
