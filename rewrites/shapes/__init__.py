@@ -81,7 +81,7 @@ def infer_node(node: Node, opset: int) -> None:
             if node.op in ("If", "Loop", "Scan"):
                 _leave(node)
             elif node.op in _SHAPES:
-                found = _SHAPES[node.op](node)
+                found = compute.VERSIONED.get((node.op, schema.since), _SHAPES[node.op])(node)
                 shapes = found if isinstance(found, list) else [found] * len(outputs)
                 for value, shape in zip(outputs, shapes, strict=False):
                     if all(isinstance(d, dims.Sym) or d >= 0 for d in shape):
