@@ -9,7 +9,7 @@ from graphopt.formats.graph import Value
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language.values import Ints, Operands, items, number
 from graphopt.rewrites.shapes.facts import UnknownError, axis_of, normal_axis, numbers, rank_of, shape_of
-from graphopt.rewrites.shapes.layout import slice_bound, slice_range
+from graphopt.rewrites.shapes.layout import slice_axes, slice_bound, slice_range
 
 _END = 2**63 - 1
 # A longer Concat stays whole, or a chain of them would be copied once for each link.
@@ -35,6 +35,26 @@ def slice_of_slice(size: Dim, first: tuple[Any, ...], second: tuple[Any, ...]) -
     if min(a, b, d, e) < 0 or c != 1 or f < 1:
         raise UnknownError
     return min(a + d, _END), min(b, a + e), f
+
+
+def plain_ends(y: Value) -> Ints:
+    """The ends of the Slice that gives `y`, where the largest integer on a reversed axis becomes "the start".
+
+    Only axes of a fixed size change, and there must be one. A model that reads the result's size, or declares
+    an empty output, may rely on ONNX's reading of that end, and is left alone.
+    """
+    node = y.producer
+    if node is None or node.op != "Slice":
+        raise UnknownError
+    given, ends = slice_axes(node), []
+    for axis, _, end, step in given:
+        size = shape_of(node.inputs[0])[axis]
+        ends.append(-size - 1 if step < 0 and end in (2**31 - 1, _END) and isinstance(size, int) else end)
+    if ends == [end for _, _, end, _ in given] or any(user.op in ("Shape", "Size") for user in y.uses):
+        raise UnknownError
+    if any(0 in (port.shape or ()) for port in node.graph.output_ports):
+        raise UnknownError
+    return numbers(ends)
 
 
 def piece(pieces: tuple[Any, ...], axis: int, start: Dim, end: Dim) -> Value:

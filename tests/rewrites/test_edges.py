@@ -154,6 +154,24 @@ def test_reversed_slice_to_an_extreme_end(size, end):
     optimized(model, {"x": rand(5, 2)})
 
 
+@pytest.mark.parametrize("data", ["x", "k"])
+@pytest.mark.parametrize(("end", "dtype"), [(END, np.int64), (2**31 - 1, np.int32)])
+def test_reversed_slice_still_loads_once_its_end_is_folded(data, end, dtype):
+    numbers = {"end": end, "back": [-1], "first": [0]}
+    model = parse(
+        f"""(float[3] x) => (float[3] y) {{
+            e = Unsqueeze(end, zero)  r = Slice({data}, back, e, first, back)  y = Add(r, x) }}""",
+        zero=i64([0]), k=rand(3, seed=1), **{name: np.array(n, dtype) for name, n in numbers.items()},
+    )  # fmt: skip
+    onnx.checker.check_model(optimized(model, {"x": rand(3)}), full_check=True)
+
+
+def test_reversed_slice_that_is_declared_empty_stays():
+    text = "(float[3] x) => (float[0] y) { y = Slice(x, back, end, zero, back) }"
+    model = parse(text, back=i64([-1]), end=i64([END]), zero=i64([0]))
+    onnx.checker.check_model(optimized(model, {"x": rand(3)}), full_check=True)
+
+
 @pytest.mark.parametrize("keep", [0, 1])
 @pytest.mark.parametrize("sizes", [1, [1, 1, 1]])
 def test_split_to_sequence_keeps_or_drops_its_axis(keep, sizes):
