@@ -93,7 +93,7 @@ def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
         elif not flag(node, "ceil_mode"):
             # Where the input is smaller than the window, a Conv fails. onnxruntime's pools go on and round
             # toward zero, so they may give one window where ONNX gives none. No pool takes an empty axis.
-            fits = max(dims.lowest(size), 1) + before + after >= reach
+            fits = dims.at_most(0, room) or dims.at_most(reach, 1 + before + after)
             agreed = "Pool" not in node.op or fits or dims.exact_quotient(room, stride) is not None
             result.append(
                 dims.floor_divide(room, stride) + 1 if agreed else dims.symbol("pooled", room, stride)
