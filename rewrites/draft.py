@@ -13,10 +13,11 @@ from graphopt.rewrites.attributes import is_default
 from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.language import values
 from graphopt.rewrites.shapes import infer_node
-from graphopt.rewrites.shapes.facts import UnknownError
+from graphopt.rewrites.shapes.facts import UnknownError, rank_of
 
 #: Before this opset, arithmetic did not broadcast.
 OLDEST_OPSET = 7
+_NEGATIVE_AXES_FROM = 11
 #: Rules use these to merge two constants. If that fails, as for shapes that do not fit, the node that is left
 #: would match the rule again or be taken apart by another.
 _MERGING = frozenset({"Add", "Concat", "Max", "Min", "Mul", "Sub"})
@@ -83,6 +84,9 @@ class Draft:
                 raise UnknownError
         if any(attribute.required and name not in attrs for name, attribute in schema.attrs.items()):
             raise UnknownError
+        is_early = self.opset < _NEGATIVE_AXES_FROM and op not in ("OneHot", "TopK")  # their default was -1
+        if is_early and attrs.get("axis", 0) < 0:
+            attrs["axis"] += rank_of(inputs[0])
         node = self.root.graph.add(op, inputs, attrs, outputs=outputs, near=self.root)
         self.nodes.append(node)
         infer_node(node, self.opset)
