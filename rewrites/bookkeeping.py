@@ -21,10 +21,11 @@ _DECIDING = {
     **dict.fromkeys(COMPARISONS | {"Ceil", "Floor", "Mod", "NonZero", "Range", "Round", "Sign"}, _ALL),
     **dict.fromkeys(("Resize", "Upsample"), slice(1, None)),
     "OneHot": slice(2),
+    # At a position or time step of 100,000, the last digit of an angle is a hundredth of a radian.
+    **dict.fromkeys(("Cos", "Sin", "Tan"), _ALL),
 }
-#: These decide too, but for any float data, so only sizes and integers are kept exact for them. An angle is
-#: among them: at a position of 100,000 its last digit is a hundredth of a radian.
-_DECIDING_FOR_COUNTS = {"ArgMax", "ArgMin", "Cos", "Hardmax", "Sin", "Tan", "TopK", "Unique"}
+#: These meet exact ties only in sizes and integers, so other float inputs are not kept exact for them.
+_DECIDING_FOR_COUNTS = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Unique"}
 
 _Flows = dict[Value, list[Value]]
 

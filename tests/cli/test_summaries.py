@@ -1,7 +1,7 @@
 """Summaries answer the user's question, and say nothing that is not so."""
 
 import pytest
-from models import f32, parse, write
+from models import f32, parse, rand, write
 
 import graphopt
 
@@ -52,8 +52,8 @@ def test_no_higher_opset_is_suggested_to_one_who_asked_for_a_lower(tmp_path):
 
 def test_a_regions_error_is_not_shown_as_the_outputs(cli, tmp_path):
     steps = " ".join(f"a{k} = Mul(s{k}, gain)  s{k + 1} = Sin(a{k})" for k in range(12))
-    text = f"(float[64] x) => (float[64] s12) {{ h = Mul(x, p)  s0 = Mul(h, q)  {steps} }}"
-    path = write(tmp_path, parse(text, p=f32(0.3), q=f32(0.7), gain=f32(9)))
+    text = f"(float[64] x) => (float[64] s12) {{ g = MatMul(x, w)  m = Tanh(g)  h = Mul(m, p)  s0 = Mul(h, q)  {steps} }}"
+    path = write(tmp_path, parse(text, p=f32(0.3), q=f32(0.7), gain=f32(9), w=rand(64, 64) / 8))
     report = graphopt.rewrite(path)
     assert report.status == "verified" and report.region_error < 1e-6 and report.max_error > 0.1
     assert "verified: region by region, not at the outputs" in cli("rewrite", path).err
@@ -61,7 +61,7 @@ def test_a_regions_error_is_not_shown_as_the_outputs(cli, tmp_path):
 
 def test_a_conversion_is_not_shown_as_a_saving(cli, tmp_path):
     torch = pytest.importorskip("torch")
-    net = type("Net", (torch.nn.Module,), {"forward": lambda _, x: (x * 2 * 3).sin()})()
+    net = type("Net", (torch.nn.Module,), {"forward": lambda _, x: (x * 2 * 3).tanh()})()
     torch.export.save(torch.export.export(net, (torch.ones(3),)), tmp_path / "in.pt2")
     summary = cli("rewrite", tmp_path / "in.pt2", "-o", tmp_path / "out.onnx", "--no-verify").err
     assert "3 PyTorch calls converted to 2 ONNX nodes" in summary and "aten" not in summary
