@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 
 from graphopt.cli.terminal import printable
-from graphopt.formats.dtypes import LARGEST, DType
+from graphopt.graph.dtypes import LARGEST, DType
 from graphopt.parity.verdict import TracePoint
 
 _LEFT, _WIDTH, _PANEL, _GAP = 64, 960, 110, 34

@@ -15,7 +15,7 @@ from graphopt.options import PathLike
 from graphopt.report import Report, RewriteReport, SelfTestReport
 
 if TYPE_CHECKING:
-    from graphopt.parity.kernel_report import KernelReport
+    from graphopt.kernels.report import KernelReport
 
 _COLOURS = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
 _ROWS = 10

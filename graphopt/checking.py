@@ -7,18 +7,18 @@ from pathlib import Path
 
 from graphopt.errors import GraphoptError
 from graphopt.formats.files import Source, open_source
-from graphopt.formats.graph import Model
 from graphopt.formats.onnx.load import load
 from graphopt.formats.onnx.stored import Stored
+from graphopt.graph.ir import Model
+from graphopt.kernels.report import KernelReport
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
 from graphopt.parity.check import compare_models
-from graphopt.parity.kernel_report import KernelReport
-from graphopt.parity.runtime import Runtime
 from graphopt.parity.soundness import check_model, examine
 from graphopt.parity.verdict import Settings, Verdict
 from graphopt.pipeline import rewrite_onnx
 from graphopt.report import Report
+from graphopt.runtimes.runtime import Runtime
 
 
 def settings_for(options: Options, progress: Callable[[str], None]) -> Settings:

@@ -40,9 +40,9 @@ def rewrite_file(
 
 def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Progress) -> Report:
     from graphopt import checking
+    from graphopt.kernels.report import require_backend
     from graphopt.parity.check import compare_models
-    from graphopt.parity.kernel_report import require_backend
-    from graphopt.parity.runtime import Runtime
+    from graphopt.runtimes.runtime import Runtime
 
     if b is not None and os.fspath(a) == os.fspath(b) == STANDARD_STREAM:
         raise UsageError("only one of the two models can come from standard input")
@@ -71,9 +71,9 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
 
 def self_test(options: Options, progress: Progress) -> SelfTestReport:
     """Test every native kernel, and the user's rules or else the built-in ones."""
-    from graphopt.parity.kernel_report import require_backend
-    from graphopt.parity.kernel_selftest import check_kernels
-    from graphopt.parity.selftest.workers import check_rules
+    from graphopt.kernels.report import require_backend
+    from graphopt.kernels.selftest import check_kernels
+    from graphopt.proofs.workers import check_rules
 
     rules = [rule for rule in catalog.everything(options.rules) if isinstance(rule, Rule)]
     if options.rules and not (rules := [*filter(catalog.is_users, rules)]):

@@ -1,7 +1,7 @@
 """What other options would gain, and which of the user's rules did nothing."""
 
 from graphopt.errors import GraphoptError
-from graphopt.formats.graph import Model
+from graphopt.graph.ir import Model
 from graphopt.rewrites.catalog import Selection, is_users
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.language.syntax import OPT_IN, TAGS

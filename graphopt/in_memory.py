@@ -4,12 +4,12 @@ import warnings
 from dataclasses import replace
 
 from graphopt.errors import CannotVerifyError, MismatchError, UsageError
-from graphopt.formats.graph import Model
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.read import from_proto
 from graphopt.formats.onnx.save import MAX_EMBEDDED
 from graphopt.formats.onnx.stored import Stored
 from graphopt.formats.onnx.write import to_proto
+from graphopt.graph.ir import Model
 from graphopt.options import Options
 from graphopt.pipeline import Progress, start
 from graphopt.rewrites.interface import cut_to_outputs

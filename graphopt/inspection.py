@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from graphopt.formats.files import open_source
-from graphopt.formats.graph import Model, Port
 from graphopt.formats.meaning import recorded
 from graphopt.formats.onnx.load import load
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.ir import Model, Port
+from graphopt.graph.tensor import Tensor
 from graphopt.options import PathLike
 from graphopt.rewrites.promotion.mend import TypeFault, type_faults
 

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from graphopt.errors import UsageError
 from graphopt.formats import files
-from graphopt.formats.graph import Model
 from graphopt.formats.onnx import save
 from graphopt.formats.onnx.load import load
 from graphopt.formats.onnx.stored import Stored
+from graphopt.graph.ir import Model
 from graphopt.options import Options
 from graphopt.overwriting import refuse_overwriting
 from graphopt.report import Report, RewriteReport
@@ -27,8 +27,8 @@ from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.transform import Transformed, needs_inlining, transform
 
 if TYPE_CHECKING:
-    from graphopt.parity.runtime import Runtime
     from graphopt.parity.verdict import Settings
+    from graphopt.runtimes.runtime import Runtime
 
 Progress = Callable[[str], None]
 SKIPPED = Report(status="unverified", reason="The check was skipped.")
@@ -60,7 +60,7 @@ class Job:
         model = original.clone() if self.options.verify or original.functions else original
         if not (self.options.dtype or self.options.compute_at_float):
             return transform(model, self.options, self.selection)
-        from graphopt.precision import change_precision
+        from graphopt.precision.steps import change_precision
 
         return transform(model, self.options, self.selection, lambda m, log: change_precision(m, log, self))
 
@@ -119,8 +119,8 @@ def start(options: Options, progress: Progress) -> Iterator[Job]:
         yield Job(options, catalog.select(options.select, options.ignore, options.rules), progress)
         return
     from graphopt.checking import settings_for
-    from graphopt.parity.kernel_report import require_backend
-    from graphopt.parity.runtime import Runtime
+    from graphopt.kernels.report import require_backend
+    from graphopt.runtimes.runtime import Runtime
 
     if options.verify:
         require_backend(options.backend)

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 from graphopt.errors import CannotVerifyError, ModelError, UsageError
 from graphopt.formats import files
 from graphopt.formats.files import Source
-from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning, record, recorded
 from graphopt.formats.onnx import save as onnx_save
 from graphopt.formats.onnx.load import load as load_onnx
 from graphopt.formats.onnx.stored import Stored
 from graphopt.formats.pt2.load import load
 from graphopt.formats.pt2.save import save
+from graphopt.graph.ir import Model
 from graphopt.hints import hints
 from graphopt.options import Options
 from graphopt.overwriting import refuse_overwriting
@@ -29,8 +29,8 @@ from graphopt.rewrites.aten.transform import repaired, transform
 from graphopt.transform import Transformed, asked_meaning, liberties_taken
 
 if TYPE_CHECKING:
-    from graphopt.parity.runtime import Runtime
     from graphopt.parity.verdict import Settings
+    from graphopt.runtimes.runtime import Runtime
 
 load_program = load
 #: The options that mean something only to an ONNX model.
@@ -124,7 +124,7 @@ def _check(
 def verify_programs(a: Source, b: Source | None, options: Options, progress: Progress) -> Report:
     """At least one of the two is a program, and that one is the reference."""
     from graphopt.checking import settings_for
-    from graphopt.parity.runtime import Runtime
+    from graphopt.runtimes.runtime import Runtime
 
     if options.provider and (b is None or a.is_zip == b.is_zip):
         raise UsageError("--provider applies to ONNX models; drop it")
@@ -144,7 +144,7 @@ def _convert(source: Source, destination: str, options: Options, progress: Progr
     from graphopt.checking import report_of, settings_for, with_kernels
     from graphopt.parity.activations import check_activations
     from graphopt.parity.pt2.check import compare_program
-    from graphopt.parity.runtime import Runtime
+    from graphopt.runtimes.runtime import Runtime
 
     if options.outputs:
         raise UsageError("--outputs cannot cut a program while it is converted; convert it first")

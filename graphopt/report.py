@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from graphopt.parity.kernel_report import KernelReport
+    from graphopt.kernels.report import KernelReport
 
 
 @dataclass(frozen=True, kw_only=True)

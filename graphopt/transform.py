@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from graphopt.formats.graph import Model
 from graphopt.formats.meaning import Meaning, record
+from graphopt.graph.ir import Model
 from graphopt.hints import hints, opset_hint
 from graphopt.options import Options
 from graphopt.rewrites import declarations, interface

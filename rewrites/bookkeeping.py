@@ -8,10 +8,10 @@ it lands on a step only by chance, and its last digits already depend on the run
 import math
 from collections.abc import Callable, Iterable, Iterator
 
-from graphopt.formats import dims
-from graphopt.formats.dtypes import FLOATS, DType
-from graphopt.formats.graph import Graph, Node, Value
-from graphopt.rewrites.operator_groups import COMPARISONS, HEAVY
+from graphopt.graph import dims
+from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.ir import Graph, Node, Value
+from graphopt.graph.records import COMPARISONS, HEAVY
 
 #: A constant of more elements than a 4 by 4 transform is taken for weights, if a layer reads it.
 _SMALL = 16

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from graphopt.formats.dims import Dim, Sym
-from graphopt.formats.graph import Graph, Model, Port, Value
-from graphopt.formats.operators import signature_of
+from graphopt.graph.dims import Dim, Sym
+from graphopt.graph.ir import Graph, Model, Port, Value
+from graphopt.graph.signatures import signature_of
 
 
 @contextmanager

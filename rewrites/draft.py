@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats.dtypes import FLOATS, INTEGERS, DType
-from graphopt.formats.graph import Node, Value, constant
-from graphopt.formats.operators import MOVED, Schema, signature, versions
-from graphopt.formats.tensor import Tensor
-from graphopt.rewrites.attributes import is_default
+from graphopt.graph.attributes import is_default
+from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
+from graphopt.graph.inference import infer_node
+from graphopt.graph.ir import Node, Value, constant
+from graphopt.graph.shapes.facts import UnknownError, rank_of
+from graphopt.graph.signatures import MOVED, Schema, signature, versions
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.language import values
-from graphopt.rewrites.shapes import infer_node
-from graphopt.rewrites.shapes.facts import UnknownError, rank_of
 
 #: Before this opset, arithmetic did not broadcast.
 OLDEST_OPSET = 7

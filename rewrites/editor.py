@@ -4,13 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from graphopt.formats.dims import Sym
-from graphopt.formats.graph import Model, Node, Value, constant
-from graphopt.formats.operators import is_random, signature_of
-from graphopt.formats.tensor import LARGE, Deferred, Tensor
+from graphopt.graph.dims import Sym
+from graphopt.graph.ir import Model, Node, Value, constant
+from graphopt.graph.records import HEAVY
+from graphopt.graph.signatures import is_random, signature_of
+from graphopt.graph.tensor import LARGE, Deferred, Tensor
 from graphopt.rewrites.bookkeeping import may_round
 from graphopt.rewrites.draft import Draft, runs_on_cpu
-from graphopt.rewrites.operator_groups import HEAVY
 
 #: How much one rewrite, and how much all of them together, may add to the constants.
 MAX_GROWTH_EACH = 256 * 1024

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable
 
-from graphopt.formats import dims
-from graphopt.formats.graph import Model, Node, Value
+from graphopt.graph import dims
+from graphopt.graph.inference import MALFORMED, infer
+from graphopt.graph.ir import Model, Node, Value
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.language.syntax import (
@@ -16,8 +18,6 @@ from graphopt.rewrites.language.syntax import (
     roots,
 )
 from graphopt.rewrites.match import NODES, Matcher
-from graphopt.rewrites.shapes import MALFORMED, infer
-from graphopt.rewrites.shapes.facts import UnknownError
 
 _CONSTANT = "<constant>"
 

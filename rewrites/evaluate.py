@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import ModelError
-from graphopt.formats import dims
-from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, NATIVE, Array, DType
-from graphopt.formats.graph import Graph, Model, Node, Port, constant
 from graphopt.formats.onnx.write import to_proto
-from graphopt.formats.tensor import Deferred, Tensor
-from graphopt.rewrites.operator_groups import BROADCASTING, REDUCTIONS, UNARY, VIEWS
-from graphopt.rewrites.shapes import MALFORMED
-from graphopt.rewrites.shapes.facts import UnknownError, axis_of, numbers, shape_of
-from graphopt.rewrites.shapes.layout import slice_axes, slice_range
+from graphopt.graph import dims
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, NATIVE, Array, DType
+from graphopt.graph.inference import MALFORMED
+from graphopt.graph.ir import Graph, Model, Node, Port, constant
+from graphopt.graph.records import BROADCASTING, REDUCTIONS, UNARY, VIEWS
+from graphopt.graph.shapes.facts import UnknownError, axis_of, numbers, shape_of
+from graphopt.graph.shapes.layout import slice_axes, slice_range
+from graphopt.graph.tensor import Deferred, Tensor
 
 #: No result above this size is computed, however large its inputs are.
 MAX_BYTES = 2**31

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from graphopt.errors import UsageError
-from graphopt.formats import dims
-from graphopt.formats.graph import Model, Node, Port, Value
 from graphopt.formats.onnx.write import inferred_port
-from graphopt.formats.vendors import ML, vendor_signature
+from graphopt.graph import dims
+from graphopt.graph.inference import declared_shape, infer
+from graphopt.graph.ir import Model, Node, Port, Value
+from graphopt.graph.shapes.types import infer_vendor_types
+from graphopt.graph.vendors import ML, vendor_signature
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.language.vocabulary import suggestion
-from graphopt.rewrites.shapes import declared_shape, infer
-from graphopt.rewrites.shapes.types import infer_vendor_types
 
 #: In `--shape`, this leaves a dimension as the model declares it.
 FREE = -1

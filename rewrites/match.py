@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats.dtypes import FLOATS, PRECISION, DType
-from graphopt.formats.graph import Node, Value, constant
-from graphopt.formats.operators import Schema, signature_of
-from graphopt.formats.tensor import Tensor
-from graphopt.rewrites.attributes import default_of, is_default
+from graphopt.graph.attributes import default_of, is_default
+from graphopt.graph.dtypes import FLOATS, PRECISION, DType
+from graphopt.graph.inference import MALFORMED
+from graphopt.graph.ir import Node, Value, constant
+from graphopt.graph.records import BROADCASTING, COMMUTATIVE
+from graphopt.graph.shapes.facts import FLAGS, broadcast
+from graphopt.graph.signatures import Schema, signature_of
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
 from graphopt.rewrites.language.syntax import (
@@ -25,9 +28,6 @@ from graphopt.rewrites.language.syntax import (
     Pattern,
     Variadic,
 )
-from graphopt.rewrites.operator_groups import BROADCASTING, COMMUTATIVE
-from graphopt.rewrites.shapes import MALFORMED
-from graphopt.rewrites.shapes.facts import FLAGS, broadcast
 
 #: The key under which bindings hold the nodes that were matched, the root first.
 NODES = "<nodes>"

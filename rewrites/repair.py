@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from graphopt.errors import ModelError, UsageError
-from graphopt.formats.dtypes import FLOATS
-from graphopt.formats.graph import Model, Node
 from graphopt.formats.meaning import Meaning
-from graphopt.formats.operators import versions
+from graphopt.graph.dtypes import FLOATS
+from graphopt.graph.ir import Model, Node
+from graphopt.graph.signatures import versions
 from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, apply_once, try_rule

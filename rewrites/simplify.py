@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Sequence
 
 from graphopt.errors import RuleError
-from graphopt.formats.graph import Model, Node
+from graphopt.graph.inference import infer, infer_node
+from graphopt.graph.ir import Model, Node
 from graphopt.rewrites.bookkeeping import bookkeeping
 from graphopt.rewrites.catalog import Rewrite, Selection
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, try_rule
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.passes import Pass, Sweep, redundancy
-from graphopt.rewrites.shapes import infer, infer_node
 
 # Fusions wait until the graph is in its simplest form, and what would hide their parts waits for them.
 _STAGES = {"fusion": 1, "attention": 1, "linear": 2}

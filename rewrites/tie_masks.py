@@ -5,12 +5,12 @@ This is no rule, since only the nodes that read an Equal tell that it is such a 
 
 from collections.abc import Iterator
 
-from graphopt.formats import dims
-from graphopt.formats.dtypes import FLOATS
-from graphopt.formats.graph import Model, Node, Value
+from graphopt.graph import dims
+from graphopt.graph.dtypes import FLOATS
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Model, Node, Value
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor, Log, Target
-from graphopt.rewrites.shapes import infer
 
 NAME = "propagate-nan-ties"
 

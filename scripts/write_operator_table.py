@@ -1,4 +1,4 @@
-"""Write formats/operators.jsonl from the installed onnx's schemas and onnxruntime's CPU kernels."""
+"""Write graphopt/graph/operators.jsonl from the installed onnx's schemas and onnxruntime's CPU kernels."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import onnx
 from onnxruntime.capi import _pybind_state as runtime
 
-TABLE = Path(__file__).parent.parent / "formats" / "operators.jsonl"
+TABLE = Path(__file__).parent.parent / "graphopt" / "graph" / "operators.jsonl"
 MARKS = {"Single": "", "Optional": "?", "Variadic": "*"}
 
 

@@ -1,4 +1,4 @@
-"""Write formats/vendor_operators.jsonl from the schemas and CPU kernels of the installed onnxruntime."""
+"""Write graphopt/graph/vendor_operators.jsonl from the schemas and CPU kernels of the installed onnxruntime."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 from onnxruntime.capi import _pybind_state as runtime
 from write_operator_table import MARKS, mask
 
-TABLE = Path(__file__).parent.parent / "formats" / "vendor_operators.jsonl"
+TABLE = Path(__file__).parent.parent / "graphopt" / "graph" / "vendor_operators.jsonl"
 DOMAINS = ("ai.onnx.ml", "com.microsoft")
 # onnxruntime defines this one in the standard domain, and its language models use it in every layer.
 OTHERS = (("", "SimplifiedLayerNormalization"),)

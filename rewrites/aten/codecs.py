@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from graphopt.formats.dims import Shape
-from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, DType
-from graphopt.formats.graph import Node, Value
-from graphopt.formats.operators import NEWEST_OPSET, signature
 from graphopt.formats.pt2.calls import is_tensor
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.dims import Shape
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.signatures import NEWEST_OPSET, signature
+from graphopt.graph.tensor import Tensor
 
 #: The operator of a helper node that holds a list of sizes, some of them symbolic, as an int64 vector.
 SIZE_LIST = "::size_list"

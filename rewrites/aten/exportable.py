@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import UsageError
-from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, DType
-from graphopt.formats.graph import Model, Node, Value, constant
 from graphopt.formats.pt2.calls import add_call, arguments, edit_call, is_tensor, set_call, succeed
 from graphopt.formats.pt2.operators import out_of_place
 from graphopt.formats.pt2.program import program_of
 from graphopt.formats.pt2.schema import CPU
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
+from graphopt.graph.ir import Model, Node, Value, constant
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten import layout, promotion
 from graphopt.rewrites.aten.memory import Memory, family
 from graphopt.rewrites.aten.transform import plain_graphs

@@ -3,9 +3,9 @@
 They do not go through the rule engine, which never sees memory that is written to, or code under autocast.
 """
 
-from graphopt.formats.dtypes import FLOATS
-from graphopt.formats.graph import Graph, Node, Value
 from graphopt.formats.pt2.calls import add_call, arguments, succeed
+from graphopt.graph.dtypes import FLOATS
+from graphopt.graph.ir import Graph, Node, Value
 from graphopt.rewrites.aten.memory import family
 from graphopt.rewrites.editor import Log
 

@@ -1,10 +1,10 @@
 """Take in-place calls out of place while the rules run, wherever nothing could tell the difference."""
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Graph, Node
 from graphopt.formats.pt2.calls import is_tensor
 from graphopt.formats.pt2.operators import out_of_place
 from graphopt.formats.pt2.program import Program
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Graph, Node
 from graphopt.rewrites.aten.memory import Memory, family, is_random
 
 #: On operands of one type, the out-of-place form gives the type and the values that the in-place one does.

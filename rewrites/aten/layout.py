@@ -9,18 +9,18 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from graphopt.formats.dims import Dim, Shape
-from graphopt.formats.graph import Graph, Node, Port, Value
 from graphopt.formats.pt2.calls import Described, Tagged, add_call, arguments, described, is_tensor, set_call
 from graphopt.formats.pt2.operators import effects_of
 from graphopt.formats.pt2.program import Program
 from graphopt.formats.pt2.save import contiguous_strides, tensor_meta
 from graphopt.formats.pt2.schema import CPU, Json
 from graphopt.formats.pt2.symbols import InexpressibleError, declared
+from graphopt.graph.dims import Dim, Shape
+from graphopt.graph.inference import MALFORMED
+from graphopt.graph.ir import Graph, Node, Port, Value
 from graphopt.rewrites.aten.memory import Memory, family
 from graphopt.rewrites.aten.promotion import KINDS
 from graphopt.rewrites.aten.table import PRESERVE_FORMAT, ROWS
-from graphopt.rewrites.shapes import MALFORMED
 
 _VIEWS = {"view.default", "_unsafe_view.default"}
 _READS_STRIDES = ("as_strided", "view", "sym_stride", "sym_is_contiguous", "is_contiguous", "_reshape_alias")

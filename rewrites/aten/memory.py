@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from graphopt.formats.graph import Graph, Node, Value
 from graphopt.formats.pt2.calls import arguments, is_tensor
 from graphopt.formats.pt2.operators import LOOPS, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import Program
+from graphopt.graph.ir import Graph, Node, Value
 
 #: While this argument is true they update their running statistics, which their schemas do not say.
 _TRACKS_STATISTICS = {"instance_norm": "use_input_stats"} | dict.fromkeys(

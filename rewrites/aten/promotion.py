@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
-from graphopt.formats.dtypes import HALVES, DType
-from graphopt.formats.graph import Graph, Node, Value
 from graphopt.formats.pt2.calls import add_call, arguments, edit_call, is_tensor, succeed
 from graphopt.formats.pt2.operators import effects_of, out_of_place
+from graphopt.graph.dtypes import HALVES, DType
+from graphopt.graph.ir import Graph, Node, Value
 from graphopt.rewrites.aten.memory import family
 from graphopt.rewrites.catalog import PROMOTE_TYPES
 from graphopt.rewrites.editor import Log

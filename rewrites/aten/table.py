@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats import dims
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Node
 from graphopt.formats.pt2.calls import Tagged
 from graphopt.formats.pt2.schema import STRIDED
-from graphopt.formats.tensor import Tensor
+from graphopt.graph import dims
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Node
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten.codecs import (
     Codec,
     Form,

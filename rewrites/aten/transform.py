@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from json import dumps, loads
 
-from graphopt.formats.graph import Graph, Model, Node, Value
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.pt2.calls import arguments, described, is_tensor
 from graphopt.formats.pt2.operators import AUTOCAST, LOOPS, SYMBOLIC, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import Program, program_of
 from graphopt.formats.pt2.schema import CPU, Json
 from graphopt.formats.pt2.symbols import InexpressibleError, symbol_names
+from graphopt.graph.ir import Graph, Model, Node, Value
 from graphopt.rewrites.aten import guards, in_place, layout
 from graphopt.rewrites.aten.memory import Memory, family, is_random
 from graphopt.rewrites.aten.promotion import promote

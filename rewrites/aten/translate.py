@@ -5,10 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats.dims import Dim
-from graphopt.formats.dtypes import FLOATS, DType
-from graphopt.formats.graph import Graph, Node, Port, Value, constant
-from graphopt.formats.operators import NEWEST_OPSET, signature
 from graphopt.formats.pt2.calls import (
     DOMAIN,
     Described,
@@ -21,11 +17,15 @@ from graphopt.formats.pt2.calls import (
 )
 from graphopt.formats.pt2.schema import Json
 from graphopt.formats.pt2.symbols import InexpressibleError, Symbols
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.attributes import is_default
+from graphopt.graph.dims import Dim
+from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.inference import MALFORMED
+from graphopt.graph.ir import Graph, Node, Port, Value, constant
+from graphopt.graph.signatures import NEWEST_OPSET, signature
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten.codecs import SIZE_LIST, Form, SizeOf, attribute_of, need
 from graphopt.rewrites.aten.table import FLOATS_ONLY, ROWS, Row
-from graphopt.rewrites.attributes import is_default
-from graphopt.rewrites.shapes import MALFORMED
 
 _UP: dict[str, list[Row]] = {}
 _DOWN: dict[str, list[Row]] = {}

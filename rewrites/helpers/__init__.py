@@ -12,13 +12,13 @@ from importlib import import_module
 from types import FunctionType
 from typing import Any
 
-from graphopt.formats.dims import Dim, Shape, Sym
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Value
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.dims import Dim, Shape, Sym
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
-from graphopt.rewrites.shapes.facts import UnknownError
 
 Coercion = Callable[[Any], Any]
 

@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from graphopt.formats.dims import Shape
-from graphopt.formats.dtypes import LARGEST, DType
-from graphopt.formats.graph import Value
+from graphopt.graph.dims import Shape
+from graphopt.graph.dtypes import LARGEST, DType
+from graphopt.graph.ir import Value
+from graphopt.graph.records import BROADCASTING, UNARY, VIEWS
+from graphopt.graph.shapes.facts import UnknownError, axis_of, numbers, rank_of, shape_of
+from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.helpers.dtypes import finite
 from graphopt.rewrites.helpers.views import with_rank
-from graphopt.rewrites.operator_groups import BROADCASTING, UNARY, VIEWS
-from graphopt.rewrites.shapes.facts import UnknownError, axis_of, numbers, rank_of, shape_of
-from graphopt.rewrites.shapes.layout import slice_axes, slice_range
 
 _LOWEST = -LARGEST[DType.FLOAT32]
 _ABOVE_LOWEST = float(np.nextafter(np.float32(_LOWEST), np.float32(0)))

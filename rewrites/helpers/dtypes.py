@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, LARGEST, PRECISION, SIGNED, DType
-from graphopt.formats.graph import Value
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST, PRECISION, SIGNED, DType
+from graphopt.graph.ir import Value
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
 
 

@@ -3,14 +3,14 @@
 from itertools import islice
 from typing import Any
 
-from graphopt.formats import dims
-from graphopt.formats.dims import Dim, Shape
-from graphopt.formats.graph import Value
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim, Shape
+from graphopt.graph.inference import MALFORMED
+from graphopt.graph.ir import Value
+from graphopt.graph.records import HEAVY
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
-from graphopt.rewrites.operator_groups import HEAVY
-from graphopt.rewrites.shapes import MALFORMED
-from graphopt.rewrites.shapes.facts import UnknownError
 
 _NEARBY = 24
 

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from graphopt.formats.dtypes import FLOATS, DType
-from graphopt.formats.graph import Value
-from graphopt.formats.operators import signature
+from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.signatures import signature
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.helpers.dtypes import lossless
 from graphopt.rewrites.promotion import missing_kernels
-from graphopt.rewrites.shapes.facts import UnknownError
 
 # They only move, add or multiply, so int64 has the same bits as uint64.
 _SIGN_BLIND = frozenset({"DepthToSpace", "SpaceToDepth", "Trilu", "Where", "CumSum", "Einsum"})

@@ -1,10 +1,10 @@
 """Helpers for folding constants into weights."""
 
-from graphopt.formats import dims
-from graphopt.formats.graph import Value
+from graphopt.graph import dims
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import UnknownError, numbers, rank_of, shape_of
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.helpers.dtypes import cast_like, finite, widened
-from graphopt.rewrites.shapes.facts import UnknownError, numbers, rank_of, shape_of
 
 
 def per_channel(draft: Draft, k: Value, y: Value, axis: int) -> Value:

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Node, Value
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.nonfinite import Special, possible
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.nonfinite import Special, possible
-from graphopt.rewrites.shapes.facts import UnknownError
 
 
 def may_be_nan(x: Value) -> bool:

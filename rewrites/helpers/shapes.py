@@ -1,9 +1,9 @@
 """Helpers for shapes and axes."""
 
-from graphopt.formats import dims
-from graphopt.formats.dims import Dim, Shape
-from graphopt.formats.graph import Value
-from graphopt.rewrites.shapes.facts import normal_axes, normal_axis, rank_of, shape_of
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim, Shape
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import normal_axes, normal_axis, rank_of, shape_of
 
 
 def shape(x: Value) -> Shape:

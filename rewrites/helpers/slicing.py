@@ -3,13 +3,13 @@
 from itertools import accumulate, pairwise
 from typing import Any
 
-from graphopt.formats import dims
-from graphopt.formats.dims import Dim
-from graphopt.formats.graph import Value
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import UnknownError, axis_of, normal_axis, numbers, rank_of, shape_of
+from graphopt.graph.shapes.layout import slice_axes, slice_bound, slice_range
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language.values import Ints, Operands, items, number
-from graphopt.rewrites.shapes.facts import UnknownError, axis_of, normal_axis, numbers, rank_of, shape_of
-from graphopt.rewrites.shapes.layout import slice_axes, slice_bound, slice_range
 
 _END = 2**63 - 1
 # A longer Concat stays whole, or a chain of them would be copied once for each link.

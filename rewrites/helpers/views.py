@@ -1,10 +1,10 @@
 """Helpers that say how to get from one shape to another. Each is right for every size, empty ones too."""
 
-from graphopt.formats import dims
-from graphopt.formats.dims import Shape
-from graphopt.formats.graph import Value
+from graphopt.graph import dims
+from graphopt.graph.dims import Shape
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import UnknownError, elements_of, numbers, rank_of, shape_of
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.shapes.facts import UnknownError, elements_of, numbers, rank_of, shape_of
 
 
 def view(draft: Draft, x: Value, sizes: Shape) -> Value:

@@ -2,6 +2,7 @@
 
 import ast
 
+from graphopt.graph.records import BROADCASTING
 from graphopt.rewrites.language.syntax import (
     Constant,
     Either,
@@ -13,7 +14,6 @@ from graphopt.rewrites.language.syntax import (
     Variadic,
     parts,
 )
-from graphopt.rewrites.operator_groups import BROADCASTING
 
 _GROWING = BROADCASTING | {"Expand"}
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.rewrites.helpers import HELPERS
 from graphopt.rewrites.language import values
 from graphopt.rewrites.language.syntax import Bindings, Expression
@@ -17,7 +18,6 @@ from graphopt.rewrites.language.vocabulary import (
     literal,
     suggestion,
 )
-from graphopt.rewrites.shapes.facts import UnknownError
 
 _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

@@ -7,6 +7,7 @@ import warnings
 from pathlib import Path
 
 from graphopt.errors import RuleError
+from graphopt.graph.records import NAMED
 from graphopt.rewrites.language.broadcasts import drops_operand
 from graphopt.rewrites.language.entries import Entry, entries, parse_expression
 from graphopt.rewrites.language.examples import read_example
@@ -31,7 +32,6 @@ from graphopt.rewrites.language.vocabulary import (
     keywords_of,
     suggestion,
 )
-from graphopt.rewrites.operator_groups import NAMED
 
 MAX_FILE_BYTES = 1 << 20
 

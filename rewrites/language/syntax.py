@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from graphopt.formats.dtypes import DType
+from graphopt.graph.dtypes import DType
 
 if TYPE_CHECKING:
     from graphopt.rewrites.draft import Draft

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats import dims
-from graphopt.formats.dims import Sym
-from graphopt.formats.dtypes import NATIVE, DType
-from graphopt.formats.graph import Value
-from graphopt.formats.tensor import Tensor
-from graphopt.rewrites.shapes.facts import UnknownError, elements_of
+from graphopt.graph import dims
+from graphopt.graph.dims import Sym
+from graphopt.graph.dtypes import NATIVE, DType
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import UnknownError, elements_of
+from graphopt.graph.tensor import Tensor
 
 MAX_LIST = 1024
 Ints = tuple[int, ...]

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.operators import operator_names, versions
+from graphopt.graph.dtypes import DType
+from graphopt.graph.signatures import operator_names, versions
 from graphopt.rewrites.language.syntax import RuleSyntaxError
 
 DTYPES = {str(t): t for t in DType if t} | {

@@ -5,8 +5,9 @@ the target's attributes, inputs and types. `normal_form` already hides the attri
 """
 
 from graphopt.errors import UsageError
-from graphopt.formats.graph import Model
-from graphopt.formats.operators import NEWEST_OPSET, schema
+from graphopt.graph.inference import MALFORMED, infer
+from graphopt.graph.ir import Model
+from graphopt.graph.signatures import NEWEST_OPSET, schema
 from graphopt.rewrites.draft import OLDEST_OPSET, Draft
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.interface import declare_output_sizes
@@ -18,7 +19,6 @@ from graphopt.rewrites.opsets.runtime import keep_running, loadable_opset, runs
 from graphopt.rewrites.opsets.signatures import conform, unwritable_output
 from graphopt.rewrites.passes.redundancy import remove_dead_code
 from graphopt.rewrites.promotion.validity import well_typed
-from graphopt.rewrites.shapes import MALFORMED, infer
 
 __all__ = ["convert_opset", "loadable_opset"]
 

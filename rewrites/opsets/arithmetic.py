@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from graphopt.formats import dims
-from graphopt.formats.dtypes import LARGEST, DType
 from graphopt.formats.onnx.messages import pb
+from graphopt.graph import dims
+from graphopt.graph.dtypes import LARGEST, DType
+from graphopt.graph.shapes.facts import normal_axis
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, Step, exactly, require
-from graphopt.rewrites.shapes.facts import normal_axis
 
 #: The most elements that a constant is broadcast to.
 _MAX_BROADCAST = 1 << 16

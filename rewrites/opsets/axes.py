@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from graphopt.formats import dims
-from graphopt.formats.dtypes import UNSIGNED, DType
-from graphopt.formats.graph import Node, Value
-from graphopt.formats.operators import MOVED
+from graphopt.graph import dims
+from graphopt.graph.dtypes import UNSIGNED, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.shapes.facts import normal_axes, normal_axis
+from graphopt.graph.signatures import MOVED
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, require
-from graphopt.rewrites.shapes.facts import normal_axes, normal_axis
 
 
 def positive_axis(move: Move) -> None:

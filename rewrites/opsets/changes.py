@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats.dtypes import DType
-from graphopt.rewrites.operator_groups import REDUCTIONS
+from graphopt.graph.dtypes import DType
+from graphopt.graph.records import REDUCTIONS
 from graphopt.rewrites.opsets import arithmetic, axes, control, images
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, Step, require
 

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from graphopt.formats import dims
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Graph, Node, Port, Value
-from graphopt.formats.tensor import Tensor
+from graphopt.graph import dims
+from graphopt.graph.dtypes import DType
+from graphopt.graph.inference import declared_shape
+from graphopt.graph.ir import Graph, Node, Port, Value
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.opsets.move import Move, Step, require
-from graphopt.rewrites.shapes import declared_shape
 
 
 def _ports(node: Node) -> list[Port]:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from graphopt.formats import dims
-from graphopt.formats.dims import Dim
-from graphopt.formats.dtypes import Array, DType
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim
+from graphopt.graph.dtypes import Array, DType
+from graphopt.graph.shapes.facts import normal_axes
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, require
-from graphopt.rewrites.shapes.facts import normal_axes
 
 _COORDINATES = "coordinate_transformation_mode"
 _ROI, _SCALES, _SIZES = 1, 2, 3

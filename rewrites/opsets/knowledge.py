@@ -5,13 +5,13 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from graphopt.formats import dims
-from graphopt.formats.graph import Graph, Model, Node, Value, constant
-from graphopt.formats.operators import is_random
-from graphopt.formats.tensor import Tensor
+from graphopt.graph import dims
+from graphopt.graph.inference import infer, infer_node
+from graphopt.graph.ir import Graph, Model, Node, Value, constant
+from graphopt.graph.shapes.facts import unknown_shape
+from graphopt.graph.signatures import is_random
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.evaluate import evaluate
-from graphopt.rewrites.shapes import infer, infer_node
-from graphopt.rewrites.shapes.facts import unknown_shape
 
 # Operands such as pads and scales are short, and take a few nodes to compute. Weights are not meant.
 _MAX_SIZE = 1024

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats.dims import Shape
-from graphopt.formats.dtypes import Array, DType
-from graphopt.formats.graph import Node, Value
-from graphopt.formats.operators import signature
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.dims import Shape
+from graphopt.graph.dtypes import Array, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.signatures import signature
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.opsets.knowledge import Constants
 

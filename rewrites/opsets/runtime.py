@@ -1,7 +1,7 @@
 """Keep a model that onnxruntime ran running in its new opset, whose operators may have fewer kernels."""
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Model, Node
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Model, Node
 from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.editor import Editor, Log, Target

@@ -1,9 +1,9 @@
 """Hold a node to the attributes, inputs, outputs and types that its operator has in the target opset."""
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Model, Value
-from graphopt.formats.operators import MOVED, Formal, Schema, signature, versions
-from graphopt.rewrites.attributes import is_default
+from graphopt.graph.attributes import is_default
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Model, Value
+from graphopt.graph.signatures import MOVED, Formal, Schema, signature, versions
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, exactly, require
 
 

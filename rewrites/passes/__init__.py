@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from graphopt.formats.graph import Node
+from graphopt.graph.ir import Node
 from graphopt.rewrites.editor import Editor
 
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Graph, Node, Value
+from graphopt.graph.dtypes import DType
+from graphopt.graph.inference import MALFORMED
+from graphopt.graph.ir import Graph, Node, Value
+from graphopt.graph.shapes.facts import ints_of
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor
 from graphopt.rewrites.passes import Pass, Sweep
-from graphopt.rewrites.shapes import MALFORMED
-from graphopt.rewrites.shapes.facts import ints_of
 
 MAX_TRIPS = 64
 MAX_UNROLLED_NODES = 2000

@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from graphopt.formats import dims
-from graphopt.formats.dtypes import FLOATS, HALVES
-from graphopt.formats.graph import Node, constant
-from graphopt.formats.operators import signature_of
-from graphopt.formats.tensor import LARGE, Tensor
+from graphopt.graph import dims
+from graphopt.graph.dtypes import FLOATS, HALVES
+from graphopt.graph.ir import Node, constant
+from graphopt.graph.records import BROADCASTING, REDUCTIONS, UNARY
+from graphopt.graph.shapes.facts import MAX_ELEMENTS
+from graphopt.graph.signatures import signature_of
+from graphopt.graph.tensor import LARGE, Tensor
 from graphopt.rewrites.editor import MAX_GROWTH_EACH
 from graphopt.rewrites.evaluate import evaluate
-from graphopt.rewrites.operator_groups import BROADCASTING, REDUCTIONS, UNARY
 from graphopt.rewrites.passes import Pass, Sweep
-from graphopt.rewrites.shapes.facts import MAX_ELEMENTS
 
 _ARITHMETIC = (UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Softmax"}) - {
     "Abs",

@@ -3,9 +3,9 @@
 from typing import Any
 
 from graphopt.errors import ModelError
-from graphopt.formats.graph import Function, Model, Node, Value, constant
 from graphopt.formats.onnx.read import constant_tensor, name_nodes
-from graphopt.formats.operators import schema
+from graphopt.graph.ir import Function, Model, Node, Value, constant
+from graphopt.graph.signatures import schema
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.passes import Pass
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from graphopt.formats.graph import Node
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.ir import Node
+from graphopt.graph.records import COMMUTATIVE
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.editor import Editor, needs_identity
-from graphopt.rewrites.operator_groups import COMMUTATIVE
 from graphopt.rewrites.passes import Pass, Sweep
 
 # Max and Min may give either of two zeros.

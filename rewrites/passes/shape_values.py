@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from graphopt.formats import dims
-from graphopt.formats.dims import Dim, Shape, Sym
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Graph, Node, Value
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim, Shape, Sym
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Graph, Node, Value
+from graphopt.graph.shapes.contents import CONTENTS
 from graphopt.rewrites.draft import OLDEST_OPSET, Draft
 from graphopt.rewrites.editor import Editor, needs_identity
 from graphopt.rewrites.passes import Pass, Sweep
-from graphopt.rewrites.shapes.contents import CONTENTS
 
 _READERS = ("Shape", "Size")
 _FUSIBLE = ("Add", "BatchNormalization", "Div", "Mul")

@@ -1,12 +1,12 @@
 """Turn Slices that divide a tensor between them into one Split."""
 
-from graphopt.formats.graph import Node, Value
+from graphopt.graph.inference import MALFORMED
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.shapes.facts import numbers, shape_of
+from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor
 from graphopt.rewrites.passes import Pass
-from graphopt.rewrites.shapes import MALFORMED
-from graphopt.rewrites.shapes.facts import numbers, shape_of
-from graphopt.rewrites.shapes.layout import slice_axes, slice_range
 
 
 def _merge_slices(editor: Editor) -> None:

@@ -5,8 +5,8 @@ that the Add's operands have one shape. Constant Reshape targets give it that pr
 kernel is slower than the two that it replaces.
 """
 
-from graphopt.formats import dims
-from graphopt.formats.graph import Model, Node, Port
+from graphopt.graph import dims
+from graphopt.graph.ir import Model, Node, Port
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.passes import Pass
 

@@ -6,8 +6,8 @@ after it. PyTorch refuses mixed floats in these layers, so they have no meaning 
 
 from collections.abc import Collection
 
-from graphopt.formats.dtypes import FLOATS, HALVES, DType
-from graphopt.formats.graph import Model, Node, Value
+from graphopt.graph.dtypes import FLOATS, HALVES, DType
+from graphopt.graph.ir import Model, Node, Value
 
 _PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "GroupedMatMul", "MatMul", "PRelu"}
 _NORMS = {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import IntEnum
 from functools import reduce
 
-from graphopt.formats.dtypes import COMPLEX, FLOATS, HALVES, SIGNED, UNSIGNED, DType
+from graphopt.graph.dtypes import COMPLEX, FLOATS, HALVES, SIGNED, UNSIGNED, DType
 
 #: What integers become in a function of real numbers, and what a Python float counts as.
 DEFAULT_FLOAT = DType.FLOAT32

@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Graph, Model, Node, Port, Value, constant
-from graphopt.formats.operators import Schema, signature, signature_of
-from graphopt.formats.vendors import ML, vendor_signature
+from graphopt.graph.dtypes import DType
+from graphopt.graph.inference import infer, infer_node
+from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
+from graphopt.graph.shapes.types import infer_vendor_types
+from graphopt.graph.signatures import Schema, signature, signature_of
+from graphopt.graph.vendors import ML, vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.evaluate import evaluate
@@ -15,8 +17,6 @@ from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
 from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan
 from graphopt.rewrites.promotion.validity import misdeclared, plainly_healthy, well_typed
 from graphopt.rewrites.promotion.vendors import lacks_float64, plan_vendor
-from graphopt.rewrites.shapes import infer, infer_node
-from graphopt.rewrites.shapes.types import infer_vendor_types
 
 #: Larger constants get a Cast node, which the folder removes if the file can afford it.
 _MAX_CAST_IN_PLACE = 64

@@ -2,9 +2,9 @@
 
 from functools import cache
 
-from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, DType
-from graphopt.formats.graph import Node
-from graphopt.formats.operators import Schema, signature, versions
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
+from graphopt.graph.ir import Node
+from graphopt.graph.signatures import Schema, signature, versions
 
 NUMBERS = FLOATS | INTEGERS | {DType.BOOL}
 # onnxruntime has no kernel for these either, and runs the operator's definition as a function instead.

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphopt.formats.dtypes import COMPLEX, FLOATS, HALVES, INTEGERS, SIGNED, DType
-from graphopt.formats.graph import Node, Value
-from graphopt.formats.operators import Schema, signature
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.dtypes import COMPLEX, FLOATS, HALVES, INTEGERS, SIGNED, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.signatures import Schema, signature
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.helpers.dtypes import lossless
 from graphopt.rewrites.promotion.half_layers import LAYERS, HalfLayers
 from graphopt.rewrites.promotion.lattice import DEFAULT_FLOAT, NoCommonTypeError, Priority, result_type

@@ -2,13 +2,13 @@
 
 from functools import cache
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Model, Node, Value
-from graphopt.formats.operators import Schema, signature, signature_of
-from graphopt.formats.vendors import vendor_signature
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Model, Node, Value
+from graphopt.graph.shapes.types import infer_types, infer_vendor_types
+from graphopt.graph.signatures import Schema, signature, signature_of
+from graphopt.graph.vendors import vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.promotion.missing_kernels import lacks_kernel
-from graphopt.rewrites.shapes.types import infer_types, infer_vendor_types
 
 CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 # The values of these type variables need not agree, or need not be tensors.

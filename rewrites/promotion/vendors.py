@@ -4,9 +4,9 @@ A later release of onnxruntime may take more types than the table lists, so what
 for the runtime to judge.
 """
 
-from graphopt.formats.dtypes import FLOATS, INTEGERS, DType
-from graphopt.formats.graph import Node, Value
-from graphopt.formats.operators import Schema
+from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.signatures import Schema
 from graphopt.rewrites.helpers.dtypes import lossless
 from graphopt.rewrites.promotion.half_layers import HalfLayers
 from graphopt.rewrites.promotion.plan import Plan, common_type

@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 import graphopt
 from graphopt.formats.onnx import save
 from graphopt.formats.onnx.load import load
-from graphopt.formats.tensor import FileRange
+from graphopt.graph.tensor import FileRange
 
 X = rand(2, 64)
 WANTED = X @ rand(64, 64) @ rand(64, 64, seed=1)

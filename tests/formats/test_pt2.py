@@ -30,7 +30,7 @@ from graphopt.errors import ModelError, UsageError
 from graphopt.formats.pt2 import operators, schema
 from graphopt.formats.pt2.samples import sample_inputs
 from graphopt.formats.pt2.save import save
-from graphopt.formats.tensor import FileRange
+from graphopt.graph.tensor import FileRange
 
 WHOLE = torch.arange(24.0).reshape(4, 6)
 

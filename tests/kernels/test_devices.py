@@ -5,8 +5,8 @@ import pytest
 
 from graphopt.errors import CannotVerifyError
 from graphopt.kernels.choice import require_backend
+from graphopt.kernels.selftest import check_kernels
 from graphopt.kernels.structured import backward, forward, forward_
-from graphopt.parity.kernel_selftest import check_kernels
 
 
 @pytest.fixture(params=["cuda", "metal"])

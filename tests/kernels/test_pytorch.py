@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from kernel_builds import BY_SYMBOL, launch
 
+from graphopt.kernels.selftest import OTHER_PARAMETERS
 from graphopt.kernels.structured import backward, forward
 from graphopt.kernels.table import ACTIVATIONS, KERNELS
-from graphopt.parity.kernel_selftest import OTHER_PARAMETERS
 
 torch = pytest.importorskip("torch")
 benchmark = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "gpu_kernels.py"))

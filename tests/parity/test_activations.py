@@ -15,7 +15,7 @@ from graphopt.formats.onnx.read import from_proto
 from graphopt.kernels import host
 from graphopt.parity import activations
 from graphopt.parity.activations import SAMPLE_SIZE, check_activations, observed_values, sample
-from graphopt.parity.runtime import Runtime
+from graphopt.runtimes.runtime import Runtime
 
 BLOCK = """(T[n] x) => (T[n] y) {
     [first] a = Tanh(x)  b = Add(a, x)  [gate] s = Sigmoid(b)  c = Mul(b, s)

@@ -9,9 +9,9 @@ from kernel_cache import kernel_cache  # noqa: F401
 from models import parse, run
 
 from graphopt.formats.onnx.read import from_proto
+from graphopt.graph.inference import infer
 from graphopt.kernels.structured import forward
 from graphopt.parity.activations_search import find_sites
-from graphopt.rewrites.shapes import infer
 
 X = np.linspace(-9, 9, 301, dtype=np.float32)
 CONSTANTS = {

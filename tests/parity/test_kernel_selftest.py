@@ -9,10 +9,10 @@ from kernel_cache import kernel_cache  # noqa: F401
 
 from graphopt.errors import CannotVerifyError
 from graphopt.kernels import host
+from graphopt.kernels.accuracy import measure, round_to
+from graphopt.kernels.reference import reference
+from graphopt.kernels.selftest import OTHER_PARAMETERS, check_builds, check_kernels, probe_inputs
 from graphopt.kernels.table import FLOAT32, FORMATS, KERNELS
-from graphopt.parity.kernel_accuracy import measure, round_to
-from graphopt.parity.kernel_reference import reference
-from graphopt.parity.kernel_selftest import OTHER_PARAMETERS, check_builds, check_kernels, probe_inputs
 
 # Formulas come before the dtypes in the source, so these call the conversion of the host's shim.
 HALF = "#define H(v) host::widen_float16(host::round_to_float16(v))\nnamespace graphopt {\n"

@@ -5,8 +5,8 @@ import pytest
 from checks import compare, model
 from models import f32, i64, rand
 
-from graphopt.formats.graph import constant
-from graphopt.formats.tensor import Tensor
+from graphopt.graph.ir import constant
+from graphopt.graph.tensor import Tensor
 from graphopt.parity import stepper
 
 LAYER = """

@@ -13,8 +13,8 @@ import graphopt
 from graphopt.errors import ModelError, UsageError
 from graphopt.formats.onnx.load import load
 from graphopt.parity.pt2.check import check_program
-from graphopt.parity.runtime import Runtime
 from graphopt.parity.verdict import Settings
+from graphopt.runtimes.runtime import Runtime
 
 NAN = float("nan")
 

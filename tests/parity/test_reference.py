@@ -6,7 +6,7 @@ import pytest
 from models import f32, parse, write
 
 from graphopt.cli.main import run
-from graphopt.formats.dtypes import DType
+from graphopt.graph.dtypes import DType
 from graphopt.rewrites import catalog, repair, tie_masks
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.promotion import lattice, plan, table

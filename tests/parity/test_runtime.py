@@ -15,13 +15,13 @@ from models import f32, i64, parse, rand, run, write
 from graphopt.errors import UsageError
 from graphopt.formats.onnx.load import load
 from graphopt.formats.onnx.read import from_proto
-from graphopt.parity import program
 from graphopt.parity.check import compare_models
-from graphopt.parity.program import compile_model
-from graphopt.parity.runtime import CrashError, Runtime
-from graphopt.parity.session import Session
 from graphopt.parity.summary import summarize
 from graphopt.parity.verdict import Settings
+from graphopt.runtimes import program
+from graphopt.runtimes.program import compile_model
+from graphopt.runtimes.runtime import CrashError, Runtime
+from graphopt.runtimes.session import Session
 
 NEG = "(float[2] x) => (float[2] y) { y = Neg(x) }"
 ENDLESS = """(float[2] x) => (float[2] y) {
@@ -108,7 +108,7 @@ def test_the_worker_needs_no_main_guard_and_ends_with_its_parent(tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import os, sys, threading
 from graphopt.formats.onnx.load import load
-from graphopt.parity.runtime import Runtime
+from graphopt.runtimes.runtime import Runtime
 runtime = Runtime().__enter__()
 compiled = runtime.compile(load({str(path)!r}))
 runtime.load(compiled)

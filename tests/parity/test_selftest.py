@@ -2,7 +2,7 @@
 
 import pytest
 
-from graphopt.parity.selftest import check_rule
+from graphopt.proofs import check_rule
 from graphopt.rewrites.language.parse import parse_rules
 
 

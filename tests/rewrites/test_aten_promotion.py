@@ -8,8 +8,8 @@ from programs import export, in_process, module_of, read, same  # noqa: F401
 import graphopt
 from graphopt.formats.onnx.load import load
 from graphopt.formats.pt2.calls import is_tensor
-from graphopt.parity.runtime import Runtime
 from graphopt.rewrites.aten import promotion
+from graphopt.runtimes.runtime import Runtime
 
 generator = torch.Generator().manual_seed(0)
 numbers = torch.randn(70, generator=generator, dtype=torch.float64) * 3

@@ -5,15 +5,15 @@ import pytest
 import torch
 from programs import export, in_process, module_of, read, same  # noqa: F401
 
-from graphopt.formats.graph import Model, Port, constant
 from graphopt.formats.pt2.calls import target_of
 from graphopt.formats.pt2.save import save
 from graphopt.formats.pt2.schema import CPU
-from graphopt.formats.tensor import Tensor
-from graphopt.parity.runtime import Runtime
+from graphopt.graph.ir import Model, Port, constant
+from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten import layout
 from graphopt.rewrites.aten.table import ROWS
 from graphopt.rewrites.aten.translate import Translation
+from graphopt.runtimes.runtime import Runtime
 
 generator = torch.Generator().manual_seed(0)
 SHAPES = {"x": (3, 4), "y": (3, 4), "m": (4, 3), "v": (4,), "t": (2, 1, 4), "q": (2, 4, 3)}

@@ -53,7 +53,7 @@ def rewritten(tmp_path):
 @pytest.fixture(autouse=True)
 def no_kernels(monkeypatch):
     """Compiling the native kernels is tested apart."""
-    from graphopt.parity.kernel_report import KernelReport
+    from graphopt.kernels.report import KernelReport
 
     monkeypatch.setattr("graphopt.parity.activations.check_activations", lambda *_: KernelReport("none"))
 

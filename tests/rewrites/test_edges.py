@@ -9,10 +9,10 @@ import pytest
 from models import f32, i64, ops, parse, rand, run, write
 
 import graphopt
-from graphopt.formats import dims
 from graphopt.formats.onnx.read import from_proto
+from graphopt.graph import dims
+from graphopt.graph.inference import infer
 from graphopt.rewrites import catalog
-from graphopt.rewrites.shapes import infer
 from graphopt.rewrites.simplify import simplify
 
 END = 2**63 - 1

@@ -5,12 +5,12 @@ import random
 
 import pytest
 
-from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Graph, Model, Port
-from graphopt.rewrites.half.operands import slots_of
-from graphopt.rewrites.half.placement import place
-from graphopt.rewrites.half.retype import retype
-from graphopt.rewrites.shapes import infer
+from graphopt.graph.dtypes import DType
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Graph, Model, Port
+from graphopt.precision.operands import slots_of
+from graphopt.precision.placement import place
+from graphopt.precision.retype import retype
 
 
 def casts(graph, narrow):

@@ -8,7 +8,7 @@ import pytest
 from models import f32, i64, parse, rand, run
 
 import graphopt
-from graphopt.formats.operators import MOVED, operator_names, versions
+from graphopt.graph.signatures import MOVED, operator_names, versions
 from graphopt.rewrites.opsets.changes import CHANGES, steps_for
 
 CONSTANTS = {

@@ -4,7 +4,7 @@ import pytest
 from models import f32, i64, ops, parse, rand, run, write
 
 import graphopt
-from graphopt.formats.tensor import FileRange
+from graphopt.graph.tensor import FileRange
 
 
 def simplified(model, *feeds, **options):

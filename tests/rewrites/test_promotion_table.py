@@ -9,12 +9,12 @@ import onnx
 import pytest
 from models import session
 
-from graphopt.formats.dtypes import FLOATS, HALVES, DType
-from graphopt.formats.graph import Graph, Model, Port, constant
 from graphopt.formats.meaning import Meaning
-from graphopt.formats.operators import NEWEST_OPSET, operator_names, signature, versions
-from graphopt.formats.tensor import Tensor
-from graphopt.parity.program import compile_model
+from graphopt.graph.dtypes import FLOATS, HALVES, DType
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Graph, Model, Port, constant
+from graphopt.graph.signatures import NEWEST_OPSET, operator_names, signature, versions
+from graphopt.graph.tensor import Tensor
 from graphopt.parity.reference import reference_model
 from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.editor import Log
@@ -24,7 +24,7 @@ from graphopt.rewrites.promotion.mend import mend
 from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, lacks_kernel
 from graphopt.rewrites.promotion.table import KINDS, Kind
 from graphopt.rewrites.promotion.validity import well_typed
-from graphopt.rewrites.shapes import infer
+from graphopt.runtimes.program import compile_model
 
 torch = pytest.importorskip("torch")
 from promotion_cases import CASES  # noqa: E402

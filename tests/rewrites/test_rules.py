@@ -1,4 +1,4 @@
-from graphopt.parity.selftest.workers import check_rules
+from graphopt.proofs.workers import check_rules
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.syntax import Rule
 

@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from models import i64, parse
 
-from graphopt.formats import dims
 from graphopt.formats.onnx.read import from_proto
-from graphopt.rewrites.shapes import infer
+from graphopt.graph import dims
+from graphopt.graph.inference import infer
 
 N, M = dims.symbol("named", "n"), dims.symbol("named", "m")
 

@@ -7,9 +7,9 @@ from models import parse
 
 from graphopt.formats.onnx.read import from_proto
 from graphopt.parity.check import compare_models
-from graphopt.parity.runtime import Runtime
 from graphopt.parity.soundness import check_model
 from graphopt.parity.verdict import Settings
+from graphopt.runtimes.runtime import Runtime
 
 
 @cache

@@ -6,8 +6,8 @@ from models import session, write
 
 import graphopt
 from graphopt.formats.onnx.load import load
-from graphopt.parity.program import compile_model
-from graphopt.parity.session import Session
+from graphopt.runtimes.program import compile_model
+from graphopt.runtimes.session import Session
 
 F32, F16, BF16 = onnx.TensorProto.FLOAT, onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16
 

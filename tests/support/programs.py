@@ -10,8 +10,8 @@ import torch
 
 from graphopt.formats.files import open_source
 from graphopt.formats.pt2.load import load
-from graphopt.parity.runtime import Runtime
-from graphopt.parity.worker import Worker
+from graphopt.runtimes.runtime import Runtime
+from graphopt.runtimes.worker import Worker
 
 MODEL = "models/model.json"
 WEIGHTS = "data/weights/model_weights_config.json"

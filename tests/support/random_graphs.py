@@ -14,20 +14,20 @@ import onnx
 from models import default_session, session
 
 from graphopt.errors import UsageError
-from graphopt.formats import dims
-from graphopt.formats.dtypes import FLOATS, DType
-from graphopt.formats.graph import Graph, Model, Port, constant
 from graphopt.formats.onnx.read import from_proto
 from graphopt.formats.onnx.write import to_proto
-from graphopt.formats.tensor import Tensor
+from graphopt.graph import dims
+from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.inference import MALFORMED, infer
+from graphopt.graph.ir import Graph, Model, Port, constant
+from graphopt.graph.tensor import Tensor
 from graphopt.options import Options
-from graphopt.parity.runtime import CrashError, Runtime
-from graphopt.parity.selftest import samples
-from graphopt.parity.selftest.instances import Instance, Slot
+from graphopt.proofs import samples
+from graphopt.proofs.instances import Instance, Slot
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.language.syntax import Operator, Rule, Variadic, parts
-from graphopt.rewrites.shapes import MALFORMED, infer
+from graphopt.runtimes.runtime import CrashError, Runtime
 from graphopt.transform import transform
 
 EXCUSED = "the original crashes onnxruntime, overflows, or amplifies its own rounding"

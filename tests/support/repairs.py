@@ -6,8 +6,8 @@ from models import run
 import graphopt
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.onnx.read import from_proto
-from graphopt.parity.program import compile_model
 from graphopt.parity.reference import reference_model
+from graphopt.runtimes.program import compile_model
 
 
 def rewritten(model, **options):

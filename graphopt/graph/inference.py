@@ -1,0 +1,146 @@
+"""Type and symbolic shape inference, from the declared inputs alone: stored shapes may be stale."""
+
+import math
+from collections.abc import Callable
+
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim, Shape
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Graph, Model, Node, Port, Value
+from graphopt.graph.shapes import compute, layout
+from graphopt.graph.shapes.contents import CONTENTS
+from graphopt.graph.shapes.facts import MAX_ELEMENTS, TRACKED, UnknownError
+from graphopt.graph.shapes.normal_form import normalize
+from graphopt.graph.shapes.types import infer_types
+from graphopt.graph.shapes.wrapping import wrapped
+from graphopt.graph.signatures import signature_of
+
+#: A model is untrusted, so a node may have any inputs and attributes. Of a malformed one nothing is known.
+MALFORMED = (
+    UnknownError,
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    TypeError,
+    ValueError,
+)
+
+_SHAPES = layout.SHAPES | compute.SHAPES
+# Converters write these for "some size", and two of them need not be equal.
+_ANONYMOUS = {"?", "*", "none", "unk", "unknown", "dynamic", "-1"}
+
+
+def infer(model: Model, visit: Callable[[Node], None] | None = None) -> None:
+    """Sort the model and set every value's `dtype`, `item`, `shape` and `elements`.
+
+    `visit` sees each node after those that it depends on, its own subgraphs included, and after it has been
+    inferred. It may replace the node; it must then call `infer_node` on what it adds.
+    """
+    model.graph.sort()
+    for value, port in zip(model.graph.inputs, model.graph.input_ports, strict=True):
+        value.dtype, value.shape = port.dtype, declared_shape(port)
+        value.elements = _data(value)
+    _infer_graph(model.graph, model.opset, visit)
+
+
+def declared_shape(port: Port) -> Shape | None:
+    return None if port.shape is None else tuple(map(_declared_dim, port.shape))
+
+
+def _declared_dim(size: int | str | None) -> Dim:
+    if isinstance(size, str) and size.lower() not in _ANONYMOUS:
+        return dims.symbol("named", size)
+    # Converters write -1, and some 0, for a dynamic dimension.
+    return size if isinstance(size, int) and size > 0 else dims.fresh()
+
+
+def _infer_graph(graph: Graph, opset: int, visit: Callable[[Node], None] | None) -> None:
+    nodes = graph.nodes
+    for node in [*nodes]:
+        if node not in nodes:
+            continue
+        for subgraph in node.subgraphs():
+            _enter(node, subgraph)
+            _infer_graph(subgraph, opset, visit)
+        infer_node(node, opset)
+        if visit:
+            visit(node)
+
+
+def infer_node(node: Node, opset: int) -> None:
+    """Infer one node's outputs from its inputs, and from its subgraphs' outputs."""
+    if node.domain == "aten":  # an exported program states every shape, and its reader has set them
+        return
+    outputs = node.outputs
+    for value in outputs:
+        value.shape = value.elements = None
+    if (schema := signature_of(node, opset)) is not None:
+        try:
+            normalize(node, opset)
+            infer_types(node, schema, opset)
+            if node.op in ("If", "Loop", "Scan"):
+                _leave(node)
+            elif node.op in _SHAPES:
+                found = compute.VERSIONED.get((node.op, schema.since), _SHAPES[node.op])(node)
+                shapes = found if isinstance(found, list) else [found] * len(outputs)
+                for value, shape in zip(outputs, shapes, strict=False):
+                    if all(isinstance(d, dims.Sym) or d >= 0 for d in shape):
+                        value.shape = shape
+                _track(node)
+        except MALFORMED:
+            pass
+    for value in outputs:
+        if not value.dtype and value.source:  # a stored type is far less likely to be stale than a shape
+            value.dtype, value.item = value.source.dtype, value.item or value.source.item
+
+
+def _size(value: Value) -> float:
+    known = dims.static(value.shape) if value.dtype in TRACKED else None
+    return math.inf if known is None else math.prod(known)
+
+
+def _data(value: Value) -> Shape | None:
+    """Symbols for an integer tensor that may be sizes which the caller gives."""
+    size = _size(value)
+    return tuple(dims.datum() for _ in range(int(size))) if size <= 8 and value.dtype is DType.INT64 else None
+
+
+def _track(node: Node) -> None:
+    result = node.output
+    if (size := _size(result)) > MAX_ELEMENTS:
+        return
+    try:
+        contents = CONTENTS[node.op](node)
+        limit = 2 ** (result.dtype.bits - 1)
+        if len(contents) == size and all(isinstance(d, dims.Sym) or -limit <= d < limit for d in contents):
+            result.elements = wrapped(contents, node)
+    except MALFORMED:
+        result.elements = _data(result)
+
+
+def _enter(node: Node, body: Graph) -> None:
+    """Type a subgraph's inputs. Their shapes stay open, since loop state may grow with each turn."""
+    for index, (value, port) in enumerate(zip(body.inputs, body.input_ports, strict=True)):
+        outer = node.input(index) if node.op in ("Loop", "Scan") and not node.domain else None
+        value.dtype = port.dtype or (outer.dtype if outer else DType.UNKNOWN)
+        value.item = port.item or (outer.item if outer else DType.UNKNOWN)
+        # Promotion must know a scalar. Loop state is one if it starts as one and is declared to stay one.
+        scalar = port.shape == () and node.op in ("Loop", "Scan")
+        if scalar and node.op == "Loop" and index > 0:
+            after = [result.shape for result in body.output_ports[index - 1 : index]]
+            scalar = after == [()] and (outer is None or outer.shape == ())
+        value.shape, value.elements = () if scalar else None, None
+
+
+def _leave(node: Node) -> None:
+    if node.op != "If":
+        results = node.attrs["body"].outputs[node.op == "Loop" :]
+        for value, inner in zip(node.outputs, results, strict=True):
+            value.dtype, value.item = inner.dtype, inner.item
+        return
+    branches = node.attrs["then_branch"].outputs, node.attrs["else_branch"].outputs
+    for value, a, b in zip(node.outputs, *branches, strict=True):
+        value.dtype, value.item = a.dtype or b.dtype, a.item or b.item
+        if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
+            value.shape = tuple(m if m == n else dims.fresh() for m, n in zip(a.shape, b.shape, strict=True))

@@ -1,0 +1,1 @@
+"""The shapes, types and small integer contents that operators give."""

@@ -1,0 +1,212 @@
+"""Output shapes of the operators that compute."""
+
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim, Shape
+from graphopt.graph.ir import Node
+from graphopt.graph.records import BROADCASTING, REDUCTIONS, UNARY
+from graphopt.graph.shapes.facts import (
+    UnknownError,
+    attribute,
+    axis_of,
+    broadcast,
+    flag,
+    ints_of,
+    normal_axes,
+    shape_of,
+    unknown_shape,
+    with_dim,
+)
+from graphopt.graph.shapes.layout import ShapeFunction
+
+_SAME_SHAPE = UNARY | {
+    *("Bernoulli", "CastLike", "Clip", "CumProd", "CumSum", "DequantizeLinear", "Dropout", "EyeLike"),
+    *("GroupNormalization", "Hardmax", "InstanceNormalization", "LogSoftmax", "LpNormalization", "LRN"),
+    *("MeanVarianceNormalization", "QuantizeLinear", "RMSNormalization", "RandomNormalLike"),
+    *("RandomUniformLike", "ReverseSequence", "RotaryEmbedding", "Scatter", "ScatterElements", "ScatterND"),
+    *("Softmax", "TensorScatter", "Trilu"),
+}
+
+
+def _broadcast(node: Node) -> Shape:
+    if node.attrs.get("broadcast"):  # before opset 7, only the second operand grows
+        return shape_of(node.inputs[0])
+    return broadcast(*map(shape_of, node.inputs))
+
+
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    rank = len(shape_of(node.inputs[0]))
+    axes = normal_axes(ints_of(node.inputs[1]), rank) if node.input(1) else ()
+    return axes or (() if flag(node, "noop_with_empty_axes") else tuple(range(rank)))
+
+
+def _reduced(node: Node, axes: tuple[int, ...]) -> Shape:
+    shape = shape_of(node.inputs[0])
+    if flag(node, "keepdims", 1):
+        return tuple(1 if k in axes else d for k, d in enumerate(shape))
+    return tuple(d for k, d in enumerate(shape) if k not in axes)
+
+
+def _matmul(a: Shape, b: Shape) -> Shape:
+    return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
+
+
+def _gemm(node: Node) -> Shape:
+    a, b = (unknown_shape(2) if v is None or v.shape is None else v.shape for v in node.inputs[:2])
+    if len(a) != 2 or len(b) != 2:
+        raise UnknownError
+    return a[flag(node, "transA")], b[not flag(node, "transB")]
+
+
+def _gemm_of_any_rank(node: Node) -> Shape:
+    a, b = shape_of(node.inputs[0]), node.inputs[1]
+    columns = dims.fresh() if b is None or b.shape is None else b.shape[not flag(node, "transB")]
+    return (*a[:-2], a[-1], columns) if len(a) > 1 and flag(node, "transA") else (*a[:-1], columns)
+
+
+def _prelu(node: Node) -> Shape:
+    """ONNX lets only the slope grow, and onnxruntime the input too."""
+    shape, slope = shape_of(node.inputs[0]), node.inputs[1]
+    return shape if slope is None or slope.shape is None else broadcast(shape, slope.shape)
+
+
+def _windows(node: Node, sizes: Shape, kernel: Shape) -> list[tuple[Dim, Dim, int, int, int]]:
+    """For each spatial axis: its size, the window's reach, the stride and the two pads."""
+    count = len(sizes)
+    pads = node.attrs.get("pads") or (0,) * 2 * count
+    if node.attrs.get("auto_pad") == "VALID":
+        pads = (0,) * 2 * count
+    strides, dilations = (node.attrs.get(name) or (1,) * count for name in ("strides", "dilations"))
+    reaches = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
+    return [*zip(sizes, reaches, strides, pads[:count], pads[count:], strict=True)]
+
+
+def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
+    result: list[Dim] = []
+    for size, reach, stride, before, after in _windows(node, sizes, kernel):
+        room = size + before + after - reach
+        if node.attrs.get("auto_pad", "").startswith("SAME"):
+            # onnxruntime's pools leave dilation out of the padding that they add.
+            dilated = "Pool" in node.op and max(node.attrs.get("dilations") or (1,)) > 1
+            result.append(dims.fresh() if dilated else dims.floor_divide(size + (stride - 1), stride))
+        elif isinstance(room, int) and room < 0:
+            result.append(dims.fresh())
+        elif not flag(node, "ceil_mode"):
+            # Where the input is smaller than the window, a Conv fails. onnxruntime's pools go on and round
+            # toward zero, so they may give one window where ONNX gives none. No pool takes an empty axis.
+            fits = dims.at_most(0, room) or dims.at_most(reach, 1 + before + after)
+            agreed = "Pool" not in node.op or fits or dims.exact_quotient(room, stride) is not None
+            result.append(
+                dims.floor_divide(room, stride) + 1 if agreed else dims.symbol("pooled", room, stride)
+            )
+        else:
+            # Runtimes and opsets disagree on a last window that starts in the padding.
+            last = dims.floor_divide(room + (stride - 1), stride)
+            result.append(last + 1 if dims.at_most(last * stride + 1, size + before) else dims.fresh())
+    return tuple(result)
+
+
+def _conv(node: Node, weights: int = 1) -> Shape:
+    kernel, data = shape_of(node.inputs[weights]), node.inputs[0]
+    shape = unknown_shape(len(kernel)) if data is None or data.shape is None else data.shape
+    return shape[0], kernel[0], *_slid(node, shape[2:], kernel[2:])
+
+
+def _pool(node: Node) -> Shape:
+    shape = shape_of(node.inputs[0])
+    return *shape[:2], *_slid(node, shape[2:], attribute(node, "kernel_shape"))
+
+
+def _global_pool(node: Node) -> Shape:
+    shape = shape_of(node.inputs[0])
+    return shape[:2] + (1,) * len(shape[2:])
+
+
+def _conv_transpose(node: Node) -> Shape:
+    shape, kernel = shape_of(node.inputs[0]), shape_of(node.inputs[1])
+    lead, count = (shape[0], kernel[1] * node.attrs.get("group", 1)), len(shape) - 2
+    if "output_shape" in node.attrs:
+        return *lead, *node.attrs["output_shape"][-count:]
+    if node.attrs.get("auto_pad", "").startswith("SAME"):
+        return *lead, *unknown_shape(count)
+    windows = zip(
+        _windows(node, shape[2:], kernel[2:]), node.attrs.get("output_padding") or (0,) * count, strict=True
+    )
+    return *lead, *(
+        (size - 1) * stride + reach + extra - a - b for (size, reach, stride, a, b), extra in windows
+    )
+
+
+def _recurrent(node: Node) -> list[Shape]:
+    (steps, batch, _), hidden = shape_of(node.inputs[0]), shape_of(node.inputs[2])[2]
+    ways = 2 if node.attrs.get("direction") == "bidirectional" else 1
+    if node.attrs.get("layout"):
+        return [(steps, batch, ways, hidden), *[(steps, ways, hidden)] * 2]
+    return [(steps, ways, batch, hidden), *[(ways, batch, hidden)] * 2]
+
+
+def _einsum(node: Node) -> Shape:
+    terms, arrow, result = attribute(node, "equation").replace(" ", "").replace("...", ".").partition("->")
+    sizes: dict[str, Shape] = {}
+    for term, value in zip(terms.split(","), node.inputs, strict=True):
+        shape = shape_of(value)
+        for letter in term:
+            width = len(shape) - len(term[term.index(".") + 1 :]) if letter == "." else 1
+            sizes[letter], shape = broadcast(shape[:width], sizes.get(letter, ())), shape[width:]
+    if not arrow:
+        result = "".join(sorted(c for c in sizes if c == "." or terms.count(c) == 1))
+    return tuple(d for letter in result for d in sizes[letter])
+
+
+def _attention(node: Node) -> list[Shape]:
+    query, value = shape_of(node.inputs[0]), shape_of(node.inputs[2])
+    if len(query) == 4:
+        return [(*query[:3], value[3])]
+    width = dims.floor_divide(value[2], attribute(node, "kv_num_heads"))
+    return [(*query[:2], width * attribute(node, "q_num_heads"))]
+
+
+def _grid_sample(node: Node) -> Shape:
+    return shape_of(node.inputs[0])[:2] + shape_of(node.inputs[1])[1:-1]
+
+
+def _roi_align(node: Node) -> Shape:
+    size = (node.attrs.get(name, 1) for name in ("output_height", "output_width"))
+    return shape_of(node.inputs[1])[0], shape_of(node.inputs[0])[1], *size
+
+
+def _stft(node: Node) -> Shape:
+    batch, length = shape_of(node.inputs[0])[:2]
+    frame = ints_of(node.inputs[3])[0] if node.input(3) else shape_of(node.input(2))[0]
+    if not isinstance(frame, int):
+        raise UnknownError
+    frames = dims.floor_divide(length - frame, ints_of(node.inputs[1])[0]) + 1
+    return batch, frames, frame // 2 + 1 if node.attrs.get("onesided", 1) else frame, 2
+
+
+SHAPES: dict[str, ShapeFunction] = {
+    **dict.fromkeys(_SAME_SHAPE, lambda n: shape_of(n.inputs[0])),
+    **dict.fromkeys(BROADCASTING, _broadcast),
+    **dict.fromkeys(REDUCTIONS, lambda n: _reduced(n, reduced_axes(n))),
+    **dict.fromkeys(("ArgMax", "ArgMin"), lambda n: _reduced(n, (axis_of(n),))),
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
+    **dict.fromkeys(("BatchNormalization", "LayerNormalization"), lambda n: [shape_of(n.inputs[0])]),
+    **dict.fromkeys(("Conv", "ConvInteger"), _conv),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), _global_pool),
+    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
+    **dict.fromkeys(("MatMul", "MatMulInteger"), lambda n: _matmul(*map(shape_of, n.inputs[:2]))),
+    "Attention": _attention,
+    "ConvTranspose": _conv_transpose,
+    "Det": lambda n: shape_of(n.inputs[0])[:-2],
+    "DynamicQuantizeLinear": lambda n: [shape_of(n.inputs[0]), (), ()],
+    "Einsum": _einsum,
+    "Gemm": _gemm,
+    "GridSample": _grid_sample,
+    "Multinomial": lambda n: with_dim(shape_of(n.inputs[0]), 1, n.attrs.get("sample_size", 1)),
+    "PRelu": _prelu,
+    "QLinearConv": lambda n: _conv(n, 3),
+    "QLinearMatMul": lambda n: _matmul(shape_of(n.inputs[0]), shape_of(n.inputs[3])),
+    "RoiAlign": _roi_align,
+    "STFT": _stft,
+}
+#: By operator and the opset of its version, those that take the place of an entry of `SHAPES`.
+VERSIONED: dict[tuple[str, int], ShapeFunction] = {("Gemm", 29): _gemm_of_any_rank}

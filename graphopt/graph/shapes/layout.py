@@ -1,0 +1,333 @@
+"""Output shapes of the operators that move, cut or make data."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from graphopt.graph import dims
+from graphopt.graph.dims import Dim, Shape
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.shapes.facts import (
+    UnknownError,
+    attribute,
+    axis_of,
+    broadcast,
+    elements_of,
+    flag,
+    ints_of,
+    normal_axes,
+    normal_axis,
+    numbers,
+    rank_of,
+    shape_of,
+    sizes_of,
+    unknown_shape,
+    with_dim,
+)
+
+#: Gives the shape of every output, or a list with one for each.
+ShapeFunction = Callable[[Node], Shape | list[Shape]]
+
+
+def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Shape:
+    """The shape that Reshape gives, with 0 and -1 worked out."""
+    sizes = list(target)
+    for k, size in enumerate(target):
+        copied = source[k] if source is not None and k < len(source) else None
+        if size == 0 and not allowzero:
+            sizes[k] = dims.fresh() if copied is None else copied
+        elif dims.is_datum(size):
+            sizes[k] = dims.fresh()
+        elif isinstance(size, dims.Sym) and not _means_itself(k, target, source, allowzero):
+            sizes[k] = dims.fresh() if source is None else dims.symbol("reshaped", source, target, k)
+    if -1 in sizes:
+        k = sizes.index(-1)
+        rest = dims.product(sizes[:k] + sizes[k + 1 :])
+        if source is None or rest == 0:
+            sizes[k] = dims.fresh()
+        else:
+            sizes[k] = dims.floor_divide(dims.product(source), rest)
+    if source is not None and dims.static((*source, *sizes)) and dims.product(source) != dims.product(sizes):
+        raise UnknownError  # it fails if it is ever run
+    return tuple(sizes)
+
+
+def _means_itself(k: int, target: Shape, source: Shape | None, allowzero: bool) -> bool:
+    """Whether a computed size of a Reshape target is the result's. One that turns out 0 need not be."""
+    size = target[k]
+    if dims.lowest(size) >= (0 if allowzero else 1) or (source is not None and source[k : k + 1] == (size,)):
+        return True
+    if source is None or dims.lowest(size) < 0:
+        return False
+    if k >= len(source) or _empties(size, source[k : k + 1]):  # a 0 has nothing to copy, or copies a 0
+        return True
+    # Otherwise a 0 asks an empty input for a result that is not empty, and the Reshape fails.
+    others = target[:k] + target[k + 1 :]
+    return _empties(size, source) and -1 not in others and dims.atoms(others).isdisjoint(dims.atoms([size]))
+
+
+def _empties(size: Dim, shape: Shape) -> bool:
+    """Whether a tensor of this shape is empty whenever `size` is 0."""
+    if any(dim != 0 and dims.exact_quotient(dim, size) is not None for dim in shape):
+        return True
+    return len(dims.terms_of(size)) == 1 and dims.atoms([size]) <= _factors(shape)
+
+
+def _factors(shape: Shape) -> set[dims.Atom]:
+    found = dims.atoms(d for d in shape if isinstance(d, dims.Sym) and len(d.terms) == 1)
+    for atom in [*found]:
+        if atom.op == "broadcast":  # it is 0 when any operand is
+            operands: Any = atom.args[0]
+            found |= _factors(tuple(operands))
+    return found
+
+
+def _reshape(node: Node) -> Shape:
+    data, target = node.inputs[:2]
+    assert data is not None
+    try:
+        wanted = elements_of(target)
+    except UnknownError:
+        return unknown_shape(*numbers(shape_of(target)))
+    return resolved_target(data.shape, wanted, flag(node, "allowzero"))
+
+
+def _flatten(node: Node) -> Shape:
+    if (data := node.inputs[0]) is None or data.shape is None:
+        return unknown_shape(2)
+    axis = node.attrs.get("axis", 1)
+    return dims.product(data.shape[:axis]), dims.product(data.shape[axis:])
+
+
+def _squeeze(node: Node) -> Shape:
+    shape = shape_of(node.inputs[0])
+    if node.input(1) is None:
+        return tuple(d for d in numbers(shape) if d != 1)
+    if not (axes := normal_axes(ints_of(node.inputs[1]), len(shape))):
+        raise UnknownError  # runtimes disagree on what no axes means
+    return tuple(d for k, d in enumerate(shape) if k not in axes)
+
+
+def _unsqueeze(node: Node) -> Shape:
+    shape, axes = list(shape_of(node.inputs[0])), ints_of(node.inputs[1])
+    for axis in sorted(normal_axes(axes, len(shape) + len(axes))):
+        shape.insert(axis, 1)
+    return tuple(shape)
+
+
+def _transpose(node: Node) -> Shape:
+    perm, data = attribute(node, "perm"), node.inputs[0]
+    shape = data.shape if data is not None and data.shape is not None else unknown_shape(len(perm))
+    if sorted(perm) != [*range(len(shape))]:
+        raise UnknownError
+    return tuple(shape[k] for k in perm)
+
+
+def _concat(node: Node) -> Shape:
+    shapes = [shape_of(v) for v in node.inputs]
+    axis = axis_of(node)
+    # Runtimes skip an empty operand whatever its other dimensions are.
+    solid = [s for s in shapes if 0 not in s] or shapes
+    merged = tuple(next((d for d in ds if isinstance(d, int)), ds[0]) for ds in zip(*solid, strict=True))
+    return with_dim(merged, axis, sum(s[axis] for s in shapes))
+
+
+def _split(node: Node) -> list[Shape]:
+    shape, axis, parts = shape_of(node.inputs[0]), axis_of(node), len(node.outputs)
+    sizes: Shape
+    if (split := node.input(1)) is not None:
+        sizes = sizes_of(split) if split.const is None else ints_of(split)
+    elif (even := dims.exact_quotient(shape[axis], parts)) is not None:
+        sizes = (even,) * parts
+    else:
+        most = dims.floor_divide(shape[axis] + (parts - 1), parts)
+        sizes = (*[most] * (parts - 1), shape[axis] - most * (parts - 1))
+    return [with_dim(shape, axis, size) for size in sizes]
+
+
+def slice_range(size: int, start: int, end: int, step: int) -> range:
+    """The indices that Slice takes from an axis. Unlike Python, it clamps a start that is too far back."""
+    if step == 0 or (step < 0 and end >= 2**31 - 1):  # onnxruntime reads the largest end as "to the start"
+        raise UnknownError
+    start, end = (i + size if i < 0 else i for i in (start, end))
+    if step > 0:
+        return range(min(max(start, 0), size), min(max(end, 0), size), step)
+    return range(min(max(start, 0), size - 1), min(max(end, -1), size - 1), step)
+
+
+def slice_bound(size: Dim, index: Dim) -> Dim:
+    """Where a forward Slice's start or end falls on an axis."""
+    if dims.lowest(index) >= 0:
+        return dims.minimum(index, size)
+    if isinstance(index, int):
+        return 0 if index <= -dims.HUGE else dims.maximum(size + index, 0)
+    return size if index == size else dims.symbol("bound", size, index)
+
+
+def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        return len(slice_range(size, start, end, step))
+    if step <= 0:
+        whole = step == start == -1 and isinstance(end, int) and end <= -dims.HUGE
+        return size if whole else dims.symbol("sliced", size, start, end, step)
+    first, last = slice_bound(size, start), slice_bound(size, end)
+    if step == 1 and last == size and isinstance(start, int) and start < 0:
+        return dims.minimum(size, -start)
+    length = last - first if first == 0 or last == size else dims.maximum(last - first, 0)
+    return dims.floor_divide(length + (step - 1), step)
+
+
+def slice_axes(node: Node) -> list[tuple[int, Dim, Dim, int]]:
+    """A Slice's (axis, start, end, step) for each axis that it names."""
+    starts, ends = elements_of(node.inputs[1]), elements_of(node.inputs[2])
+    axes = ints_of(node.inputs[3]) if node.input(3) else range(len(starts))
+    steps = ints_of(node.inputs[4]) if node.input(4) else (1,) * len(starts)
+    return [*zip(normal_axes(axes, rank_of(node.inputs[0])), starts, ends, steps, strict=True)]
+
+
+def _slice(node: Node) -> Shape:
+    shape = list(shape_of(node.inputs[0]))
+    try:
+        for axis, start, end, step in slice_axes(node):
+            shape[axis] = _slice_length(shape[axis], start, end, step)
+    except UnknownError:
+        return unknown_shape(len(shape))
+    return tuple(shape)
+
+
+def _gather_nd(node: Node) -> Shape:
+    data, indices = shape_of(node.inputs[0]), shape_of(node.inputs[1])
+    return indices[:-1] + data[node.attrs.get("batch_dims", 0) + numbers(indices[-1:])[0] :]
+
+
+def _given_sizes(value: Value | None) -> Shape:
+    try:
+        return sizes_of(value)
+    except UnknownError:
+        return unknown_shape(*numbers(shape_of(value)))
+
+
+def _tile(node: Node) -> Shape:
+    return tuple(d * n for d, n in zip(shape_of(node.inputs[0]), _given_sizes(node.inputs[1]), strict=True))
+
+
+def _pad(node: Node) -> Shape:
+    shape = list(shape_of(node.inputs[0]))
+    try:
+        pads = elements_of(node.input(1))
+        axes = normal_axes(ints_of(node.inputs[3]), len(shape)) if node.input(3) else range(len(shape))
+    except UnknownError:
+        return unknown_shape(len(shape))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        known = not dims.is_datum(before) and not dims.is_datum(after)
+        shape[axis] = shape[axis] + before + after if known else dims.fresh()
+    return tuple(shape)
+
+
+def _range(node: Node) -> Shape:
+    try:
+        (start,), (limit,), (step,) = (
+            elements_of(node.inputs[0]),
+            elements_of(node.inputs[1]),
+            ints_of(node.inputs[2]),
+        )
+    except UnknownError:
+        return unknown_shape(1)
+    if dims.is_datum(start) or dims.is_datum(limit) or step == 0:
+        return (dims.symbol("range", start, limit, step),)
+    span = limit - start if step > 0 else start - limit
+    return (dims.maximum(dims.floor_divide(span + (abs(step) - 1), abs(step)), 0),)
+
+
+def shape_slice(node: Node) -> slice:
+    """The axes that a Shape node reads."""
+    return slice(node.attrs.get("start", 0), node.attrs.get("end"))
+
+
+def _shape(node: Node) -> Shape:
+    data = node.inputs[0]
+    return (dims.fresh() if data is None or data.shape is None else len(data.shape[shape_slice(node)]),)
+
+
+def _resize(node: Node) -> Shape:
+    shape = list(shape_of(node.inputs[0]))
+    axes = normal_axes(node.attrs.get("axes", range(len(shape))), len(shape))
+    scales = node.inputs[1] if len(node.inputs) == 2 else node.input(2)
+    cropped = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
+    sizes = unknown_shape(len(axes))
+    if (given := node.input(3)) is not None and given.shape != (0,):
+        if node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch":
+            sizes = _given_sizes(given)
+    elif scales is not None and scales.const is not None and scales.dtype is DType.FLOAT32 and not cropped:
+        sizes = tuple(map(_scaled, [shape[axis] for axis in axes], scales.const.array().tolist()))
+    for axis, size in zip(axes, sizes, strict=True):
+        shape[axis] = size
+    return tuple(shape)
+
+
+def _scaled(size: Dim, scale: float) -> Dim:
+    """Runtimes multiply in float32 or float64, so only a product that is exact in both is known."""
+    if scale.is_integer():
+        return size * int(scale)
+    if isinstance(size, int) and (scale * 256).is_integer():
+        return math.floor(size * scale)
+    return dims.symbol("scaled", size, scale)
+
+
+def _depth_to_space(node: Node) -> Shape:
+    (n, c, h, w), block = shape_of(node.inputs[0]), attribute(node, "blocksize")
+    return n, dims.floor_divide(c, block * block), h * block, w * block
+
+
+def _space_to_depth(node: Node) -> Shape:
+    (n, c, h, w), block = shape_of(node.inputs[0]), attribute(node, "blocksize")
+    return n, c * block * block, dims.floor_divide(h, block), dims.floor_divide(w, block)
+
+
+def _one_hot(node: Node) -> Shape:
+    shape, depth = shape_of(node.inputs[0]), node.inputs[1]
+    axis = normal_axis(node.attrs.get("axis", -1), len(shape) + 1)
+    known = depth is not None and depth.dtype is DType.INT64
+    return (*shape[:axis], _given_sizes(depth)[0] if known else dims.fresh(), *shape[axis:])
+
+
+def _compress(node: Node) -> Shape:
+    if "axis" not in node.attrs:
+        return unknown_shape(1)
+    return with_dim(shape_of(node.inputs[0]), axis_of(node), dims.fresh())
+
+
+SHAPES: dict[str, ShapeFunction] = {
+    "Compress": _compress,
+    "Concat": _concat,
+    "ConstantOfShape": lambda n: _given_sizes(n.inputs[0]),
+    "DepthToSpace": _depth_to_space,
+    "Expand": lambda n: broadcast(shape_of(n.inputs[0]), _given_sizes(n.inputs[1])),
+    "Flatten": _flatten,
+    "Gather": lambda n: with_dim(shape_of(n.inputs[0]), axis_of(n), *shape_of(n.inputs[1])),
+    "GatherElements": lambda n: shape_of(n.inputs[1]),
+    "GatherND": _gather_nd,
+    "NonMaxSuppression": lambda n: (dims.fresh(), 3),
+    "NonZero": lambda n: (rank_of(n.inputs[0]) or dims.fresh(), dims.fresh()),
+    "OneHot": _one_hot,
+    "OptionalHasElement": lambda n: (),
+    "Pad": _pad,
+    "RandomNormal": lambda n: tuple(attribute(n, "shape")),
+    "RandomUniform": lambda n: tuple(attribute(n, "shape")),
+    "Range": _range,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "SequenceLength": lambda n: (),
+    "Shape": _shape,
+    "Size": lambda n: (),
+    "Slice": _slice,
+    "SpaceToDepth": _space_to_depth,
+    "Split": _split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "TopK": lambda n: with_dim(shape_of(n.inputs[0]), axis_of(n, -1), _given_sizes(n.inputs[1])[0]),
+    "Transpose": _transpose,
+    "Unsqueeze": _unsqueeze,
+    "Upsample": _resize,
+}

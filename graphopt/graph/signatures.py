@@ -1,0 +1,144 @@
+"""The standard operators' signatures, and the kernels that onnxruntime has for them on a CPU.
+
+They come from a table that scripts/write_operator_table.py writes, so that a rewrite neither pays for
+importing onnx nor depends on the release that is installed.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Node
+
+NEWEST_OPSET = 29
+
+#: What began as an attribute and became an input: operator to (opset, {attribute: input index}).
+#: In memory it is always an input (see `rewrites.shapes.normal_form`); the writer moves it back.
+MOVED: dict[str, tuple[int, dict[str, int]]] = {
+    "Clip": (11, {"min": 1, "max": 2}),
+    "Dropout": (12, {"ratio": 1}),
+    "Pad": (11, {"pads": 1, "value": 2}),
+    "ReduceSum": (13, {"axes": 1}),
+    "Reshape": (5, {"shape": 1}),
+    "Slice": (10, {"starts": 1, "ends": 2, "axes": 3}),
+    "Split": (13, {"split": 1}),
+    "Squeeze": (13, {"axes": 1}),
+    "TopK": (10, {"k": 1}),
+    "Unsqueeze": (13, {"axes": 1}),
+} | {
+    f"Reduce{name}": (18, {"axes": 1})
+    for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+}
+
+_RANDOM = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Formal:
+    name: str
+    #: A key of `Schema.types`. Formals with the same one must have the same type.
+    type: str
+    #: "" when required, "?" when optional, "*" when variadic.
+    option: str
+
+
+@dataclass(frozen=True, slots=True)
+class Attribute:
+    #: INT, FLOAT, STRING, INTS and so on.
+    kind: str
+    required: bool
+    default: Any
+
+
+@dataclass(frozen=True, slots=True)
+class Schema:
+    op: str
+    since: int
+    inputs: tuple[Formal, ...]
+    outputs: tuple[Formal, ...]
+    attrs: dict[str, Attribute]
+    #: The tensor types that each type variable allows.
+    types: dict[str, frozenset[DType]]
+    #: The same for onnxruntime's registered kernels. It runs more than these, through casts and functions.
+    cpu: dict[str, frozenset[DType]]
+
+    def formal(self, index: int) -> Formal | None:
+        """The formal that input `index` fills."""
+        if index < len(self.inputs):
+            return self.inputs[index]
+        return self.inputs[-1] if self.inputs and self.inputs[-1].option == "*" else None
+
+
+@cache
+def _rows() -> dict[str, str]:
+    lines = Path(__file__).with_name("operators.jsonl").read_text("utf-8").splitlines()
+    return {line[2 : line.index('"', 2)]: line for line in lines}
+
+
+@cache
+def _types(mask: int) -> frozenset[DType]:
+    return frozenset(t for t in DType if mask >> t & 1)
+
+
+def operator_names() -> list[str]:
+    return [*_rows()]
+
+
+@cache
+def versions(op: str) -> tuple[Schema, ...]:
+    """Every version of an operator, oldest first; none for an unknown one."""
+    return tuple(
+        Schema(
+            op,
+            row["since"],
+            tuple(Formal(*formal) for formal in row["inputs"]),
+            tuple(Formal(*formal) for formal in row["outputs"]),
+            {
+                name: Attribute(kind, required, tuple(default) if isinstance(default, list) else default)
+                for name, (kind, required, default) in row["attrs"].items()
+            },
+            {name: _types(mask) for name, mask in row["types"].items()},
+            {name: _types(mask) for name, mask in row["cpu"].items()},
+        )
+        for row in (json.loads(_rows()[op])[1] if op in _rows() else ())
+    )
+
+
+@cache
+def schema(op: str, opset: int) -> Schema | None:
+    """The operator as that opset has it in a file."""
+    return next((s for s in reversed(versions(op)) if s.since <= opset), None)
+
+
+@cache
+def signature(op: str, opset: int) -> Schema | None:
+    """The operator as it is in memory: like `schema`, with what `MOVED` lists as inputs."""
+    found = schema(op, opset)
+    if found is None or op not in MOVED or opset >= MOVED[op][0]:
+        return found
+    modern = schema(op, MOVED[op][0])
+    assert modern is not None
+    attrs = {name: a for name, a in found.attrs.items() if name not in MOVED[op][1]}
+    return Schema(op, found.since, modern.inputs, found.outputs, attrs, modern.types | found.types, found.cpu)
+
+
+def signature_of(node: Node, opset: int) -> Schema | None:
+    """None for an operator that graphopt does not know, and so never changes."""
+    return None if node.domain else signature(node.op, opset)
+
+
+def is_random(node: Node) -> bool:
+    if node.op == "Dropout" and not node.domain:
+        training = node.input(2)
+        return training is not None and (training.const is None or bool(training.const.array().any()))
+    return node.op in _RANDOM and not node.domain

@@ -1,0 +1,163 @@
+"""How far two results are apart, and how far they may be."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from graphopt.graph.dtypes import Array, DType
+from graphopt.parity.inputs.probes import Kind
+from graphopt.parity.verdict import Settings
+
+#: By the narrowest type that a value was computed in: a share of each element's size plus the typical size.
+ELEMENTWISE = {DType.FLOAT64: 1e-9, DType.FLOAT32: 1e-4, DType.FLOAT16: 4e-3, DType.BFLOAT16: 3.2e-2}
+#: For a model that was converted to the type: a share of the whole tensor's L2 norm.
+CONVERTED = {DType.FLOAT16: 3e-2, DType.BFLOAT16: 1.5e-1}
+_SAMPLE, _FEW = 1 << 14, 64
+# Masks hold the lowest number of their type, which says nothing of how large the other elements are.
+_MASKED = 6e4
+
+
+@dataclass(frozen=True, slots=True)
+class Tolerance:
+    relative: float
+    #: None takes `relative` times the typical size of the elements.
+    absolute: float | None = None
+    #: Whether the whole tensor is judged, by its L2 norm, instead of each element.
+    whole: bool = False
+    #: The least that an element counts for in that norm: a lone score may be near 0 by chance.
+    floor: float = 0.0
+
+    def given(self, results: Sequence[Any]) -> "Tolerance":
+        """With the floor that an output's values on several input sets suggest."""
+        floats = [x.ravel() for x in results if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
+        if not (self.whole and floats) or max(x.size for x in floats) > _FEW:
+            return self
+        values = np.concatenate(floats)
+        values = values[abs(values) < _MASKED]
+        return replace(self, floor=_norm(values) / math.sqrt(max(values.size, 1)))
+
+    @staticmethod
+    def fit_for(reference: DType, other: DType, settings: Settings) -> "Tolerance":
+        """For two values that were computed in these types."""
+        default = ELEMENTWISE[reference]
+        converted = other in CONVERTED and ELEMENTWISE[other] > ELEMENTWISE[reference]
+        if settings.atol is not None:
+            return Tolerance(default if settings.rtol is None else settings.rtol, settings.atol)
+        if settings.rtol is not None:
+            return Tolerance(settings.rtol, whole=converted)
+        return Tolerance(CONVERTED[other], whole=True) if converted else Tolerance(default)
+
+
+@dataclass(frozen=True, slots=True)
+class Difference:
+    #: On the scale of `tolerance`; infinite where no number describes it.
+    error: float = 0.0
+    tolerance: float = 0.0
+    #: What differs, as a phrase. Empty if the results agree.
+    fault: str = ""
+    #: Whether any number was compared.
+    telling: bool = False
+    #: Whether the fault is a NaN or Inf on one side, which no rounding accounts for.
+    at_edge: bool = False
+    #: Whether a difference was let pass because a guard had turned Inf into numbers that overflow.
+    saturated: bool = False
+
+    def __or__(self, other: "Difference") -> "Difference":
+        worse = max(self, other, key=lambda d: (bool(d.fault), d.error / (d.tolerance or 1), d.tolerance))
+        return replace(
+            worse, telling=self.telling or other.telling, saturated=self.saturated or other.saturated
+        )
+
+
+def difference(want: Any, got: Any, tolerance: Tolerance, kind: Kind = Kind.ORDINARY) -> Difference:
+    """Compare tensors, or sequences, maps and optionals of them."""
+    if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
+        want, got = np.array([*want.values()]), np.array([got[key] for key in want])
+    if isinstance(want, list) and isinstance(got, list):
+        if len(want) != len(got):
+            return _unlike(f"it has {len(got)} items instead of {len(want)}", tolerance)
+        total = Difference(telling=not want)
+        for a, b in zip(want, got, strict=True):
+            total |= difference(a, b, tolerance, kind)
+        return total
+    if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
+        return Difference(telling=True) if want is got else _unlike("it is another kind of value", tolerance)
+    if want.shape != got.shape:
+        return _unlike(f"its shape is {list(got.shape)} instead of {list(want.shape)}", tolerance)
+    floats = want.dtype.kind in "fc" and got.dtype.kind in "fc"
+    if not want.size or kind is Kind.EMPTY or (kind is Kind.HUGE and floats):
+        return Difference()
+    if floats:
+        with np.errstate(all="ignore"):
+            return _float_difference(want, got, tolerance, kind)
+    if (unequal := np.asarray(want != got)).any():
+        share = float(unequal.mean())
+        if not (tolerance.whole and share <= tolerance.relative):
+            return _unlike(_example(want, got, int(unequal.argmax())), tolerance)
+    return Difference(telling=True)
+
+
+def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind) -> Difference:
+    a, b = want.ravel(), got.ravel()
+    finite = np.isfinite(a)
+    # Infinities of both signs still say something; NaN throughout does not.
+    telling = bool(finite.any() or (kind is not Kind.NON_FINITE and np.inf in a and -np.inf in a))
+    if finite.all() and np.array_equal(a, b):
+        return Difference(0.0, tolerance.relative, telling=True)
+    wide = np.promote_types(np.promote_types(a.dtype, b.dtype), np.float32)
+    a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
+    if tolerance.whole:  # a narrower type has its own lowest number, or an infinity, in a mask
+        masked = (abs(a) > 1e30) & (abs(b) >= _MASKED) & (np.sign(a) == np.sign(b))
+        a, b, finite = np.where(masked, 0, a), np.where(masked, 0, b), finite | masked
+    both = finite & np.isfinite(b)
+    if not both.all():
+        if kind is Kind.NON_FINITE:
+            odd = finite != np.isfinite(b)
+        else:
+            odd = ~both & (finite if kind is Kind.LARGE else (a != b) & ~(np.isnan(a) & np.isnan(b)))
+        if odd.any():
+            return replace(_unlike(_example(want, got, int(odd.argmax())), tolerance), at_edge=True)
+        a, b = np.where(both, a, 0), np.where(both, b, 0)
+    gap = abs(a - b)
+    errors: Array
+    if tolerance.whole:
+        error = _norm(gap) / (max(_norm(a), tolerance.floor * math.sqrt(a.size)) or _norm(b) or 1)
+        fault = f"its relative L2 error is {error:.2g}" if error > tolerance.relative else ""
+        return Difference(error, tolerance.relative, fault, telling)
+    if tolerance.absolute is None:
+        # In halves, since the sum of two masks' numbers would overflow and hide any gap.
+        limit, errors = tolerance.relative, gap / (abs(a) / 2 + (typical(a) or typical(b) or 1) / 2) / 2
+    elif tolerance.relative:
+        limit, errors = tolerance.relative, gap / (abs(a) + tolerance.absolute / tolerance.relative)
+    else:
+        limit, errors = tolerance.absolute, gap
+    errors = np.where(np.isnan(errors), np.inf, errors)
+    worst = int(np.where(gap == 0, 0, errors).argmax())
+    error = float(errors[worst]) if gap[worst] else 0.0
+    return Difference(error, limit, _example(want, got, worst) if error > limit else "", telling)
+
+
+def typical(values: Array) -> float:
+    """The size of the larger elements, which sets how much rounding noise the small ones carry."""
+    sizes = abs(values[:: values.size // _SAMPLE | 1])
+    sizes = sizes[sizes > 0] if sizes.any() else abs(values[values != 0])
+    usual = sizes[sizes < _MASKED]
+    chosen = usual if usual.size else sizes
+    return float(np.quantile(chosen, 0.9, method="lower")) if chosen.size else 0.0
+
+
+def _norm(values: Array) -> float:
+    return math.sqrt(np.square(abs(values), dtype=np.float64).sum())
+
+
+def _unlike(fault: str, tolerance: Tolerance) -> Difference:
+    return Difference(math.inf, tolerance.relative, fault, True)
+
+
+def _example(want: Array, got: Array, index: int) -> str:
+    where = f"element {[int(k) for k in np.unravel_index(index, want.shape)]}" if want.ndim else "it"
+    a, b = (f"{x:.7g}" if isinstance(x, float) else repr(x)[:60] for x in (want.item(index), got.item(index)))
+    return f"{where} is {b} instead of {a}"

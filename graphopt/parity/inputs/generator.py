@@ -1,0 +1,202 @@
+"""Propose input sets for a model, the most telling first. Only a run shows which of them are valid."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from graphopt.errors import CannotVerifyError
+from graphopt.graph.dims import Atom, Sym, atoms
+from graphopt.graph.dtypes import DType
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Model, Port
+from graphopt.parity.inputs.given import is_optional
+from graphopt.parity.inputs.roles import Role, role_of
+from graphopt.parity.inputs.sizes import Sizes, dimensions_of
+from graphopt.parity.inputs.values import Draw, values_for
+from graphopt.parity.verdict import Feed
+
+#: The most bytes in one generated input set.
+MAX_BYTES = 1 << 30
+# Up to these, a run costs so little that many more input sets are tried.
+_SMALL_WEIGHTS, _SMALL_NODES, _SMALL_INPUTS = 8 << 20, 1500, 1 << 17
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    batch: int
+    length: int
+    #: What each further length or batch adds, so that two dimensions are not equal by chance.
+    spread: int = 2
+    batch_spread: int = 0
+    #: The size of dimensions that windows slide along, if not a few strides.
+    extent: int | None = None
+    #: Give token inputs one step, as a decoder with a cache takes them.
+    one_step: bool = False
+    #: Make a mask as long as the tokens and the cache together.
+    long_mask: bool = False
+    timid: bool = False
+    #: The rank of an input that declares none.
+    rank: int = 2
+    #: Take a declared size of 0 at its word.
+    zeros: bool = False
+
+
+#: What to change, in this order, when a model refuses its inputs.
+_FALLBACKS: tuple[dict[str, int], ...] = (
+    {},
+    {"long_mask": True},
+    {"spread": 0},
+    {"one_step": True, "long_mask": True},
+    {"one_step": True, "spread": 0},
+    {"zeros": True},
+    {"batch": 1},
+    {"batch": 1, "one_step": True, "long_mask": True},
+    {"batch": 1, "spread": 0, "timid": True},
+    *({"spread": 0, "length": n, "extent": n} for n in (16, 64, 224, 256, 384, 512)),
+    *({"spread": 0, "rank": rank} for rank in (1, 3, 4, 0)),
+    *({"batch": 1, "spread": 0, "length": n, "extent": n, "timid": True} for n in (1, 2, 3, 4, 128, 640)),
+    *({"batch": 1, "extent": n} for n in (1024, 3000, 16000)),
+)
+
+
+class Generator:
+    """`also` are the ports of a second model, whose static sizes the inputs must have too."""
+
+    def __init__(self, model: Model, seed: int, also: Sequence[Port] = ()) -> None:
+        model = model.clone()
+        infer(model)
+        self.seed = seed
+        self.ports = dict(zip(model.graph.inputs, model.graph.input_ports, strict=True))
+        self.fed = [value for value, port in self.ports.items() if port.default is None]
+        self.roles = {value.name: role_of(value, model) for value in self.fed}
+        self.dimensions = dimensions_of(model)
+        self.pinned: dict[Atom, int] = {}
+        shapes = {port.name: port.shape for port in also}
+        for value in self.fed:
+            for dim, size in zip(value.shape or (), shapes.get(value.name) or (), strict=False):
+                if isinstance(dim, Sym) and dim.atom and isinstance(size, int) and size > 0:
+                    self.pinned[dim.atom] = size
+        self._other_shapes = shapes
+        weights = sum(value.const.nbytes for value in model.constants() if value.const)
+        weights += sum(port.default.nbytes for port in self.ports.values() if port.default)
+        static = sum(math.prod(d for d in v.shape or () if isinstance(d, int)) for v in self.fed)
+        self.large = weights > _SMALL_WEIGHTS or len(model.graph.nodes) > _SMALL_NODES
+        self.cheap = not self.large and static <= _SMALL_INPUTS
+
+    def attempts(
+        self, recipe: Recipe, turn: int, first: Recipe | None = None
+    ) -> Iterator[tuple[Recipe, Feed]]:
+        """The recipe and its fallbacks, without repeats; or, given one that has worked, others like that."""
+        recipes = [replace(recipe, **changes) for changes in _FALLBACKS]  # type: ignore[arg-type]
+        if first is not None:
+            alike = replace(first, batch=recipe.batch, length=recipe.length)
+            recipes = [alike, replace(alike, length=first.length), replace(alike, batch=first.batch)]
+            recipes += [replace(first, length=2 * first.length), first]
+        seen = set()
+        for index, candidate in enumerate(recipes):
+            try:
+                feed = self.feed(candidate, turn)
+            except CannotVerifyError:
+                if index == 0 and first is None:
+                    raise
+                continue
+            if (key := (candidate.timid, shapes_of(feed))) not in seen:
+                seen.add(key)
+                yield candidate, feed
+
+    def feed(self, recipe: Recipe, turn: int, loose: bool = False) -> Feed:
+        """With `loose`, the recipe's sizes stand even where the graph seems to ask for others."""
+        sizes = self._sizes(recipe, turn, loose)
+        lengths = [size for atom, size in sizes.items() if self.dimensions.kinds[atom] != "batch"]
+        rng = np.random.default_rng([abs(self.seed), turn])
+        draw = Draw(rng, sizes, turn, recipe.timid, self.large, min(lengths, default=None))
+        feed, total = {}, 0
+        for value in self.fed:
+            port = _held(self.ports[value])
+            dtype = port.dtype or port.item
+            if is_optional(self.ports[value]) and (turn % 2 or not dtype):
+                continue
+            if not dtype:
+                raise CannotVerifyError(f"graphopt cannot make up a value for the input {port.name!r}")
+            declared = port.shape if port.shape is not None else self._other_shapes.get(port.name)
+            if value.shape is not None and declared is not None:
+                shape = tuple(
+                    0 if d == 0 and recipe.zeros else sizes[s.atom] if isinstance(s, Sym) and s.atom else d
+                    for d, s in zip(declared, value.shape, strict=True)
+                )
+            else:
+                free = (None,) * recipe.rank if declared is None else declared
+                shape = tuple(d if isinstance(d, int) and d > 0 else recipe.length for d in free)
+            concrete = tuple(int(d or 0) for d in shape)
+            total += math.prod(d or 1 for d in concrete) * max(dtype.bits // 8, 4)
+            if total > MAX_BYTES or len(concrete) > 32:
+                raise CannotVerifyError(
+                    f"the input {port.name!r} of shape {list(concrete)} passes the limit of "
+                    f"{MAX_BYTES >> 30} GiB for generated inputs"
+                )
+            role = self.roles[value.name]
+            made = [values_for(dtype, concrete, role, draw) for _ in range(3 if port.item else 1)]
+            feed[port.name] = made if port.item else made[0]
+        return feed
+
+    def _sizes(self, recipe: Recipe, turn: int, loose: bool) -> Sizes:
+        kinds, stride = self.dimensions.kinds, self.dimensions.stride
+        sizes: Sizes = {}
+        for kind, start, step in (
+            ("batch", recipe.batch, recipe.batch_spread),
+            ("length", recipe.length, recipe.spread),
+            # Whole strides, so that a decoder's steps up meet its encoder's steps down.
+            ("extent", recipe.extent or stride * (max(2, 16 // stride) + turn % 3), 0),
+        ):
+            members = [atom for atom in kinds if kinds[atom] == kind]
+            sizes |= {atom: max(start + step * (k % 4), min(start, 1)) for k, atom in enumerate(members)}
+        if not recipe.extent and recipe.spread:  # height and width differ
+            for value in self.fed:
+                extents = [d.atom for d in value.shape or () if isinstance(d, Sym) and d.atom in sizes]
+                if (
+                    len(extents) > 1
+                    and extents[-1]
+                    and [kinds[a] for a in extents[-2:] if a] == ["extent"] * 2
+                ):
+                    sizes[extents[-1]] = stride * (max(2, 16 // stride) + turn % 3 + 1)
+                elif extents and extents[-1] and kinds[extents[-1]] == "extent":  # a signal needs more frames
+                    sizes[extents[-1]] = stride * (recipe.length + 1)
+        tokens, masks = self._lengths("index"), self._lengths("mask")
+        fixed = dict.fromkeys(tokens, 1) if recipe.one_step else {}
+        if recipe.long_mask and (
+            caches := [a for a in sizes if kinds[a] == "length" and a not in tokens | masks]
+        ):
+            step = min(((sizes | fixed)[atom] for atom in tokens), default=1)
+            sizes |= dict.fromkeys(caches, recipe.length + recipe.spread)
+            sizes |= dict.fromkeys(masks - tokens, recipe.length + recipe.spread + step)
+        if loose:
+            return sizes | self.pinned
+        return self.dimensions.solve(sizes, fixed | self.pinned, masks - tokens)
+
+    def _lengths(self, use: str) -> set[Atom]:
+        found = atoms(d for v in self.fed if use in self.roles[v.name].uses for d in v.shape or ())
+        return {atom for atom in found if self.dimensions.kinds.get(atom) != "batch"}
+
+    def role(self, name: str) -> Role:
+        return self.roles.get(name) or Role()
+
+
+def shapes_of(feed: Feed) -> tuple[tuple[int, ...], ...]:
+    return tuple(np.shape(value) for value in feed.values())
+
+
+def _held(port: Port) -> Port:
+    """The port with the type and shape of the tensors that an optional or a sequence holds."""
+    kind = getattr(port.source, "type", None)
+    if port.dtype or kind is None:
+        return port
+    if kind.HasField("optional_type"):
+        kind = kind.optional_type.elem_type
+    if listed := kind.HasField("sequence_type"):
+        kind = kind.sequence_type.elem_type
+    tensor = kind.tensor_type
+    shape = tuple(d.dim_value or None for d in tensor.shape.dim) if tensor.HasField("shape") else None
+    dtype = DType.from_code(tensor.elem_type)
+    return Port(port.name, shape=shape, item=dtype) if listed else Port(port.name, dtype, shape)

@@ -1,0 +1,173 @@
+"""Which value of a second model stands for which value of the first, whatever they are called."""
+
+from collections import Counter
+from collections.abc import Callable, Container, Hashable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from graphopt.graph.dtypes import FLOATS
+from graphopt.graph.ir import Graph, Model, Node, Value
+from graphopt.graph.signatures import is_random, signature_of
+from graphopt.graph.tensor import Tensor
+
+#: A constant with this many elements is taken to be one particular layer's.
+_WEIGHT = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Pairing:
+    #: For a value of the second model, the value of the first that it equals or is claimed to.
+    partners: dict[Value, Value]
+    #: The pairs that only a run can prove. Every other comes from the same operator on paired operands.
+    claims: list[tuple[Value, Value]]
+
+    def region(self, value: Value) -> list[Node]:
+        """The second model's nodes that compute a value from paired ones."""
+        return cone(value, self.partners)
+
+
+def cone(value: Value, boundary: Container[Value]) -> list[Node]:
+    found = [value.producer] if value.producer else []
+    seen = {*found}
+    for node in found:
+        before = {v.producer for v in node.reads() if v.producer and v not in boundary} - seen
+        seen |= before
+        found += before
+    return sorted(found, key=lambda node: node.rank)
+
+
+def pair(a: Model, b: Model, refused: Container[Value] = ()) -> Pairing:
+    """Both models are sorted and inferred. No claim is made for the values of `b` in `refused`."""
+    twins = _Twins(a)
+    named = {value.name: value for node in a.graph.nodes for value in node.outputs if value.name}
+    proven = twins.match(b, {}).partners
+    # Renumbered values have the old names in the wrong places.
+    votes = Counter(twins.same(named[v.name], u) for v, u in proven.items() if v.producer and v.name in named)
+    guesses = dict(zip(b.graph.outputs, _outputs_like(a, b), strict=True))
+    if votes[True] >= 4 * votes[False]:
+        guesses |= {v: named[v.name] for node in b.graph.nodes for v in node.outputs if v.name in named}
+    readers = _weight_readers(a.graph.nodes)
+    for mark, node in _weight_readers(b.graph.nodes).items():
+        if mark in readers and node.output not in proven:
+            guesses.setdefault(node.output, readers[mark].output)
+    _walk_back(b, guesses, twins.match(b, guesses).partners)
+    pairing = twins.match(b, {v: u for v, u in guesses.items() if v not in refused and _comparable(v, u)})
+    for value, partner in zip(b.graph.outputs, _outputs_like(a, b), strict=True):
+        if value not in pairing.partners or not twins.same(pairing.partners[value], partner):
+            pairing.claims.append((value, partner))
+    pairing.claims.sort(key=lambda claim: claim[1].producer.rank if claim[1].producer else -1)
+    return pairing
+
+
+def _outputs_like(a: Model, b: Model) -> list[Value]:
+    by_name = {port.name: value for port, value in zip(a.graph.output_ports, a.graph.outputs, strict=True)}
+    return [by_name[port.name] for port in b.graph.output_ports]
+
+
+def _comparable(value: Value, partner: Value) -> bool:
+    if partner.producer is None or value.item or partner.item:  # an empty sequence shows nothing
+        return False
+    types = {value.dtype, partner.dtype}
+    return len(types) == 1 or types <= FLOATS or not all(types)
+
+
+def _walk_back(b: Model, guesses: dict[Value, Value], paired: dict[Value, Value]) -> None:
+    """Guess that the operands of two paired nodes are pairs too, for as long as the operators agree."""
+
+    def likeness(mine: Value | None, theirs: Value | None) -> int:
+        if mine is None or theirs is None or mine.producer is None or theirs.producer is None:
+            return 0
+        return 2 * (paired.get(mine) is theirs) + (mine.producer.op == theirs.producer.op)
+
+    for node in reversed(b.graph.nodes):
+        partner = next((guesses[v].producer for v in node.outputs if v in guesses), None)
+        if partner is None or (partner.op, len(partner.inputs)) != (node.op, len(node.inputs)):
+            continue
+        orders = [partner.inputs, partner.inputs[::-1]]  # the operands may have changed places
+        order = max(orders, key=lambda operands: sum(map(likeness, node.inputs, operands)))
+        for mine, theirs in zip((*node.inputs, *node.outputs), (*order, *partner.outputs), strict=False):
+            if mine and theirs and mine.producer and mine not in paired:
+                guesses.setdefault(mine, theirs)
+
+
+def _weight_readers(nodes: Iterable[Node]) -> dict[Hashable, Node]:
+    """The nodes that are alone in applying their operator to some weight."""
+    marks = [
+        ((node.op, _constant_key(value.const)), node)
+        for node in nodes
+        for value in node.inputs
+        if value and value.const is not None and value.const.size >= _WEIGHT and node.outputs
+    ]
+    counts = Counter(mark for mark, _ in marks)
+    return {mark: node for mark, node in marks if counts[mark] == 1}
+
+
+class _Twins:
+    """The first model's nodes, by what they compute from what."""
+
+    def __init__(self, model: Model) -> None:
+        self.inputs = {value.name: value for value in model.graph.inputs}
+        self.nodes: dict[Hashable, Node] = {}
+        #: For each value, the first that is computed in the same way.
+        self.first = {value: value for value in model.graph.inputs}
+        describe = _describer(model, self.first)
+        for node in model.graph.nodes:
+            self.first |= zip(node.outputs, self.nodes.setdefault(describe(node), node).outputs, strict=True)
+
+    def same(self, one: Value, other: Value) -> bool:
+        return self.first.get(one, one) is self.first.get(other, other)
+
+    def match(self, model: Model, guesses: dict[Value, Value]) -> Pairing:
+        partners = {
+            value: self.inputs[value.name] for value in model.graph.inputs if value.name in self.inputs
+        }
+        claims = []
+        describe = _describer(model, partners)
+        for node in model.graph.nodes:
+            twin = self.nodes.get(describe(node))
+            for index, value in enumerate(node.outputs):
+                guess = guesses.get(value)
+                if twin and (guess is None or self.same(guess, twin.outputs[index])):
+                    partners[value] = twin.outputs[index]
+                elif guess is not None and index not in node.omitted:
+                    partners[value] = self.first[guess]
+                    claims.append((value, guess))
+        return Pairing(partners, claims)
+
+
+def _describer(model: Model, known: dict[Value, Value]) -> Callable[[Node], Hashable]:
+    """A function that gives equal descriptions only for nodes that must give equal results."""
+    functions = tuple(function.source.SerializeToString() for function in model.functions.values())
+    sparse = {
+        t.values.name: t.SerializeToString() for t in getattr(model.graph.source, "sparse_initializer", ())
+    }
+
+    def operand(value: Value | None, local: dict[Value, int]) -> Hashable:
+        if value is None:
+            return None
+        if value.const is not None:
+            return _constant_key(value.const)
+        return local[value] if value in local else known.get(value) or sparse.get(value.name) or value
+
+    def attribute(content: Any, local: dict[Value, int]) -> Hashable:
+        if isinstance(content, Graph):
+            inner = [*content.inputs, *(value for node in content.nodes for value in node.outputs)]
+            local = local | {value: k for k, value in enumerate(inner, len(local))}
+            return tuple(describe(node, local) for node in (*content.nodes, content.sink))
+        return _constant_key(content) if isinstance(content, Tensor) else repr(content)  # -0.0 is not 0.0
+
+    def describe(node: Node, local: dict[Value, int]) -> Hashable:
+        schema = signature_of(node, model.opset)
+        return (
+            (node.op, node.domain, schema.since if schema else model.opsets.get(node.domain)),
+            (len(node.outputs), node.omitted, is_random(node) and node.name),
+            model.function_of(node) and (functions, getattr(node.source, "overload", "")),
+            tuple(operand(value, local) for value in node.inputs),
+            tuple((name, attribute(node.attrs[name], local)) for name in sorted(node.attrs)),
+        )
+
+    return lambda node: describe(node, {})
+
+
+def _constant_key(tensor: Tensor) -> Hashable:
+    return tensor.dtype, tensor.shape, tensor.digest()

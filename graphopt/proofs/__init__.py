@@ -1,0 +1,121 @@
+"""Every rule tests itself: its left side becomes a model, the rule must fire, and both sides must agree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from graphopt.formats.meaning import Meaning
+from graphopt.graph import dims
+from graphopt.graph.dims import Shape
+from graphopt.graph.dtypes import DType
+from graphopt.graph.inference import MALFORMED, infer
+from graphopt.graph.ir import Graph, Model, Port
+from graphopt.parity.reference import reference_model
+from graphopt.proofs.instances import Instance, Slot
+from graphopt.proofs.judging import OUTPUT, Pair
+from graphopt.proofs.operands import DTYPES
+from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.engine import try_rule
+from graphopt.rewrites.language.syntax import Rule
+from graphopt.runtimes.session import RunError
+
+# These topics' left sides are not what their right sides should equal, or cannot run: they have a reference.
+_MEANINGS = {
+    "sanitize-relu": Meaning(sanitize_relu=True),
+    "propagate-nan": Meaning(propagate_nan=True),
+    "kernels": Meaning(),
+}
+# The first is the newest that every supported onnxruntime runs; the others spell axes and bounds differently.
+_OPSETS = (24, 24, 24, 18, 13, 11, 9)
+_N = dims.symbol("named", "n")
+# Above 64 elements, so that a kernel's vector loop runs as well as its scalar tail.
+_SHAPES: tuple[Shape, ...] = (
+    (2, 3, 4),
+    (67,),
+    (_N, 3),
+    (2, 1, 3),
+    (3, 3),
+    (1, 2, 3, 4),
+    (_N, 2, 4),
+    (2, 2, 2),
+)
+_EVERY_HALF: tuple[Shape, ...] = ((2**16,), (32, 32, 64), (256, 1, 256), (256, 256))
+
+
+@dataclass(frozen=True, slots=True)
+class _Search:
+    """Tries until the rule has fired `wanted` times, or `attempts` are used up."""
+
+    given: dict[str, Any]
+    attempts: int
+    wanted: int
+    exhaustive: bool = False
+
+
+def _searches(rule: Rule) -> Iterator[_Search]:
+    for example in rule.examples:
+        yield _Search(example, 100, 6)
+    yield _Search({}, 60 if rule.examples else 600, 8 if rule.examples else 14)
+    for example in (*rule.examples[:1], {}):
+        # An example's shapes give way to one that holds every float16.
+        open_example = {k: v for k, v in example.items() if getattr(v, "values", True) is not None}
+        yield _Search(open_example, 12, 1, exhaustive=True)
+
+
+def check_rule(rule: Rule, seed: int = 0, empty: bool = True) -> str | None:
+    """Why the rule fails its test, with a counterexample where there is one; None if it passes.
+
+    With `empty`, dynamic dimensions are 0 in some input sets.
+    """
+    rng = Random(f"{seed} {rule.name}")
+    generator = np.random.default_rng(rng.getrandbits(32))
+    total = 0
+    for number, search in enumerate(_searches(rule)):
+        fired = 0
+        for attempt in range(search.attempts):
+            pair = _attempt(rule, search, attempt, rng)
+            if pair is None or (search.exhaustive and not pair.is_exhaustive()):
+                continue
+            if found := pair.counterexample(generator, empty):
+                return found
+            if (fired := fired + bool(pair.compared)) == search.wanted:
+                break
+        if number < len(rule.examples) and not fired:
+            return f"the rule does not fire on `given` example {number + 1}, or onnxruntime cannot run that"
+        total += fired
+    return (
+        None if total else "the rule never fires on a model built from its left side; add a `given` example"
+    )
+
+
+def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | None:
+    """One random model on which the rule fires, if this attempt finds one."""
+    plain = attempt < 2 or search.exhaustive
+    float_type = DType.FLOAT16 if search.exhaustive or (attempt % 4 == 3) else DType.FLOAT32
+    dtype = float_type if plain or rng.random() < 0.4 else rng.choice(DTYPES)
+    shape = _EVERY_HALF[attempt % len(_EVERY_HALF)] if search.exhaustive else rng.choice(_SHAPES)
+    opset = search.given.get("opset") or (_OPSETS[0] if plain else rng.choice(_OPSETS))
+    graph = Graph()
+    try:
+        result = Instance(graph, opset, rng, search.given, float_type).root(rule.pattern, Slot(dtype, shape))
+        graph.add_output(result, Port(OUTPUT, result.dtype, item=result.item))
+        left = Model(graph, {"": opset})
+        Editor(left, Target(), Log()).release([v for node in graph.nodes for v in node.outputs])
+        right = left.clone()
+        infer(right)
+    except MALFORMED:
+        return None
+    old = right.graph.outputs[0]
+    assert old.producer is not None
+    if old.dtype:  # a reader after the root, since a node that writes a graph's output cannot simply go
+        right.graph.sink.set_inputs([right.graph.add("Identity", [old]).output])
+    if not try_rule(Editor(right, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)):
+        return None
+    try:
+        reference = reference_model(left, _MEANINGS[rule.topic]) if rule.topic in _MEANINGS else left
+        return Pair(left, reference, right, rule.tags)
+    except RunError:
+        return None

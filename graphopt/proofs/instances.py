@@ -1,0 +1,273 @@
+"""Build a graph that a rule's left side may match."""
+
+from dataclasses import dataclass, field
+from random import Random
+from typing import Any
+
+import numpy as np
+
+from graphopt.graph import dims
+from graphopt.graph.dims import Shape
+from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.ir import Graph, Port, Value
+from graphopt.graph.records import BROADCASTING
+from graphopt.graph.shapes.facts import UnknownError, axis_of, numbers, shape_of, with_dim
+from graphopt.graph.signatures import Formal, Schema
+from graphopt.graph.tensor import Tensor
+from graphopt.proofs.operands import PROPOSALS, companion
+from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.language.syntax import (
+    RANDOM,
+    Constant,
+    Either,
+    Guarded,
+    Literal,
+    Name,
+    Operator,
+    Optional,
+    Pattern,
+    TensorExample,
+    Variadic,
+)
+from graphopt.rewrites.language.values import items
+
+_ANY = Name(None)
+_NUMBERS = (-2, -1, 0, 1, 2, 3, 0.5, -0.25, 0.1, 6)
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """What an operand would be if the rule said nothing of it."""
+
+    dtype: DType
+    shape: Shape
+    #: The operator's name for it, and the numbers proposed for it.
+    formal: str = ""
+    numbers: Any = None
+    constant: bool = False
+
+
+@dataclass
+class Instance:
+    """Adds one random instance of a pattern to a graph. What cannot be built raises one of `MALFORMED`."""
+
+    graph: Graph
+    opset: int
+    rng: Random
+    given: dict[str, Any] = field(default_factory=dict)
+    #: Every float32 of an example becomes this type.
+    float_type: DType = DType.FLOAT32
+    bound: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # A draft wants a root, for its place and for the type of bare numbers.
+        root = self.graph.add("Identity")
+        self.graph.remove(root)
+        root.output.dtype = self.float_type
+        self.draft = Draft(root, self.opset)
+        self.base_type = self.float_type
+
+    def root(self, pattern: Pattern, slot: Slot) -> Value:
+        self.base_type = slot.dtype
+        value = self.get("left") if "left" in self.given else self.build(pattern, slot)
+        if not isinstance(value, Value) or value.producer is None:
+            raise UnknownError
+        return value
+
+    def get(self, name: str) -> Any:
+        """A name of the example, for its expressions."""
+        if name not in self.bound:
+            self.bound[name] = None  # so that a name which refers to itself ends
+            given = self.given[name]
+            plain = not callable(given) and not isinstance(given, TensorExample)
+            self.bound[name] = given if plain else self._leaf(name, Slot(self.float_type, (2, 3)))
+        return self.bound[name]
+
+    def build(self, pattern: Pattern, slot: Slot) -> Value | None:
+        match pattern:
+            case Name(name, inner):
+                if name is not None and name in self.bound:
+                    known = self.bound[name]
+                    return (
+                        known
+                        if known is None or isinstance(known, Value)
+                        else self._numbers(known, slot.dtype)
+                    )
+                value = (
+                    self.build(inner, slot) if inner and name not in self.given else self._leaf(name, slot)
+                )
+                if name is not None:
+                    self.bound[name] = value
+                return value
+            case Literal(None):
+                return None
+            case Literal(value):
+                wide = self.rng.random() < 0.3 or slot.numbers is not None or slot.constant
+                shape = np.shape(slot.numbers) if slot.numbers is not None else dims.static(slot.shape) or ()
+                if slot.formal in self.given:
+                    return self._leaf(None, slot)
+                return self._numbers(
+                    value if isinstance(value, tuple) or not wide else np.full(shape, value), slot.dtype
+                )
+            case Constant(inner, scalar):
+                return self.build(
+                    inner, Slot(slot.dtype, () if scalar else slot.shape, slot.formal, slot.numbers, True)
+                )
+            case Optional(inner):
+                return self.build(inner, slot) if self.rng.random() < 0.6 else None
+            case Either(options):
+                return self.build(self.rng.choice(options), slot)
+            case Guarded(inner, _):
+                return self.build(inner, slot)
+            case Operator():
+                return self._operator(pattern, slot)
+        raise UnknownError
+
+    def new_input(self, name: str, dtype: DType, shape: Shape) -> Value:
+        declared = tuple(d if isinstance(d, int) else d.name for d in shape)
+        if None in declared:
+            raise UnknownError
+        taken = {port.name for port in self.graph.input_ports}
+        value = self.graph.add_input(
+            Port(name if name not in taken else f"{name}{len(taken)}", dtype, declared)
+        )
+        value.shape = shape
+        return value
+
+    def _leaf(self, name: str | None, slot: Slot) -> Value | None:
+        label = (name or "").partition(".")[0]
+        given = self.given.get(label, self.given.get(slot.formal, slot.numbers))
+        dtype, shape = slot.dtype, slot.shape
+        if callable(given):
+            given = given(self, self.draft)
+        if isinstance(given, TensorExample):
+            dtype = self.float_type if given.dtype is DType.FLOAT32 else given.dtype or dtype
+            if given.shape is not None:
+                shape = tuple(dims.symbol("named", d) if isinstance(d, str) else d for d in given.shape)
+            given = given.values
+            if given is not None and given is not RANDOM:
+                return self._numbers(np.broadcast_to(given, numbers(shape)), dtype)
+        if isinstance(given, Value):
+            return given
+        if given is not None and given is not RANDOM:
+            return self._numbers(given, dtype)
+        if slot.constant or given is RANDOM:
+            return self.random_constant(dtype, shape)
+        return self.new_input(label or "input", dtype, shape)
+
+    def random_constant(self, dtype: DType, shape: Shape) -> Value:
+        sizes = tuple(d if isinstance(d, int) else 1 for d in shape)
+        choices = _NUMBERS if dtype in FLOATS else (0, 1) if dtype is DType.BOOL else (1, 2, 3, 7)
+        generator = np.random.default_rng(self.rng.getrandbits(32))
+        plain = dtype not in FLOATS or not sizes
+        return self._numbers(
+            generator.choice(choices, sizes) if plain else generator.standard_normal(sizes), dtype
+        )
+
+    def _numbers(self, given: Any, dtype: DType) -> Value:
+        array = np.asarray(given)
+        flat = self.draft.constant(tuple(array.ravel().tolist()), dtype).const
+        assert flat is not None
+        return self.draft.constant(Tensor.of(flat.array().reshape(array.shape)))
+
+    def _operator(self, pattern: Operator, slot: Slot) -> Value:
+        op = self.rng.choice(sorted(pattern.ops))
+        if pattern.variable:
+            op = self.bound.setdefault(pattern.variable, self.given.get(pattern.variable, op))
+        schema = self.draft.schema(op)
+        operands: list[Value | None] = []
+        proposal: dict[str, Any] = {}
+        for part in self._spread(pattern, schema):
+            formal = schema.formal(len(operands))
+            if formal is None:
+                break
+            wanted = self._slot(op, schema, formal, operands, proposal, slot)
+            if part is _ANY and formal.option == "?" and proposal.get(formal.name) is None:
+                operands.append(None)
+                continue
+            operands.append(self.build(part, wanted))
+            if len(operands) == 1 and op in PROPOSALS and (first := operands[0]) is not None:
+                proposal = PROPOSALS[op](first.shape or (), self.rng)
+        keywords = self._keywords(pattern, schema, proposal)
+        if op == "Split":
+            sizes = keywords.get("split") or (operands[1] if len(operands) > 1 else None)
+            count = len(items(sizes)) if sizes else (pattern.output or 0) + 1
+            keywords |= {} if sizes or self.opset < 18 else {"num_outputs": count}
+        else:
+            count = (pattern.output or 0) + 1
+        node = self.draft.add_node(op, operands, keywords, count)
+        if op == "Concat" and len({with_dim(shape_of(v), axis_of(node)) for v in operands}) > 1:
+            raise UnknownError  # invalid, though onnxruntime runs it when an operand is empty
+        return node.outputs[pattern.output or 0]
+
+    def _spread(self, pattern: Operator, schema: Schema) -> list[Pattern]:
+        """The input patterns, with each `*xs` as some number of wildcards."""
+        variadic = bool(schema.inputs) and schema.inputs[-1].option == "*"
+        alone = len(pattern.inputs) == 1
+        parts: list[Pattern] = []
+        for part in pattern.inputs:
+            if isinstance(part, Variadic):
+                parts += [_ANY] * (
+                    self.rng.randint(alone, 2) if variadic else len(schema.inputs) - len(parts)
+                )
+            else:
+                parts.append(part)
+        return parts
+
+    def _slot(
+        self,
+        op: str,
+        schema: Schema,
+        formal: Formal,
+        operands: list[Value | None],
+        proposal: dict[str, Any],
+        outer: Slot,
+    ) -> Slot:
+        allowed = schema.types[formal.type]
+        siblings = [
+            v for k, v in enumerate(operands) if v and (f := schema.formal(k)) and f.type == formal.type
+        ]
+        first = next((v for v in operands if v), None)
+        proposed = proposal.get(formal.name)
+        wishes = [v.dtype for v in siblings]
+        wishes += [first.dtype] if first and op in BROADCASTING and op != "Where" else []
+        wishes += [DType.INT64] if operands and not allowed & FLOATS else []
+        wishes += [outer.dtype] if formal.type == schema.outputs[0].type else []
+        wishes += [self.base_type, self.float_type, DType.INT64, *sorted(allowed), DType.FLOAT32]
+        dtype = next(t for t in wishes if t in allowed or not allowed)
+        if op in ("Cast", "CastLike") and self.rng.random() < 0.3 * (self.float_type is DType.FLOAT32):
+            dtype = PROPOSALS["Cast"]((), self.rng)["to"]
+        if isinstance(proposed, TensorExample):
+            shape: Any = proposed.shape
+            return Slot(dtype, shape, formal.name, proposed.values)
+        if first is None or first.shape is None:
+            return Slot(dtype, outer.shape, formal.name, (2, 3) if op == "ConstantOfShape" else None)
+        if proposed is not None or (formal.option == "?" and op not in BROADCASTING):
+            return Slot(dtype, (), formal.name, proposed, True)
+        return Slot(
+            dtype, companion(first.shape, self.rng) if op in BROADCASTING else first.shape, formal.name
+        )
+
+    def _keywords(self, pattern: Operator, schema: Schema, proposal: dict[str, Any]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        if pattern.rest or any(a.required for a in schema.attrs.values()):
+            names = [n for n, a in schema.attrs.items() if pattern.rest or a.required]
+            found = {name: self.given.get(name, proposal.get(name)) for name in names}
+        for name, part in pattern.keywords.items():
+            found[name] = self._keyword(part, self.given.get(name, proposal.get(name)))
+        return {name: self.float_type if given is DType.FLOAT32 else given for name, given in found.items()}
+
+    def _keyword(self, pattern: Pattern, proposed: Any) -> Any:
+        match pattern:
+            case Literal(value):
+                return value
+            case Either(options):
+                return self._keyword(self.rng.choice(options), proposed)
+            case Name(name, inner) if name is not None:
+                if name not in self.bound:
+                    label = name.partition(".")[0]
+                    self.bound[name] = (
+                        self.get(label) if label in self.given else self._keyword(inner or _ANY, proposed)
+                    )
+                return self.bound[name]
+        return proposed

@@ -1,0 +1,131 @@
+"""Edits that make a copy of a model fit for checking: true half rounding, seeds, and a plain interface."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import replace
+
+from graphopt.graph.dtypes import HALVES, NATIVE, DType
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
+from graphopt.graph.signatures import is_random, signature_of
+from graphopt.graph.tensor import Tensor
+
+_TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
+# They round by themselves, look only at bits or shapes, or pass values on whole.
+_UNWRAPPED = {"BitCast", "Cast", "CastLike", "If", "Loop", "Scan", "Shape", "Size", "SplitToSequence"}
+_CONTAINERS = ("Sequence", "Optional", "ConcatFromSequence")
+
+
+def all_nodes(model: Model) -> Iterator[Node]:
+    """Every node, those in subgraphs and functions included."""
+    for graph in (model.graph, *(function.body for function in model.functions.values())):
+        yield from graph.walk()
+
+
+def types_named(model: Model) -> set[DType]:
+    """The types that inputs, constants and attributes bring into a model. This needs no inference."""
+    found = {port.dtype or port.item for port in (*model.graph.input_ports, *model.graph.output_ports)}
+    for node in all_nodes(model):
+        found.update(value.dtype for value in node.inputs if value and value.const is not None)
+        for name, attribute in node.attrs.items():
+            if isinstance(attribute, Tensor):
+                found.add(attribute.dtype)
+            elif name in _TYPE_ATTRIBUTES and isinstance(attribute, int):
+                found.add(DType.from_code(attribute))
+    return found
+
+
+def infer_types(model: Model) -> None:
+    """Infer, and forget the shapes: the runtime must find them for itself, or it would share our errors."""
+    infer(model)
+    for node in model.graph.walk():
+        for value in node.outputs:
+            value.shape = None
+
+
+def round_halves(model: Model, rounded: bool = True) -> None:
+    """Make each half-precision node compute in float32 and round its result, as an unfused GPU kernel does.
+
+    Left alone, onnxruntime's CPU provider keeps float32 between nodes, which hides overflow. With `rounded`
+    off, results pass from one such node to the next unrounded. The model's types must be inferred.
+    """
+    for graph in [*model.graph.graphs()]:
+        wide: dict[Value, Value] = {}
+        for node in [*graph.nodes]:
+            if not _computes_in_half(node, model.opset):
+                continue
+            for index, value in enumerate(node.inputs):
+                if value is not None and value.dtype in HALVES:
+                    if value not in wide and value.const is not None and value.const.size == 1:
+                        # Old opsets take a Clip's bounds as attributes, which only constants can be.
+                        wide[value] = constant(Tensor.of(value.const.array(), DType.FLOAT32))
+                    elif value not in wide:
+                        wide[value] = _cast(graph, value, DType.FLOAT32, node)
+                    node.set_input(index, wide[value])
+            for name, attribute in node.attrs.items():
+                if name in _TYPE_ATTRIBUTES and attribute in HALVES:
+                    node.attrs[name] = int(DType.FLOAT32)
+                elif isinstance(attribute, Tensor) and attribute.dtype in HALVES:
+                    node.attrs[name] = Tensor.of(attribute.array(), DType.FLOAT32)
+            for index, value in enumerate(node.outputs):
+                if value.dtype in HALVES and index not in node.omitted:
+                    exact = node.outputs[index] = Value("", node)
+                    value.producer = graph.add("Cast", [exact], {"to": int(value.dtype)}, near=node)
+                    value.producer.outputs = [value]
+                    if not rounded:
+                        wide[value] = exact
+
+
+def _computes_in_half(node: Node, opset: int) -> bool:
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None]
+    if not any(value.dtype in HALVES for value in values) or signature_of(node, opset) is None:
+        return False
+    if node.op == "Gather" and values[0].const is not None:  # widening a whole table is slow, and idle
+        return False
+    return node.op not in _UNWRAPPED and not node.op.startswith(_CONTAINERS)
+
+
+def _cast(graph: Graph, value: Value, to: DType, near: Node | None = None) -> Value:
+    return graph.add("Cast", [value], {"to": int(to)}, near=near).output
+
+
+def random_nodes(model: Model) -> list[Node]:
+    return [node for node in all_nodes(model) if is_random(node)]
+
+
+def seed_random(model: Model, seed: int) -> None:
+    """Give each unseeded random node a seed that follows from its name, so that two copies draw alike."""
+    for key, function in model.functions.items():
+        if any(map(is_random, function.body.walk())):  # bodies are shared between clones
+            model.functions[key] = replace(function, body=function.body.clone())
+    for node in random_nodes(model):
+        number = zlib.crc32(f"{seed} {node.name}".encode()) % 2**24  # a float attribute holds 24 bits
+        node.attrs.setdefault("seed", number if node.op == "Dropout" else float(number))
+
+
+def open_interface(graph: Graph) -> None:
+    """Pass the types that numpy lacks as float32, and read a declared size of 0 or less as "any"."""
+    for index, (value, port) in enumerate(zip(graph.inputs, graph.input_ports, strict=True)):
+        graph.input_ports[index] = port = _any_size(port)
+        if port.dtype and port.dtype not in NATIVE:
+            if port.default is not None:
+                value.replace_with(constant(port.default))
+            else:
+                narrow = graph.add("Cast", [], {"to": int(port.dtype)})
+                value.replace_with(narrow.output)
+                narrow.set_inputs([value])
+            default = port.default and Tensor.of(port.default.array(), DType.FLOAT32)
+            graph.input_ports[index] = Port(port.name, DType.FLOAT32, port.shape, default=default)
+    outputs = []
+    for value, port in zip(graph.outputs, graph.output_ports, strict=True):
+        dtype = port.dtype or value.dtype
+        if dtype and dtype not in NATIVE:
+            outputs.append((_cast(graph, value, DType.FLOAT32), Port(port.name, DType.FLOAT32)))
+        else:
+            outputs.append((value, _any_size(port)))
+    graph.set_outputs(outputs)
+
+
+def _any_size(port: Port) -> Port:
+    shape = port.shape and tuple(None if isinstance(d, int) and d <= 0 else d for d in port.shape)
+    return replace(port, shape=shape)

@@ -1,0 +1,139 @@
+"""onnxruntime sessions in this process."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from graphopt.errors import CannotVerifyError, UsageError
+from graphopt.parity.verdict import Feed
+
+if TYPE_CHECKING:
+    from graphopt.runtimes.program import Program
+
+CPU = "CPUExecutionProvider"
+_TOO_NEW = re.compile(r"Unsupported model IR version|official support for domain|under development")
+# A status code, the file's path, or a place in onnxruntime's source with the C++ signature that follows it.
+_CLUTTER = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from .*? failed:|"
+    r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?"
+)
+
+
+class RunError(CannotVerifyError):
+    """onnxruntime could not run a model. The message is a phrase, fit to follow a colon."""
+
+    @property
+    def operator(self) -> str | None:
+        """That of the node that failed. The message first names each If or Loop around that node."""
+        nodes = re.findall(r"(?:^|': )in the (\w+) node", str(self))
+        return nodes[-1] if nodes else None
+
+
+class LoadError(RunError):
+    """onnxruntime could not load a model, so no other inputs will help."""
+
+    @property
+    def too_new(self) -> bool:
+        return bool(_TOO_NEW.search(str(self)))
+
+    @property
+    def lacks_kernel(self) -> bool:
+        return "Could not find an implementation" in str(self)
+
+
+class Session:
+    """`Session(compile_model(model)).run(feed)` gives the results by name. Nothing is optimized."""
+
+    def __init__(
+        self,
+        program: Program,
+        provider: str | None = None,
+        custom_ops: tuple[Path, ...] = (),
+        threads: int = 1,
+    ) -> None:
+        import onnxruntime as ort
+
+        options = ort.SessionOptions()
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # A few runs never repay a packed copy of each weight, a memory plan, or threads that spin.
+        options.enable_mem_pattern = False
+        options.add_session_config_entry("session.disable_prepacking", "1")
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # The planner shares buffers between values whose declared shapes agree, and those may be stale.
+        options.enable_mem_reuse = False
+        if program.folder:
+            key = "session.model_external_initializers_file_folder_path"
+            options.add_session_config_entry(key, program.folder)
+        self._session = _open(program.message, options, provider, custom_ops, threads)
+        self._outputs = program.outputs
+
+    def run(self, feed: Feed, names: Iterable[str] | None = None) -> dict[str, Any]:
+        """All the program's results, or those named."""
+        outputs = self._outputs if names is None else {name: self._outputs[name] for name in names}
+        return dict(zip(outputs, run_session(self._session, [*outputs.values()], feed), strict=True))
+
+
+def default_session(
+    model: str | bytes, provider: str | None, custom_ops: tuple[Path, ...], threads: int
+) -> Any:
+    """An `InferenceSession` as a user opens it."""
+    import onnxruntime as ort
+
+    return _open(model, ort.SessionOptions(), provider, custom_ops, threads)
+
+
+def run_session(session: Any, outputs: list[str], feed: Feed) -> list[Any]:
+    try:
+        return [*session.run(outputs, {name: _plain(value) for name, value in feed.items()})]
+    except Exception as error:
+        raise RunError(_phrase(error)) from None
+
+
+def _open(
+    model: str | bytes, options: Any, provider: str | None, custom_ops: tuple[Path, ...], threads: int
+) -> Any:
+    import onnxruntime as ort
+
+    ort.set_default_logger_severity(4)
+    options.log_severity_level = 4
+    options.intra_op_num_threads = threads
+    for library in custom_ops:
+        try:
+            options.register_custom_ops_library(str(Path(library).resolve()))
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise UsageError(f"cannot load the custom-op library {library}: {_phrase(error)}") from None
+    chosen = _provider(provider or CPU, ort.get_available_providers())
+    try:
+        session = ort.InferenceSession(
+            model, options, providers=[*{chosen: 0, CPU: 0}], enable_fallback=False
+        )
+    except Exception as error:
+        raise LoadError(_phrase(error)) from None
+    if chosen not in session.get_providers():
+        raise UsageError(f"onnxruntime could not start {chosen}; check its drivers and libraries")
+    return session
+
+
+def _provider(name: str, available: list[str]) -> str:
+    for known in available:
+        if name.lower() in (known.lower(), known.lower().removesuffix("executionprovider")):
+            return known
+    raise UsageError(f"this onnxruntime has no provider {name!r}; it has {', '.join(available)}")
+
+
+def _plain(value: Any) -> Any:
+    """The types of ml_dtypes travel as float32."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    return np.asarray(value, np.float32 if value.dtype.isbuiltin == 2 else None)
+
+
+def _phrase(error: Exception) -> str:
+    text = _CLUTTER.sub("", " ".join(str(error).split())) or type(error).__name__
+    text = text.replace("Non-zero status code returned while running", "in the")
+    return text.replace(" Status Message:", ":")[:400].rstrip(". ")

@@ -1,0 +1,85 @@
+"""The process that onnxruntime runs in, so that its crashes and hangs are ours to report.
+
+A request is a pickled function and its arguments. The function gets the `Worker` first.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
+
+from graphopt.errors import GraphoptError
+from graphopt.parity.verdict import Feed
+from graphopt.runtimes.session import RunError, Session
+
+if TYPE_CHECKING:
+    from graphopt.runtimes.program import Program
+
+
+@dataclass(slots=True)
+class Worker:
+    session: Session | None = None
+    #: Values that stay here between requests, by input set and name.
+    values: list[dict[str, Any]] = field(default_factory=list)
+
+    def load(self, program: Program, provider: str | None, custom_ops: tuple[Path, ...]) -> None:
+        self.unload()
+        self.session = Session(program, provider, custom_ops, threads=thread_count())
+
+    def unload(self) -> None:
+        self.session = None
+
+    def run(self, feed: Feed, names: Iterable[str] | None = None) -> dict[str, Any]:
+        assert self.session is not None
+        return self.session.run(feed, names)
+
+
+def thread_count() -> int:
+    """onnxruntime's own count (0) ignores the cores that this process is confined to."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 0
+    return allowed if allowed < (os.cpu_count() or 0) else 0
+
+
+def read_messages(stream: IO[bytes], inbox: queue.SimpleQueue[Any]) -> None:
+    """Pass on each message, until the other process closes the stream or dies."""
+    try:
+        while True:
+            inbox.put(pickle.load(stream))
+    except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        return
+
+
+def serve() -> None:
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what a library prints must not mix with the replies
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            read_messages(sys.stdin.buffer, requests)
+        finally:
+            os._exit(0)  # at once, even in the middle of a run: nobody waits for its result
+
+    import onnxruntime  # noqa: F401 - now, while the parent is busy with something else
+
+    threading.Thread(target=listen, daemon=True).start()
+    worker = Worker()
+    while True:
+        function, arguments = requests.get()
+        reply: tuple[Any, GraphoptError | None]
+        try:
+            reply = function(worker, *arguments), None
+        except MemoryError:
+            reply = None, RunError("there is not enough memory")
+        except GraphoptError as error:
+            reply = None, error
+        pickle.dump(reply, replies, pickle.HIGHEST_PROTOCOL)
+        replies.flush()
+        del arguments, reply
