@@ -11,7 +11,12 @@ from collections.abc import Callable, Iterable, Iterator
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.ir import Graph, Node, Value
-from graphopt.graph.records import COMPARISONS, HEAVY
+from graphopt.graph.properties import Trait
+from graphopt.graph.records import (
+    COMPARISONS,
+    HEAVY,
+    having,
+)
 
 #: A constant of more elements than a 4 by 4 transform is taken for weights, if a layer reads it.
 _SMALL = 16
@@ -22,7 +27,7 @@ _DECIDING = {
     **dict.fromkeys(("Resize", "Upsample"), slice(1, None)),
     "OneHot": slice(2),
     # At a position or time step of 100,000, the last digit of an angle is a hundredth of a radian.
-    **dict.fromkeys(("Cos", "Sin", "Tan"), _ALL),
+    **dict.fromkeys(having(Trait.PERIODIC), _ALL),
 }
 #: These meet exact ties only in sizes and integers, so other float inputs are not kept exact for them.
 _DECIDING_FOR_COUNTS = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Unique"}

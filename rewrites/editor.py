@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from graphopt.graph.dims import Sym
 from graphopt.graph.ir import Model, Node, Value, constant
-from graphopt.graph.records import HEAVY
-from graphopt.graph.signatures import is_random, signature_of
+from graphopt.graph.records import HEAVY, is_random
+from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import LARGE, Deferred, Tensor
 from graphopt.rewrites.bookkeeping import may_round
 from graphopt.rewrites.draft import Draft, runs_on_cpu

@@ -12,7 +12,14 @@ from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, NATIVE, Array, DType
 from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Graph, Model, Node, Port, constant
-from graphopt.graph.records import BROADCASTING, REDUCTIONS, UNARY, VIEWS
+from graphopt.graph.properties import Trait
+from graphopt.graph.records import (
+    BROADCASTING,
+    REDUCTIONS,
+    UNARY,
+    VIEWS,
+    having,
+)
 from graphopt.graph.shapes.facts import UnknownError, axis_of, numbers, shape_of
 from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.graph.tensor import Deferred, Tensor
@@ -23,20 +30,7 @@ _DEFER_FROM = 1 << 16
 _MAX_DEFERRED_STEPS = 12
 # onnxruntime computes at once and in memory, so it gets only small tensors.
 _MAX_RUNTIME_ELEMENTS = 1 << 22
-_RUNTIME = (UNARY | BROADCASTING | REDUCTIONS) - {"Cast", "Div"} | {
-    *("ArgMax", "ArgMin", "AveragePool", "BatchNormalization", "Clip", "Conv", "CumSum", "DepthToSpace"),
-    *(
-        "Einsum",
-        "EyeLike",
-        "GatherElements",
-        "GatherND",
-        "Gemm",
-        "GlobalAveragePool",
-        "InstanceNormalization",
-    ),
-    *("LayerNormalization", "LogSoftmax", "LpNormalization", "MatMul", "MaxPool", "OneHot", "PRelu", "Pad"),
-    *("Range", "Resize", "ScatterElements", "ScatterND", "Softmax", "SpaceToDepth", "TopK", "Trilu"),
-}
+_RUNTIME = (UNARY | BROADCASTING | REDUCTIONS | having(Trait.FOLDS)) - {"Cast", "Div"}
 
 #: Takes the input arrays and gives one output's.
 Kernel = Callable[..., Any]

@@ -7,6 +7,10 @@ from graphopt.errors import ModelError, UsageError
 from graphopt.formats.meaning import Meaning
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Model, Node
+from graphopt.graph.properties import Trait
+from graphopt.graph.records import (
+    having,
+)
 from graphopt.graph.signatures import versions
 from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
@@ -18,7 +22,7 @@ from graphopt.rewrites.promotion.missing_kernels import data_type, lacks_kernel
 from graphopt.rewrites.promotion.validity import plainly_healthy
 from graphopt.rewrites.tie_masks import share_between_nans
 
-_NAN_DROPPING = frozenset({"ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "ReduceMax", "ReduceMin"})
+_NAN_DROPPING = having(Trait.DROPS_NAN)
 #: From this opset on, every guard can be written.
 _GUARD_OPSET = 11
 

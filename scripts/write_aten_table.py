@@ -1,4 +1,4 @@
-"""Write graphopt/formats/pt2/operators.jsonl, the effects of torch's operators, from the torch that is installed."""
+"""Write formats/pt2/operators.jsonl, the effects of torch's operators, from the torch that is installed."""
 
 import json
 from collections import defaultdict
@@ -49,7 +49,9 @@ def main() -> None:
     lines = (
         json.dumps(json.loads(key) | {"operators": " ".join(ops)}) for key, ops in sorted(groups.items())
     )
-    Path(__file__).parents[1].joinpath("graphopt/formats/pt2/operators.jsonl").write_text("\n".join(lines) + "\n")
+    Path(__file__).parents[1].joinpath("graphopt/formats/pt2/operators.jsonl").write_text(
+        "\n".join(lines) + "\n"
+    )
 
 
 if __name__ == "__main__":

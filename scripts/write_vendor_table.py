@@ -1,4 +1,4 @@
-"""Write graphopt/graph/vendor_operators.jsonl from the schemas and CPU kernels of the installed onnxruntime."""
+"""Write graph/vendor_operators.jsonl from the schemas and CPU kernels of the installed onnxruntime."""
 
 import json
 from pathlib import Path

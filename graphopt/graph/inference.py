@@ -7,7 +7,12 @@ from graphopt.graph import dims
 from graphopt.graph.dims import Dim, Shape
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value
-from graphopt.graph.shapes import compute, layout
+from graphopt.graph.properties import Kind
+from graphopt.graph.records import (
+    record_of,
+    shape_function,
+)
+from graphopt.graph.shapes import compute
 from graphopt.graph.shapes.contents import CONTENTS
 from graphopt.graph.shapes.facts import MAX_ELEMENTS, TRACKED, UnknownError
 from graphopt.graph.shapes.normal_form import normalize
@@ -26,7 +31,6 @@ MALFORMED = (
     ValueError,
 )
 
-_SHAPES = layout.SHAPES | compute.SHAPES
 # Converters write these for "some size", and two of them need not be equal.
 _ANONYMOUS = {"?", "*", "none", "unk", "unknown", "dynamic", "-1"}
 
@@ -79,10 +83,10 @@ def infer_node(node: Node, opset: int) -> None:
         try:
             normalize(node, opset)
             infer_types(node, schema, opset)
-            if node.op in ("If", "Loop", "Scan"):
+            if (record := record_of(node)).kind is Kind.CONTROL:
                 _leave(node)
-            elif node.op in _SHAPES:
-                found = compute.VERSIONED.get((node.op, schema.since), _SHAPES[node.op])(node)
+            elif function := shape_function(record):
+                found = compute.VERSIONED.get((node.op, schema.since), function)(node)
                 shapes = found if isinstance(found, list) else [found] * len(outputs)
                 for value, shape in zip(outputs, shapes, strict=False):
                     if all(isinstance(d, dims.Sym) or d >= 0 for d in shape):

@@ -1,44 +1,20 @@
 """Prove that a value holds no NaN, or no infinity, from the nodes that compute it."""
 
 from collections.abc import Mapping
-from enum import Flag, auto
 
 import numpy as np
 
 from graphopt.graph.dtypes import FLOATS, INTEGERS, LARGEST, DType
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.records import VIEWS
+from graphopt.graph.properties import Special
+from graphopt.graph.records import (
+    record_of,
+)
 from graphopt.graph.tensor import Tensor
-
-
-class Special(Flag):
-    NONE = 0
-    NAN = auto()
-    POSINF = auto()
-    NEGINF = auto()
-    INF = POSINF | NEGINF
-    ANY = NAN | INF
-
 
 #: How many nodes one proof may look at.
 _BUDGET = 64
 _MAX_ELEMENTS = 1 << 22
-#: Each element of the result is one of the first input's, or zero.
-_MOVING = VIEWS | {
-    *("DepthToSpace", "Expand", "Gather", "GatherElements", "GatherND", "Slice", "SpaceToDepth", "Split"),
-    *("Tile", "Transpose", "Trilu"),
-}
-#: What each function of one element can give back, if its input holds the same.
-_KEEPS = {
-    "Identity": Special.ANY,
-    "Ceil": Special.ANY,
-    "Floor": Special.ANY,
-    "Round": Special.ANY,
-    "Relu": Special.NAN | Special.POSINF,
-    "Erf": Special.NAN,
-    "Sigmoid": Special.NAN,
-    "Tanh": Special.NAN,
-}
 
 #: What the conditions around an element rule out for other values in the same place.
 Excluded = Mapping[Value, Special]
@@ -66,10 +42,12 @@ class _Proof:
     def _result(self, node: Node, dtype: DType, excluded: Excluded) -> Special:
         op, x = node.op, node.inputs[0]
         assert x is not None
-        if op in _MOVING or op == "Concat":
-            return self._union(node.inputs if op == "Concat" else [x], {})
-        if op in _KEEPS:
-            return self.of(x, excluded) & _KEEPS[op]
+        record = record_of(node)
+        if record.passes is not None:
+            return self.of(x, excluded) & record.passes
+        # A scatter may add its updates to what is there.
+        if record.moves and op != "Where" and node.attrs.get("reduction", "none") == "none":
+            return self._union(node.inputs, {})
         match op:
             case "Where":
                 tested = self._caught(x)

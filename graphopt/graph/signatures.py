@@ -16,7 +16,7 @@ from graphopt.graph.ir import Node
 NEWEST_OPSET = 29
 
 #: What began as an attribute and became an input: operator to (opset, {attribute: input index}).
-#: In memory it is always an input (see `rewrites.shapes.normal_form`); the writer moves it back.
+#: In memory it is always an input (see `shapes.normal_form`); the writer moves it back.
 MOVED: dict[str, tuple[int, dict[str, int]]] = {
     "Clip": (11, {"min": 1, "max": 2}),
     "Dropout": (12, {"ratio": 1}),
@@ -31,15 +31,6 @@ MOVED: dict[str, tuple[int, dict[str, int]]] = {
 } | {
     f"Reduce{name}": (18, {"axes": 1})
     for name in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-}
-
-_RANDOM = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
 }
 
 
@@ -135,10 +126,3 @@ def signature(op: str, opset: int) -> Schema | None:
 def signature_of(node: Node, opset: int) -> Schema | None:
     """None for an operator that graphopt does not know, and so never changes."""
     return None if node.domain else signature(node.op, opset)
-
-
-def is_random(node: Node) -> bool:
-    if node.op == "Dropout" and not node.domain:
-        training = node.input(2)
-        return training is not None and (training.const is None or bool(training.const.array().any()))
-    return node.op in _RANDOM and not node.domain

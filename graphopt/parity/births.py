@@ -5,16 +5,11 @@ from dataclasses import dataclass
 
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.records import COMPARISONS
+from graphopt.graph.properties import Kind, Operator, Trait
+from graphopt.graph.records import (
+    record_of,
+)
 from graphopt.parity.summary import Summary, summary_of
-
-# They test, select or discard, so a non-finite value that ends in one was meant to.
-_GUARDS = COMPARISONS | {"CastLike", "Gather", "IsInf", "IsNaN", "Shape", "Size", "Slice", "Split", "Where"}
-_GUARDS |= {"ScatterND", "ThresholdedRelu", "Trilu"}
-# They give the right limit at an infinity.
-_LIMITS = {"Atan", "Attention", "Clip", "Elu", "Erf", "Exp", "HardSigmoid", "Max", "MaxPool", "Min", "Relu"}
-_LIMITS |= {"ArgMax", "MultiHeadAttention", "ReduceLogSumExp", "ReduceMax", "ReduceMin", "Sigmoid", "Softmax"}
-_LIMITS |= {"Softplus", "Tanh", "TopK"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +41,10 @@ def births(nodes: list[Node], summaries: Mapping[Value, Summary]) -> list[Birth]
     return found
 
 
+def _absorbs_nan(record: Operator) -> bool:
+    return record.kind is Kind.COMPARISON or Trait.ABSORBS_NAN in record.traits
+
+
 def _summary(value: Value, summaries: Mapping[Value, Summary]) -> Summary | None:
     if value.const is not None and value.dtype in FLOATS | INTEGERS:
         return summary_of(value.const.array())
@@ -65,9 +64,11 @@ def _fate(origin: Node, bad: list[Value], summaries: Mapping[Value, Summary]) ->
             elif value.dtype in INTEGERS or (node.op == "Cast" and node.output.dtype in INTEGERS):
                 # An integer made from Inf is garbage that cannot be seen, until a Where picks another.
                 onward = [] if node.op in ("Shape", "Size", "Where") else node.outputs
-            elif not onward and node.op not in _GUARDS:
+            elif not onward and not _absorbs_nan(record_of(node)):
                 # 1 / (1 + exp(-x)) has the right limit too; x / sqrt(mean(x * x)) does not.
-                limit = node.op in _LIMITS or (origin.op == "Exp" and node.op in ("Div", "Reciprocal"))
+                limit = Trait.LIMIT_AT_INF in record_of(node).traits or (
+                    origin.op == "Exp" and node.op in ("Div", "Reciprocal")
+                )
                 harmful |= not limit or bool(summaries[value].nan)
             pending += [v for v in onward if v not in seen]
             seen.update(onward)

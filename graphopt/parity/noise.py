@@ -4,21 +4,28 @@ import random
 
 from graphopt.graph.dtypes import FLOATS, PRECISION, DType
 from graphopt.graph.ir import Model, Node, Value, constant
-from graphopt.graph.records import COMPARISONS, HEAVY
+from graphopt.graph.properties import Kind, Promotion, Trait
+from graphopt.graph.records import (
+    COMPARISONS,
+    EXACT,
+    having,
+)
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.inputs.roles import role_of
 from graphopt.runtimes.instrument import all_nodes, infer_types
 
-_ARITHMETIC = HEAVY | set(
-    """
-    Add AveragePool BatchNormalization Cos CumSum Div Erf Exp Gelu GlobalAveragePool GroupNormalization
-    InstanceNormalization LayerNormalization Log LogSoftmax Mul Pow RMSNormalization Reciprocal ReduceL2
-    ReduceMean ReduceSum Sigmoid Sin Softmax Softplus Sqrt Sub Sum Tanh
-    """.split()  # noqa: SIM905
+#: The operators that round their results.
+_ARITHMETIC = (
+    (
+        having(Kind.UNARY, Kind.BROADCASTING, Kind.REDUCTION, Kind.NORMALIZATION, Kind.HEAVY, Kind.POOL)
+        | having(Promotion.NORMALIZING, Trait.ACCUMULATES)
+    )
+    - EXACT
+    - having(Trait.STEPPED, Trait.ANY_TYPE, Trait.DROPS_NAN, Trait.COORDINATES, Trait.ABSORBS_NAN)
 )
 #: A constant of more elements than this is taken for a weight.
 _WEIGHT = 64
-_STEPS = COMPARISONS | {"ArgMax", "ArgMin", "Ceil", "Floor", "NonMaxSuppression", "Round", "Sign", "TopK"}
+_STEPS = having(Kind.COMPARISON, Trait.STEPPED)
 
 
 def working_types(model: Model) -> dict[Value, DType]:

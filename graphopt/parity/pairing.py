@@ -7,7 +7,8 @@ from typing import Any
 
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Graph, Model, Node, Value
-from graphopt.graph.signatures import is_random, signature_of
+from graphopt.graph.records import is_random
+from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import Tensor
 
 #: A constant with this many elements is taken to be one particular layer's.

@@ -14,8 +14,7 @@ import numpy as np
 
 from graphopt.graph.dtypes import FLOATS, LARGEST, NATIVE, Array, DType
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.graph.records import HEAVY
-from graphopt.graph.signatures import is_random
+from graphopt.graph.records import HEAVY, is_random
 from graphopt.parity.difference import Difference, Tolerance, difference
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.noise import working_types

@@ -11,12 +11,13 @@ import numpy as np
 from graphopt.errors import CannotVerifyError
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
+from graphopt.graph.records import REARRANGING
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.inputs import input_sets
 from graphopt.parity.stepper import Stepper, key, prepared
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.precision.hazards import pole_operand
-from graphopt.precision.operands import REARRANGING, among, operator, upstream
+from graphopt.precision.operands import among, operator, upstream
 from graphopt.precision.ranges import Span, span_of
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.worker import Worker

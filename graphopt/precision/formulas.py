@@ -2,15 +2,13 @@
 
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.graph.records import BROADCASTING, REDUCTIONS, UNARY
-from graphopt.precision.operands import EXACT, REARRANGING, floats_made, operator
+from graphopt.graph.properties import Kind, Trait
+from graphopt.graph.records import BROADCASTING, EXACT, REARRANGING, REDUCTIONS, UNARY, having
+from graphopt.precision.operands import floats_made, operator
 
-_FUSED = {
-    *("Clip", "GlobalAveragePool", "GroupNormalization", "InstanceNormalization", "LayerNormalization"),
-    *("LogSoftmax", "LpNormalization", "PRelu", "RMSNormalization", "Softmax"),
-}
+_FUSED = having(Kind.PARAMETRIC, Kind.NORMALIZATION) | {"GlobalAveragePool"}
 _STEPS = (UNARY | BROADCASTING | REDUCTIONS | REARRANGING | _FUSED) - {"Cast"}
-_LINEAR = REARRANGING | {"Add", "GlobalAveragePool", "Mean", "Neg", "ReduceMean", "ReduceSum", "Sub", "Sum"}
+_LINEAR = REARRANGING | having(Trait.ADDITIVE)
 
 
 def formulas(model: Model) -> list[list[Node]]:

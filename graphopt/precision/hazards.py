@@ -7,12 +7,17 @@ from enum import Enum
 from graphopt.graph import dims
 from graphopt.graph.dtypes import INTEGERS, LARGEST, DType
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.graph.records import HEAVY, REDUCTIONS
+from graphopt.graph.properties import Kind, Promotion, Trait
+from graphopt.graph.records import (
+    EXACT,
+    HEAVY,
+    MOVING,
+    REDUCTIONS,
+    having,
+)
 from graphopt.precision.formulas import formulas
 from graphopt.precision.masks import fused_masks, mask_values
 from graphopt.precision.operands import (
-    EXACT,
-    MOVING,
     among,
     downstream,
     floats_made,
@@ -45,23 +50,12 @@ class Reason(Enum):
     CASTS = "to save casts"
 
 
-_QUANTIZERS = {"DequantizeLinear", "DequantizePacked", "DynamicQuantizeLinear", "QuantizeLinear"}
-_COORDINATES = {
-    "AffineGrid",
-    "DFT",
-    "Det",
-    "GridSample",
-    "MaxRoiPool",
-    "Mod",
-    "OneHot",
-    "Range",
-    "RoiAlign",
-    "STFT",
-}
-_STEPPED = {"Ceil", "Floor", "Round"}
-_PERIODIC = {"Cos", "Sin", "Tan"}
+_QUANTIZERS = having(Kind.QUANTIZER)
+_COORDINATES = having(Trait.COORDINATES)
+_STEPPED = having(Promotion.ROUNDING)
+_PERIODIC = having(Trait.PERIODIC)
 _SHORT_IF_STATIC = {"ReduceL1", "ReduceSum", "ReduceSumSquare"}
-_SUMS = _SHORT_IF_STATIC | {"CumProd", "CumSum", "LogCumSumExp", "ReduceProd"}
+_SUMS = having(Trait.ACCUMULATES)
 _SIZED = {"ConstantOfShape", "Expand", "Pad", "Range", "Reshape", "Resize", "Slice", "Tile"}
 #: An angle is rounded by its own size, while its sine stays below 1.
 _LARGE_ANGLE = 32

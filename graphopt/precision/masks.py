@@ -6,13 +6,15 @@ which makes a fully masked row uniform. A fused Attention needs its mask in its 
 
 from graphopt.graph.dtypes import LARGEST, DType
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.precision.operands import EXACT, downstream, floats_read, operator, stored, upstream
+from graphopt.graph.properties import Kind, Trait
+from graphopt.graph.records import EXACT, having
+from graphopt.precision.operands import downstream, floats_read, operator, stored, upstream
 from graphopt.precision.ranges import Ranges
 from graphopt.rewrites.draft import Draft
 
 _CARRIERS = EXACT | {"Add", "Cast", "CastLike", "Div", "Mul", "Sub", "Sum"}
-_SOFTMAXES = {"LogSoftmax", "Softmax"}
-_READERS = _SOFTMAXES | {"ArgMax", "Exp", "ReduceLogSumExp", "ReduceMax", "TopK"}
+_SOFTMAXES = having(Trait.MASKABLE) & having(Kind.NORMALIZATION)
+_READERS = having(Trait.MASKABLE)
 #: Older models mask with -10000, next to which float16 keeps nothing of a score.
 _SMALLEST_FILL = 1e4
 _MASK = 3
@@ -21,7 +23,7 @@ _MASK = 3
 def mask_values(model: Model, ranges: Ranges) -> set[Value]:
     """The values on the way from a huge constant, or from an input that may be a mask, to a softmax."""
 
-    def leading_to(ops: set[str]) -> set[Value]:
+    def leading_to(ops: frozenset[str]) -> set[Value]:
         ends = [v for node in model.graph.walk() if operator(node) in ops for v in floats_read(node)]
         return upstream([*ends, *fused_masks(model).values()], _carried)
 

@@ -5,47 +5,21 @@ from dataclasses import dataclass
 
 from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.records import HEAVY, VIEWS
-from graphopt.graph.signatures import is_random, signature_of
+from graphopt.graph.properties import Kind, Trait
+from graphopt.graph.records import (
+    HEAVY,
+    having,
+    is_random,
+)
+from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import Tensor
 
-#: Every element of the result is an element of the first operand, and all of those are there.
-REARRANGING = VIEWS | {"DepthToSpace", "Expand", "Identity", "SpaceToDepth", "Tile", "Transpose"}
-#: Every element of the result is an element of an operand, or zero.
-MOVING = REARRANGING | {
-    *(
-        "Compress",
-        "Concat",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Pad",
-        "ReverseSequence",
-        "ScatterElements",
-    ),
-    *("ScatterND", "Slice", "Split", "TensorScatter", "Trilu", "Where"),
-}
-#: They round nothing.
-EXACT = MOVING | {"Abs", "Clip", "Max", "MaxPool", "Min", "Neg", "ReduceMax", "ReduceMin", "Relu", "Sign"}
-
 #: Their first operand may have any float type, whatever the node's other values have.
-_INDIFFERENT = {"Cast", "CastLike", "Shape", "Size"}
+_INDIFFERENT = having(Trait.ANY_TYPE)
+#: Their results' types are tied to subgraphs, containers, attributes or bit patterns.
+_FIXED_TYPE = having(Kind.CONTROL, Kind.CONTAINER, Trait.FIXED_TYPE)
 #: Operands that are settings, and have a type of their own.
 _SETTINGS = {("Dropout", 1), ("Resize", 1)}
-#: Their results' types are tied to subgraphs, containers, attributes or bit patterns.
-_RIGID = {
-    *(
-        "BitCast",
-        "BlackmanWindow",
-        "ConcatFromSequence",
-        "EyeLike",
-        "HammingWindow",
-        "HannWindow",
-        "If",
-        "Loop",
-    ),
-    *("MelWeightMatrix", "Scan", "SplitToSequence"),
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +64,7 @@ def slots_of(node: Node, opset: int, source: DType, target: DType) -> Slots | No
 
 def is_rigid(node: Node) -> bool:
     """A random operator would draw other numbers in another type."""
-    return node.op in _RIGID or node.op.startswith(("Sequence", "Optional")) or is_random(node)
+    return node.op in _FIXED_TYPE or is_random(node)
 
 
 def is_indifferent(node: Node, index: int) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Hashable, Mapping
 
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.graph.records import HEAVY
-from graphopt.precision.operands import MOVING, Slots, is_indifferent
+from graphopt.graph.records import HEAVY, MOVING
+from graphopt.precision.operands import Slots, is_indifferent
 
 # Costs, of a cast and of leaving things in float32. A cast is a pass over a tensor, of which a step in
 # float32 wastes only a part.

@@ -9,8 +9,9 @@ import numpy as np
 
 from graphopt.graph.dtypes import LARGEST, Array, DType
 from graphopt.graph.ir import Node, Value
+from graphopt.graph.records import REARRANGING
 from graphopt.graph.tensor import Tensor
-from graphopt.precision.operands import REARRANGING, operator, stored
+from graphopt.precision.operands import operator, stored
 from graphopt.precision.weights import pieces
 
 #: Below this a type loses digits.

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from graphopt.errors import CannotVerifyError
 from graphopt.graph.dtypes import PRECISION, DType
 from graphopt.graph.ir import Model, Node
-from graphopt.graph.records import HEAVY
+from graphopt.graph.records import EXACT, HEAVY
 from graphopt.parity.difference import Tolerance, difference
 from graphopt.precision.amplifiers import amplifiers
 from graphopt.precision.calibration import Calibration
 from graphopt.precision.formulas import formulas
-from graphopt.precision.operands import EXACT
 from graphopt.precision.ranges import Ranges
 from graphopt.runtimes.runtime import Runtime
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 from graphopt.graph.dtypes import HALVES, NATIVE, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
-from graphopt.graph.signatures import is_random, signature_of
+from graphopt.graph.records import is_random
+from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")

@@ -4,7 +4,8 @@ from typing import Any
 
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.nonfinite import Special, possible
+from graphopt.graph.nonfinite import possible
+from graphopt.graph.properties import Special
 from graphopt.graph.shapes.facts import UnknownError
 from graphopt.rewrites.draft import Draft
 

@@ -8,8 +8,8 @@ import numpy as np
 from graphopt.graph import dims
 from graphopt.graph.inference import infer, infer_node
 from graphopt.graph.ir import Graph, Model, Node, Value, constant
+from graphopt.graph.records import is_random
 from graphopt.graph.shapes.facts import unknown_shape
-from graphopt.graph.signatures import is_random
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.evaluate import evaluate
 

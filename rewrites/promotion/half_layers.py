@@ -8,10 +8,12 @@ from collections.abc import Collection
 
 from graphopt.graph.dtypes import FLOATS, HALVES, DType
 from graphopt.graph.ir import Model, Node, Value
+from graphopt.graph.properties import Trait
+from graphopt.graph.records import (
+    having,
+)
 
-_PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "GroupedMatMul", "MatMul", "PRelu"}
-_NORMS = {f"{kind}Normalization" for kind in ("Batch", "Group", "Instance", "Layer", "RMS")}
-LAYERS = frozenset(_PRODUCTS | _NORMS | {"GRU", "LSTM", "RNN"})
+LAYERS = having(Trait.WEIGHTED)
 
 
 class HalfLayers:

@@ -6,13 +6,16 @@ import numpy as np
 
 from graphopt.graph.dtypes import COMPLEX, FLOATS, HALVES, INTEGERS, SIGNED, DType
 from graphopt.graph.ir import Node, Value
+from graphopt.graph.properties import Promotion, Trait
+from graphopt.graph.records import (
+    record_of,
+)
 from graphopt.graph.signatures import Schema, signature
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.helpers.dtypes import lossless
 from graphopt.rewrites.promotion.half_layers import LAYERS, HalfLayers
 from graphopt.rewrites.promotion.lattice import DEFAULT_FLOAT, NoCommonTypeError, Priority, result_type
 from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, missing_types
-from graphopt.rewrites.promotion.table import ALL_OPERANDS, KINDS, ON_BOOL, SCALING, Kind
 from graphopt.rewrites.promotion.validity import agree, input_groups
 
 _INDICES = frozenset({DType.INT32, DType.INT64})
@@ -39,13 +42,13 @@ class Plan:
 
 
 def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers) -> Plan:
-    kind, found = KINDS[node.op], Plan(node.op)
+    kind, found = record_of(node).promotion, Plan(node.op)
     groups = input_groups(node, schema)
-    if kind is Kind.OPAQUE:
+    if kind is Promotion.OPAQUE:
         return found
     try:
-        if kind is not Kind.ARGUMENTS:
-            names = [*groups] if node.op in ALL_OPERANDS else [data_variable(schema)]
+        if kind is not Promotion.ARGUMENTS:
+            names = [*groups] if Trait.PROMOTES_ALL in record_of(node).traits else [data_variable(schema)]
             data = {name: groups.pop(name) for name in names if name in groups}
             if not all(agree(group, schema.types[name]) for name, group in data.items()):
                 operands = {index: value for group in data.values() for index, value in group.items()}
@@ -69,19 +72,19 @@ def common_type(values: dict[int, Value]) -> DType:
 
 
 def _promoted_type(node: Node, operands: dict[int, Value]) -> DType:
-    kind, first = KINDS[node.op], operands[min(operands)].dtype
-    if kind is Kind.LOGICAL:
+    kind, first = record_of(node).promotion, operands[min(operands)].dtype
+    if kind is Promotion.LOGICAL:
         return DType.BOOL
-    if kind is Kind.FIRST and first:
+    if kind is Promotion.FIRST and first:
         return first
     common = common_type(operands)
     if common in FLOATS | COMPLEX or common not in NUMBERS:
         return common
     if node.op == "Div" and node.output.source and node.output.source.dtype in INTEGERS:
         return common  # a quotient that is declared whole was a truncating division
-    if kind in (Kind.INT_TO_FLOAT, Kind.NORMALIZING):
+    if kind in (Promotion.INT_TO_FLOAT, Promotion.NORMALIZING):
         return DEFAULT_FLOAT
-    return DType.INT64 if kind is Kind.ACCUMULATING else common
+    return DType.INT64 if kind is Promotion.ACCUMULATING else common
 
 
 def _plan_operands(
@@ -89,23 +92,24 @@ def _plan_operands(
 ) -> None:
     if odd := {value.dtype for value in operands.values()} & {DType.STRING}:
         raise UnmendableError(f"a {odd.pop()} is no number")
-    kind = KINDS[node.op]
+    kind = record_of(node).promotion
     result = computed = _promoted_type(node, operands)
     if kept and result in FLOATS - {kept}:
         result = computed = kept
         found.inexact = found.keeps_half = True
     first, *others = (value.dtype for _, value in sorted(operands.items()))
-    if kind is Kind.NORMALIZING and first in HALVES and set(others) == {DType.FLOAT32}:
+    if kind is Promotion.NORMALIZING and first in HALVES and set(others) == {DType.FLOAT32}:
         result = first
-    if kind is Kind.ROUNDING and result not in FLOATS:
+    if kind is Promotion.ROUNDING and result not in FLOATS:
         found.op = "Identity"
         return
-    twin = signature(ON_BOOL[node.op], opset) if result is DType.BOOL and node.op in ON_BOOL else None
+    on_bool = record_of(node).on_bool
+    twin = signature(on_bool, opset) if result is DType.BOOL and on_bool else None
     if twin and len(twin.inputs) == len(node.inputs):
         found.op = twin.op
         return
     found.inputs = dict.fromkeys(operands, (computed,))
-    if node.op in SCALING and result in HALVES:
+    if Trait.SCALES in record_of(node).traits and result in HALVES:
         wide = [k for k, value in operands.items() if value.shape == () and not _holds(result, value)]
         if wide:
             computed = DType.FLOAT32

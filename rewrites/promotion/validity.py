@@ -4,13 +4,17 @@ from functools import cache
 
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Model, Node, Value
+from graphopt.graph.properties import Kind
+from graphopt.graph.records import (
+    having,
+)
 from graphopt.graph.shapes.types import infer_types, infer_vendor_types
 from graphopt.graph.signatures import Schema, signature, signature_of
 from graphopt.graph.vendors import vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.promotion.missing_kernels import lacks_kernel
 
-CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
+CONTROL_FLOW = having(Kind.CONTROL)
 # The values of these type variables need not agree, or need not be tensors.
 _FREE = frozenset({"V", "O"})
 

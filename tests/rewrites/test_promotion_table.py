@@ -13,7 +13,10 @@ from graphopt.formats.meaning import Meaning
 from graphopt.graph.dtypes import FLOATS, HALVES, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Port, constant
+from graphopt.graph.properties import Promotion
+from graphopt.graph.records import RECORDS
 from graphopt.graph.signatures import NEWEST_OPSET, operator_names, signature, versions
+from graphopt.graph.signatures import versions as signatures_of
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.reference import reference_model
 from graphopt.rewrites.catalog import topic_rules
@@ -22,12 +25,13 @@ from graphopt.rewrites.engine import apply_once
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, Priority, result_type
 from graphopt.rewrites.promotion.mend import mend
 from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, lacks_kernel
-from graphopt.rewrites.promotion.table import KINDS, Kind
 from graphopt.rewrites.promotion.validity import well_typed
 from graphopt.runtimes.program import compile_model
 
 torch = pytest.importorskip("torch")
 from promotion_cases import CASES  # noqa: E402
+
+KINDS = {op: record.promotion for op, record in RECORDS.items() if any(s.inputs for s in signatures_of(op))}
 
 TYPES = sorted(NUMBERS)
 TORCH = {t: getattr(torch, str(t)) for t in (*TYPES, DType.COMPLEX64, DType.COMPLEX128)}
@@ -77,7 +81,7 @@ def meaning(op, arguments, places):
     """Eager PyTorch; where it refuses, or the order of operands matters, the documented meaning."""
     case, operands = CASES[op], [arguments[k] for k in places]
     dtype = operands[0].dtype
-    if KINDS[op] is not Kind.LOGICAL and op != "Pad":
+    if KINDS[op] is not Promotion.LOGICAL and op != "Pad":
         dtype = torch.result_type(operands[0], operands[-1])
     if case.real and not dtype.is_floating_point:
         dtype = torch.float32
@@ -94,11 +98,11 @@ def meaning(op, arguments, places):
             return on(*attempt)
         except REFUSALS:
             pass
-    if KINDS[op] is Kind.LOGICAL:
+    if KINDS[op] is Promotion.LOGICAL:
         return on(torch.bool)
     wide = torch.int64 if op.startswith("Bit") and not dtype.is_floating_point else torch.float64
     found = on(dtype, wide)
-    if KINDS[op] is Kind.ACCUMULATING and not dtype.is_floating_point:
+    if KINDS[op] is Promotion.ACCUMULATING and not dtype.is_floating_point:
         return found.long()
     if found.dtype is not wide or op.startswith("Arg"):
         return found
@@ -200,7 +204,9 @@ def test_ill_typed_nodes_agree_with_pytorch(op, opset, record_property):
         check_results(reference, feed, wanted, Counter())
 
 
-@pytest.mark.parametrize("op", sorted(op for op in KINDS if op not in CASES and KINDS[op] is not Kind.OPAQUE))
+@pytest.mark.parametrize(
+    "op", sorted(op for op in KINDS if op not in CASES and KINDS[op] is not Promotion.OPAQUE)
+)
 def test_other_operators_become_valid_or_are_refused(op):
     """They have no eager twin, or their twin has other arguments, so only types are compared."""
     schema, graph = signature(op, NEWEST_OPSET), Graph()
@@ -221,14 +227,14 @@ def test_other_operators_become_valid_or_are_refused(op):
     refused = {fault.node for fault in mend(Model(graph, {"": NEWEST_OPSET})) if fault.remedy is None}
     assert all(well_typed(node, NEWEST_OPSET) for node in graph.nodes if node.name not in refused)
     for value, port in zip(graph.outputs, graph.output_ports, strict=True):
-        if port.name in wanted and KINDS[op] is not Kind.ARGUMENTS:
+        if port.name in wanted and KINDS[op] is not Promotion.ARGUMENTS:
             try:
                 dtype = torch.promote_types(*wanted[port.name])
             except RuntimeError:
                 assert port.name in refused
                 continue
             if not dtype.is_floating_point:
-                dtype = {Kind.INT_TO_FLOAT: torch.float32, Kind.ACCUMULATING: torch.int64}.get(
+                dtype = {Promotion.INT_TO_FLOAT: torch.float32, Promotion.ACCUMULATING: torch.int64}.get(
                     KINDS[op], dtype
                 )
             if schema.outputs[0].type == data_variable(schema):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from graphopt.graph.ir import Graph, Node, Value
-from graphopt.graph.signatures import is_random
+from graphopt.graph.records import is_random
 from graphopt.graph.tensor import Tensor
 
 

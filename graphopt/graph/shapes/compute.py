@@ -3,7 +3,7 @@
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim, Shape
 from graphopt.graph.ir import Node
-from graphopt.graph.records import BROADCASTING, REDUCTIONS, UNARY
+from graphopt.graph.properties import ShapeFunction
 from graphopt.graph.shapes.facts import (
     UnknownError,
     attribute,
@@ -16,18 +16,9 @@ from graphopt.graph.shapes.facts import (
     unknown_shape,
     with_dim,
 )
-from graphopt.graph.shapes.layout import ShapeFunction
-
-_SAME_SHAPE = UNARY | {
-    *("Bernoulli", "CastLike", "Clip", "CumProd", "CumSum", "DequantizeLinear", "Dropout", "EyeLike"),
-    *("GroupNormalization", "Hardmax", "InstanceNormalization", "LogSoftmax", "LpNormalization", "LRN"),
-    *("MeanVarianceNormalization", "QuantizeLinear", "RMSNormalization", "RandomNormalLike"),
-    *("RandomUniformLike", "ReverseSequence", "RotaryEmbedding", "Scatter", "ScatterElements", "ScatterND"),
-    *("Softmax", "TensorScatter", "Trilu"),
-}
 
 
-def _broadcast(node: Node) -> Shape:
+def broadcast_shape(node: Node) -> Shape:
     if node.attrs.get("broadcast"):  # before opset 7, only the second operand grows
         return shape_of(node.inputs[0])
     return broadcast(*map(shape_of, node.inputs))
@@ -50,7 +41,7 @@ def _matmul(a: Shape, b: Shape) -> Shape:
     return (*broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
-def _gemm(node: Node) -> Shape:
+def gemm_shape(node: Node) -> Shape:
     a, b = (unknown_shape(2) if v is None or v.shape is None else v.shape for v in node.inputs[:2])
     if len(a) != 2 or len(b) != 2:
         raise UnknownError
@@ -63,7 +54,7 @@ def _gemm_of_any_rank(node: Node) -> Shape:
     return (*a[:-2], a[-1], columns) if len(a) > 1 and flag(node, "transA") else (*a[:-1], columns)
 
 
-def _prelu(node: Node) -> Shape:
+def prelu_shape(node: Node) -> Shape:
     """ONNX lets only the slope grow, and onnxruntime the input too."""
     shape, slope = shape_of(node.inputs[0]), node.inputs[1]
     return shape if slope is None or slope.shape is None else broadcast(shape, slope.shape)
@@ -105,23 +96,23 @@ def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
     return tuple(result)
 
 
-def _conv(node: Node, weights: int = 1) -> Shape:
+def conv_shape(node: Node, weights: int = 1) -> Shape:
     kernel, data = shape_of(node.inputs[weights]), node.inputs[0]
     shape = unknown_shape(len(kernel)) if data is None or data.shape is None else data.shape
     return shape[0], kernel[0], *_slid(node, shape[2:], kernel[2:])
 
 
-def _pool(node: Node) -> Shape:
+def pool_shape(node: Node) -> Shape:
     shape = shape_of(node.inputs[0])
     return *shape[:2], *_slid(node, shape[2:], attribute(node, "kernel_shape"))
 
 
-def _global_pool(node: Node) -> Shape:
+def global_pool_shape(node: Node) -> Shape:
     shape = shape_of(node.inputs[0])
     return shape[:2] + (1,) * len(shape[2:])
 
 
-def _conv_transpose(node: Node) -> Shape:
+def conv_transpose_shape(node: Node) -> Shape:
     shape, kernel = shape_of(node.inputs[0]), shape_of(node.inputs[1])
     lead, count = (shape[0], kernel[1] * node.attrs.get("group", 1)), len(shape) - 2
     if "output_shape" in node.attrs:
@@ -136,7 +127,7 @@ def _conv_transpose(node: Node) -> Shape:
     )
 
 
-def _recurrent(node: Node) -> list[Shape]:
+def recurrent_shape(node: Node) -> list[Shape]:
     (steps, batch, _), hidden = shape_of(node.inputs[0]), shape_of(node.inputs[2])[2]
     ways = 2 if node.attrs.get("direction") == "bidirectional" else 1
     if node.attrs.get("layout"):
@@ -144,7 +135,7 @@ def _recurrent(node: Node) -> list[Shape]:
     return [(steps, ways, batch, hidden), *[(ways, batch, hidden)] * 2]
 
 
-def _einsum(node: Node) -> Shape:
+def einsum_shape(node: Node) -> Shape:
     terms, arrow, result = attribute(node, "equation").replace(" ", "").replace("...", ".").partition("->")
     sizes: dict[str, Shape] = {}
     for term, value in zip(terms.split(","), node.inputs, strict=True):
@@ -157,7 +148,7 @@ def _einsum(node: Node) -> Shape:
     return tuple(d for letter in result for d in sizes[letter])
 
 
-def _attention(node: Node) -> list[Shape]:
+def attention_shape(node: Node) -> list[Shape]:
     query, value = shape_of(node.inputs[0]), shape_of(node.inputs[2])
     if len(query) == 4:
         return [(*query[:3], value[3])]
@@ -165,16 +156,16 @@ def _attention(node: Node) -> list[Shape]:
     return [(*query[:2], width * attribute(node, "q_num_heads"))]
 
 
-def _grid_sample(node: Node) -> Shape:
+def grid_sample_shape(node: Node) -> Shape:
     return shape_of(node.inputs[0])[:2] + shape_of(node.inputs[1])[1:-1]
 
 
-def _roi_align(node: Node) -> Shape:
+def roi_align_shape(node: Node) -> Shape:
     size = (node.attrs.get(name, 1) for name in ("output_height", "output_width"))
     return shape_of(node.inputs[1])[0], shape_of(node.inputs[0])[1], *size
 
 
-def _stft(node: Node) -> Shape:
+def stft_shape(node: Node) -> Shape:
     batch, length = shape_of(node.inputs[0])[:2]
     frame = ints_of(node.inputs[3])[0] if node.input(3) else shape_of(node.input(2))[0]
     if not isinstance(frame, int):
@@ -183,30 +174,45 @@ def _stft(node: Node) -> Shape:
     return batch, frames, frame // 2 + 1 if node.attrs.get("onesided", 1) else frame, 2
 
 
-SHAPES: dict[str, ShapeFunction] = {
-    **dict.fromkeys(_SAME_SHAPE, lambda n: shape_of(n.inputs[0])),
-    **dict.fromkeys(BROADCASTING, _broadcast),
-    **dict.fromkeys(REDUCTIONS, lambda n: _reduced(n, reduced_axes(n))),
-    **dict.fromkeys(("ArgMax", "ArgMin"), lambda n: _reduced(n, (axis_of(n),))),
-    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
-    **dict.fromkeys(("BatchNormalization", "LayerNormalization"), lambda n: [shape_of(n.inputs[0])]),
-    **dict.fromkeys(("Conv", "ConvInteger"), _conv),
-    **dict.fromkeys(("GlobalAveragePool", "GlobalLpPool", "GlobalMaxPool"), _global_pool),
-    **dict.fromkeys(("GRU", "LSTM", "RNN"), _recurrent),
-    **dict.fromkeys(("MatMul", "MatMulInteger"), lambda n: _matmul(*map(shape_of, n.inputs[:2]))),
-    "Attention": _attention,
-    "ConvTranspose": _conv_transpose,
-    "Det": lambda n: shape_of(n.inputs[0])[:-2],
-    "DynamicQuantizeLinear": lambda n: [shape_of(n.inputs[0]), (), ()],
-    "Einsum": _einsum,
-    "Gemm": _gemm,
-    "GridSample": _grid_sample,
-    "Multinomial": lambda n: with_dim(shape_of(n.inputs[0]), 1, n.attrs.get("sample_size", 1)),
-    "PRelu": _prelu,
-    "QLinearConv": lambda n: _conv(n, 3),
-    "QLinearMatMul": lambda n: _matmul(shape_of(n.inputs[0]), shape_of(n.inputs[3])),
-    "RoiAlign": _roi_align,
-    "STFT": _stft,
-}
-#: By operator and the opset of its version, those that take the place of an entry of `SHAPES`.
+def same_shape(node: Node) -> Shape:
+    return shape_of(node.inputs[0])
+
+
+def reduction_shape(node: Node) -> Shape:
+    return _reduced(node, reduced_axes(node))
+
+
+def arg_reduction_shape(node: Node) -> Shape:
+    return _reduced(node, (axis_of(node),))
+
+
+def first_output_shape(node: Node) -> list[Shape]:
+    return [shape_of(node.inputs[0])]
+
+
+def matmul_shape(node: Node) -> Shape:
+    return _matmul(*map(shape_of, node.inputs[:2]))
+
+
+def det_shape(node: Node) -> Shape:
+    return shape_of(node.inputs[0])[:-2]
+
+
+def dynamic_quantize_linear_shape(node: Node) -> list[Shape]:
+    return [shape_of(node.inputs[0]), (), ()]
+
+
+def multinomial_shape(node: Node) -> Shape:
+    return with_dim(shape_of(node.inputs[0]), 1, node.attrs.get("sample_size", 1))
+
+
+def qlinear_conv_shape(node: Node) -> Shape:
+    return conv_shape(node, 3)
+
+
+def qlinear_matmul_shape(node: Node) -> Shape:
+    return _matmul(shape_of(node.inputs[0]), shape_of(node.inputs[3]))
+
+
+#: By operator and the opset of its version, those that take the place of the record's function.
 VERSIONED: dict[tuple[str, int], ShapeFunction] = {("Gemm", 29): _gemm_of_any_rank}

@@ -1,7 +1,6 @@
 """Output shapes of the operators that move, cut or make data."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 from graphopt.graph import dims
@@ -27,7 +26,6 @@ from graphopt.graph.shapes.facts import (
 )
 
 #: Gives the shape of every output, or a list with one for each.
-ShapeFunction = Callable[[Node], Shape | list[Shape]]
 
 
 def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Shape:
@@ -83,7 +81,7 @@ def _factors(shape: Shape) -> set[dims.Atom]:
     return found
 
 
-def _reshape(node: Node) -> Shape:
+def reshape_shape(node: Node) -> Shape:
     data, target = node.inputs[:2]
     assert data is not None
     try:
@@ -93,14 +91,14 @@ def _reshape(node: Node) -> Shape:
     return resolved_target(data.shape, wanted, flag(node, "allowzero"))
 
 
-def _flatten(node: Node) -> Shape:
+def flatten_shape(node: Node) -> Shape:
     if (data := node.inputs[0]) is None or data.shape is None:
         return unknown_shape(2)
     axis = node.attrs.get("axis", 1)
     return dims.product(data.shape[:axis]), dims.product(data.shape[axis:])
 
 
-def _squeeze(node: Node) -> Shape:
+def squeeze_shape(node: Node) -> Shape:
     shape = shape_of(node.inputs[0])
     if node.input(1) is None:
         return tuple(d for d in numbers(shape) if d != 1)
@@ -109,14 +107,14 @@ def _squeeze(node: Node) -> Shape:
     return tuple(d for k, d in enumerate(shape) if k not in axes)
 
 
-def _unsqueeze(node: Node) -> Shape:
+def unsqueeze_shape(node: Node) -> Shape:
     shape, axes = list(shape_of(node.inputs[0])), ints_of(node.inputs[1])
     for axis in sorted(normal_axes(axes, len(shape) + len(axes))):
         shape.insert(axis, 1)
     return tuple(shape)
 
 
-def _transpose(node: Node) -> Shape:
+def transpose_shape(node: Node) -> Shape:
     perm, data = attribute(node, "perm"), node.inputs[0]
     shape = data.shape if data is not None and data.shape is not None else unknown_shape(len(perm))
     if sorted(perm) != [*range(len(shape))]:
@@ -124,7 +122,7 @@ def _transpose(node: Node) -> Shape:
     return tuple(shape[k] for k in perm)
 
 
-def _concat(node: Node) -> Shape:
+def concat_shape(node: Node) -> Shape:
     shapes = [shape_of(v) for v in node.inputs]
     axis = axis_of(node)
     # Runtimes skip an empty operand whatever its other dimensions are.
@@ -133,7 +131,7 @@ def _concat(node: Node) -> Shape:
     return with_dim(merged, axis, sum(s[axis] for s in shapes))
 
 
-def _split(node: Node) -> list[Shape]:
+def split_shape(node: Node) -> list[Shape]:
     shape, axis, parts = shape_of(node.inputs[0]), axis_of(node), len(node.outputs)
     sizes: Shape
     if (split := node.input(1)) is not None:
@@ -186,7 +184,7 @@ def slice_axes(node: Node) -> list[tuple[int, Dim, Dim, int]]:
     return [*zip(normal_axes(axes, rank_of(node.inputs[0])), starts, ends, steps, strict=True)]
 
 
-def _slice(node: Node) -> Shape:
+def slice_shape(node: Node) -> Shape:
     shape = list(shape_of(node.inputs[0]))
     try:
         for axis, start, end, step in slice_axes(node):
@@ -196,7 +194,7 @@ def _slice(node: Node) -> Shape:
     return tuple(shape)
 
 
-def _gather_nd(node: Node) -> Shape:
+def gather_nd_shape(node: Node) -> Shape:
     data, indices = shape_of(node.inputs[0]), shape_of(node.inputs[1])
     return indices[:-1] + data[node.attrs.get("batch_dims", 0) + numbers(indices[-1:])[0] :]
 
@@ -208,11 +206,11 @@ def _given_sizes(value: Value | None) -> Shape:
         return unknown_shape(*numbers(shape_of(value)))
 
 
-def _tile(node: Node) -> Shape:
+def tile_shape(node: Node) -> Shape:
     return tuple(d * n for d, n in zip(shape_of(node.inputs[0]), _given_sizes(node.inputs[1]), strict=True))
 
 
-def _pad(node: Node) -> Shape:
+def pad_shape(node: Node) -> Shape:
     shape = list(shape_of(node.inputs[0]))
     try:
         pads = elements_of(node.input(1))
@@ -225,7 +223,7 @@ def _pad(node: Node) -> Shape:
     return tuple(shape)
 
 
-def _range(node: Node) -> Shape:
+def range_shape(node: Node) -> Shape:
     try:
         (start,), (limit,), (step,) = (
             elements_of(node.inputs[0]),
@@ -245,12 +243,12 @@ def shape_slice(node: Node) -> slice:
     return slice(node.attrs.get("start", 0), node.attrs.get("end"))
 
 
-def _shape(node: Node) -> Shape:
+def shape_shape(node: Node) -> Shape:
     data = node.inputs[0]
     return (dims.fresh() if data is None or data.shape is None else len(data.shape[shape_slice(node)]),)
 
 
-def _resize(node: Node) -> Shape:
+def resize_shape(node: Node) -> Shape:
     shape = list(shape_of(node.inputs[0]))
     axes = normal_axes(node.attrs.get("axes", range(len(shape))), len(shape))
     scales = node.inputs[1] if len(node.inputs) == 2 else node.input(2)
@@ -275,59 +273,60 @@ def _scaled(size: Dim, scale: float) -> Dim:
     return dims.symbol("scaled", size, scale)
 
 
-def _depth_to_space(node: Node) -> Shape:
+def depth_to_space_shape(node: Node) -> Shape:
     (n, c, h, w), block = shape_of(node.inputs[0]), attribute(node, "blocksize")
     return n, dims.floor_divide(c, block * block), h * block, w * block
 
 
-def _space_to_depth(node: Node) -> Shape:
+def space_to_depth_shape(node: Node) -> Shape:
     (n, c, h, w), block = shape_of(node.inputs[0]), attribute(node, "blocksize")
     return n, c * block * block, dims.floor_divide(h, block), dims.floor_divide(w, block)
 
 
-def _one_hot(node: Node) -> Shape:
+def one_hot_shape(node: Node) -> Shape:
     shape, depth = shape_of(node.inputs[0]), node.inputs[1]
     axis = normal_axis(node.attrs.get("axis", -1), len(shape) + 1)
     known = depth is not None and depth.dtype is DType.INT64
     return (*shape[:axis], _given_sizes(depth)[0] if known else dims.fresh(), *shape[axis:])
 
 
-def _compress(node: Node) -> Shape:
+def compress_shape(node: Node) -> Shape:
     if "axis" not in node.attrs:
         return unknown_shape(1)
     return with_dim(shape_of(node.inputs[0]), axis_of(node), dims.fresh())
 
 
-SHAPES: dict[str, ShapeFunction] = {
-    "Compress": _compress,
-    "Concat": _concat,
-    "ConstantOfShape": lambda n: _given_sizes(n.inputs[0]),
-    "DepthToSpace": _depth_to_space,
-    "Expand": lambda n: broadcast(shape_of(n.inputs[0]), _given_sizes(n.inputs[1])),
-    "Flatten": _flatten,
-    "Gather": lambda n: with_dim(shape_of(n.inputs[0]), axis_of(n), *shape_of(n.inputs[1])),
-    "GatherElements": lambda n: shape_of(n.inputs[1]),
-    "GatherND": _gather_nd,
-    "NonMaxSuppression": lambda n: (dims.fresh(), 3),
-    "NonZero": lambda n: (rank_of(n.inputs[0]) or dims.fresh(), dims.fresh()),
-    "OneHot": _one_hot,
-    "OptionalHasElement": lambda n: (),
-    "Pad": _pad,
-    "RandomNormal": lambda n: tuple(attribute(n, "shape")),
-    "RandomUniform": lambda n: tuple(attribute(n, "shape")),
-    "Range": _range,
-    "Reshape": _reshape,
-    "Resize": _resize,
-    "SequenceLength": lambda n: (),
-    "Shape": _shape,
-    "Size": lambda n: (),
-    "Slice": _slice,
-    "SpaceToDepth": _space_to_depth,
-    "Split": _split,
-    "Squeeze": _squeeze,
-    "Tile": _tile,
-    "TopK": lambda n: with_dim(shape_of(n.inputs[0]), axis_of(n, -1), _given_sizes(n.inputs[1])[0]),
-    "Transpose": _transpose,
-    "Unsqueeze": _unsqueeze,
-    "Upsample": _resize,
-}
+def constant_of_shape_shape(node: Node) -> Shape:
+    return _given_sizes(node.inputs[0])
+
+
+def expand_shape(node: Node) -> Shape:
+    return broadcast(shape_of(node.inputs[0]), _given_sizes(node.inputs[1]))
+
+
+def gather_shape(node: Node) -> Shape:
+    return with_dim(shape_of(node.inputs[0]), axis_of(node), *shape_of(node.inputs[1]))
+
+
+def gather_elements_shape(node: Node) -> Shape:
+    return shape_of(node.inputs[1])
+
+
+def non_max_suppression_shape(node: Node) -> Shape:
+    return (dims.fresh(), 3)
+
+
+def non_zero_shape(node: Node) -> Shape:
+    return (rank_of(node.inputs[0]) or dims.fresh(), dims.fresh())
+
+
+def scalar_shape(node: Node) -> Shape:
+    return ()
+
+
+def stated_shape(node: Node) -> Shape:
+    return tuple(attribute(node, "shape"))
+
+
+def top_k_shape(node: Node) -> Shape:
+    return with_dim(shape_of(node.inputs[0]), axis_of(node, -1), _given_sizes(node.inputs[1])[0])

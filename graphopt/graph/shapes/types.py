@@ -4,28 +4,13 @@ from functools import cache
 
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node, Value
+from graphopt.graph.records import (
+    record_of,
+)
 from graphopt.graph.signatures import Schema, signature
 from graphopt.graph.tensor import Tensor
 from graphopt.graph.vendors import ML
 
-# Operators whose first output's type is an attribute: (attribute, fallback input, default).
-_DECLARED = {
-    "Bernoulli": ("dtype", 0, DType.UNKNOWN),
-    "BitCast": ("to", None, DType.UNKNOWN),
-    "BlackmanWindow": ("output_datatype", None, DType.FLOAT32),
-    "Cast": ("to", None, DType.UNKNOWN),
-    "DequantizeLinear": ("output_dtype", 1, DType.UNKNOWN),
-    "EyeLike": ("dtype", 0, DType.UNKNOWN),
-    "HammingWindow": ("output_datatype", None, DType.FLOAT32),
-    "HannWindow": ("output_datatype", None, DType.FLOAT32),
-    "MelWeightMatrix": ("output_datatype", None, DType.FLOAT32),
-    "Multinomial": ("dtype", None, DType.INT32),
-    "QuantizeLinear": ("output_dtype", 2, DType.UINT8),
-    "RandomNormal": ("dtype", None, DType.FLOAT32),
-    "RandomNormalLike": ("dtype", 0, DType.UNKNOWN),
-    "RandomUniform": ("dtype", None, DType.FLOAT32),
-    "RandomUniformLike": ("dtype", 0, DType.UNKNOWN),
-}
 _MAKE_SEQUENCES = {"SequenceConstruct", "SequenceErase", "SequenceInsert", "SplitToSequence"}
 # The type of a classifier's or an encoder's labels follows from the attribute that lists them.
 _LABELS = {
@@ -50,10 +35,9 @@ def infer_types(node: Node, schema: Schema, opset: int) -> None:
     if not node.outputs:
         return
     result, first = node.output, node.input(0)
-    if node.op in _DECLARED:
-        name, index_of_like, default = _DECLARED[node.op]
-        like = None if index_of_like is None else node.input(index_of_like)
-        result.dtype = _named_type(node, name) or (like.dtype if like else default)
+    if stated := record_of(node).dtype:
+        like = None if stated.like is None else node.input(stated.like)
+        result.dtype = _named_type(node, stated.name) or (like.dtype if like else stated.default)
     elif node.op == "ConstantOfShape":
         fill = node.attrs.get("value")
         result.dtype = fill.dtype if isinstance(fill, Tensor) else DType.FLOAT32

@@ -7,41 +7,11 @@ from dataclasses import dataclass, field
 from graphopt.graph.dims import Dim
 from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
 from graphopt.graph.ir import Model, Node, Value
+from graphopt.graph.properties import Use
+from graphopt.graph.records import (
+    record_of,
+)
 
-
-def _operands(text: str) -> frozenset[tuple[str, int]]:
-    """`Op:12` is inputs 1 and 2 of Op, and a bare `Op` its input 0."""
-    entries = (word.partition(":") for word in text.split())
-    return frozenset((op, int(digit)) for op, _, digits in entries for digit in digits or "0")
-
-
-# The elements come out as they went in.
-_CARRIED = _operands("""
-    Cast CastLike Concat:0123 Expand Flatten Gather GatherElements GatherND Identity Max:01 Min:01
-    OptionalGetElement Pad ReduceMax ReduceMin Reshape SequenceAt Slice Split Squeeze Tile Transpose
-    Unsqueeze Where:12
-""")
-_SIZES = _operands("""
-    ConstantOfShape Expand:1 Loop OneHot:1 Pad:1 Range:12 Resize:23 Tile:1 TopK:1 Upsample:1
-""")
-# The first axis and the first element are there in any tensor.
-_STARTS = _operands("CumProd:1 CumSum:1 ReduceMax:1 ReduceMean:1 ReduceSum:1 Slice:1 Squeeze:1 Unsqueeze:1")
-_LENGTHS = _operands("GRU:4 LSTM:4 RNN:4 ReverseSequence:1 Slice:2")
-# Numbers between 0 and 1 are safe for all of these.
-_POSITIVE = _operands("Acos Asin Atanh BatchNormalization:4 Div:1 Log Mod:1 QuantizeLinear:1 Reciprocal Sqrt")
-# The operand that is an index, and the operand whose rows it picks.
-_INDICES = {
-    ("Gather", 1): 0,
-    ("GatherBlockQuantized", 1): 0,
-    ("GatherElements", 1): 0,
-    ("GatherND", 1): 0,
-    ("Scatter", 1): 0,
-    ("ScatterElements", 1): 0,
-    ("ScatterND", 1): 0,
-    ("EmbedLayerNormalization", 0): 2,
-    ("EmbedLayerNormalization", 1): 4,
-    ("RotaryEmbedding", 3): 1,
-}
 _ORDERINGS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 _HINTS = {"mask": r"mask", "length": r"len(gth)?s?($|_)|_lens?\b"}
 
@@ -89,7 +59,7 @@ def _steers(value: Value) -> bool:
         current = pending.pop()
         for node in current.uses:
             places = [k for k, operand in enumerate(node.inputs) if operand is current]
-            if any((node.op, k) in _SIZES for k in places):
+            if any(record_of(node).use(k) is Use.SIZE for k in places):
                 return True
             if node.op not in ("Shape", "Size") and not (node.op == "CastLike" and places == [1]):
                 pending += set(node.outputs) - seen
@@ -103,7 +73,7 @@ def _onward(node: Node, index: int, model: Model) -> Iterator[tuple[Value, int]]
         yield from ((inner, 0) for inner in function.body.inputs[index : index + 1])
     elif node.op == "Loop" and index >= 2 and node.subgraphs():
         yield from ((inner, 0) for inner in node.subgraphs()[0].inputs[index : index + 1])
-    elif (node.op, index) in _CARRIED:
+    elif record_of(node).use(index) is Use.CARRIED:
         yield from ((result, 0) for result in node.outputs)
     elif node.op == "Add" and (node.output.dtype in INTEGERS or _scalar(node.input(1 - index))):
         yield node.output, max(0, int(_scalar(node.input(1 - index)) or 0))
@@ -113,23 +83,24 @@ def _note(role: Role, node: Node, index: int, offset: int) -> None:
     operand, other = (node.op, index), node.input(1 - index) if index < 2 else None
     value = node.inputs[index]
     assert value is not None
-    if operand in _INDICES:
+    use, table = record_of(node).use(index), record_of(node).indices.get(index)
+    if table is not None:
         role.uses.add("index")
-        role.tables += [size - offset for size in _rows(node, node.input(_INDICES[operand]))]
+        role.tables += [size - offset for size in _rows(node, node.input(table))]
     elif operand == ("OneHot", 0):
         role.uses.add("index")
         role.tables.append(int(_scalar(other) or 2))
     elif operand == ("Reshape", 1):
         role.uses.add("size")
         role.reshapes += [other.shape] if other and other.shape is not None else []
-    elif operand in _SIZES:
+    elif use is Use.SIZE:
         role.uses.add("size")
-    elif operand in _STARTS:
+    elif use is Use.START:
         role.uses.add("index")
         role.tables.append(1)
-    elif operand in _LENGTHS:
+    elif use is Use.LENGTH:
         role.uses.add("length")
-    elif operand in _POSITIVE or (operand == ("Pow", 0) and _may_be_fraction(other)):
+    elif use is Use.POSITIVE or (operand == ("Pow", 0) and _may_be_fraction(other)):
         role.uses.add("positive")
     elif node.op in _ORDERINGS and (counter := _counter(other)):
         role.uses.add("length")
@@ -171,7 +142,7 @@ def _counter(value: Value | None) -> Value | None:
     while value is not None and value.producer is not None:
         if value.producer.op == "Range":
             return value
-        value = value.producer.input(0) if (value.producer.op, 0) in _CARRIED else None
+        value = value.producer.input(0) if record_of(value.producer).use(0) is Use.CARRIED else None
     return None
 
 

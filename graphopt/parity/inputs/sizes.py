@@ -12,13 +12,17 @@ import numpy as np
 from graphopt.graph import dims
 from graphopt.graph.dims import Atom, Dim, Sym
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.graph.records import BROADCASTING
+from graphopt.graph.properties import Trait
+from graphopt.graph.records import (
+    BROADCASTING,
+    having,
+)
 
 Sizes = dict[Atom, int]
 
 #: The largest size that is tried to satisfy a constraint.
 _SEARCHED = 8192
-_WINDOWS = {"AveragePool", "Conv", "ConvInteger", "LpPool", "MaxPool", "QLinearConv", "STFT"}
+_WINDOWS = having(Trait.WINDOWED)
 _OPERATIONS: dict[str, Any] = {
     "floordiv": lambda a, b: np.floor(a / b),
     "min": np.minimum,
