@@ -92,15 +92,17 @@ def rewrite(
 
     from graphopt.cli.summary import show, write_page
     from graphopt.commands import rewrite_file
-    from graphopt.overwriting import refuse_crossed_outputs
+    from graphopt.overwriting import refuse_crossed_outputs, weight_files_of
 
     if not options.dry_run:
         refuse_crossed_outputs(models, outputs)
+    weights = {model: weight_files_of(model) for model in models} if len(models) > 1 else {}
     codes = []
     for model, destination in zip(models, outputs, strict=True):
         try:
             with terminal.progress(quiet, verbose) as progress:
-                report = rewrite_file(model, destination, options, progress)
+                spared = frozenset(path for other in weights.keys() - {model} for path in weights[other])
+                report = rewrite_file(model, destination, options, progress, spared)
         except GraphoptError as error:  # one bad model does not stop the others
             reason = str(error) if len(models) == 1 or model in str(error) else f"{model}: {error}"
             terminal.show_error(reason)

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 import click
 from rich.console import Console
@@ -12,10 +11,8 @@ from rich.text import Text
 from graphopt.cli.terminal import console, printable
 from graphopt.formats.files import publish, staging
 from graphopt.options import PathLike
+from graphopt.parity.kernel_report import NO_ACTIVATIONS, KernelReport
 from graphopt.report import Report, RewriteReport, SelfTestReport
-
-if TYPE_CHECKING:
-    from graphopt.parity.kernel_report import KernelReport
 
 _COLOURS = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
 _ROWS = 10
@@ -42,9 +39,10 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
         _line(out, "wrote", "bold", where or "nothing")
 
 
-def _kernels_text(kernels: "KernelReport", self_test: bool) -> str:
+def _kernels_text(kernels: KernelReport, self_test: bool) -> str:
     if not kernels.checked:
-        return f"graphopt's own activation kernels were not run: {kernels.note}" * (kernels.backend == "none")
+        is_worth_saying = kernels.backend == "none" and kernels.note != NO_ACTIVATIONS
+        return f"graphopt's own activation kernels were not run: {kernels.note}" * is_worth_saying
     place = {"host": "the CPU", "cuda": "the GPU (CUDA)", "metal": "the GPU (Metal)"}[kernels.backend]
     what = (
         f"{counted(kernels.checked, 'activation kernel')} of graphopt's own ran"
@@ -133,8 +131,7 @@ def _verdict(out: Console, report: Report) -> None:
         text = f"{error} on {counted(report.input_sets, 'input set')}"
         text += "" if report.tolerance is None else f" (tolerance {report.tolerance:.2g})"
     elif report.status == "verified":
-        state = "valid" if "is valid" in report.reason else "it runs"
-        text = f"{state}, and no node gives NaN or Inf on {counted(report.input_sets, 'input set')}"
+        text = f"{report.reason.removesuffix('.')} ({counted(report.input_sets, 'input set')})"
     _line(out, report.status, f"bold {_COLOURS[report.status]}", text)
 
 

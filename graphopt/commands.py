@@ -27,15 +27,22 @@ def default_output(model: str, is_program: bool) -> str:
 
 
 def rewrite_file(
-    model: PathLike, output: PathLike | None, options: Options, progress: Progress
+    model: PathLike,
+    output: PathLike | None,
+    options: Options,
+    progress: Progress,
+    spared: frozenset[Path] = frozenset(),
 ) -> RewriteReport:
+    """`spared` are the weight files of other models, which nothing may overwrite."""
     source = open_source(model)
     destination = default_output(os.fspath(model), source.is_zip) if output is None else os.fspath(output)
+    if Path(destination).resolve() in spared:
+        raise UsageError(f"{destination} holds another model's weights; choose another output")
     if source.is_zip:
         from graphopt.programs import rewrite_program
 
-        return rewrite_program(source, destination, options, progress)
-    return rewrite_onnx(source, destination, options, progress)
+        return rewrite_program(source, destination, options, progress, spared)
+    return rewrite_onnx(source, destination, options, progress, spared)
 
 
 def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Progress) -> Report:

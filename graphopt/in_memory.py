@@ -31,7 +31,8 @@ def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -
         if not options.verify:
             return written
         # protobuf cannot serialize a larger model, so no session has ever run it.
-        job = replace(job, stored=Stored(proto.SerializeToString() if _fits(original) else b""))
+        content = proto.SerializeToString() if _fits(original) else b""
+        job = replace(job, stored=Stored(content, is_cut=bool(options.outputs)))
         _, report = job.blame(original, result.log, job.check(original, result.model))
     if report.status == "mismatch":
         raise MismatchError(report.reason)

@@ -3,10 +3,12 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from graphopt.errors import UsageError
-from graphopt.formats.files import STANDARD_STREAM, Source, is_stream
+from graphopt.errors import GraphoptError, UsageError
+from graphopt.formats.files import STANDARD_STREAM, Source, is_stream, open_source
+from graphopt.formats.onnx.load import load
 from graphopt.options import Options, PathLike
 
 #: `verify --html a.onnx b.onnx` is a slip, and would cost the user a model.
@@ -60,6 +62,14 @@ def refuse_crossed_outputs(models: Sequence[str], outputs: Sequence[str | None])
                 raise UsageError(
                     f"the result for {model} would overwrite {inputs[key]}, which is an input too"
                 )
+
+
+def weight_files_of(model: str) -> frozenset[Path]:
+    """Nothing for a model that cannot be read, which is reported when its turn comes, or read only once."""
+    with suppress(GraphoptError):
+        if os.path.isfile(model) and not (source := open_source(model)).is_zip:
+            return load(source).weight_files
+    return frozenset()
 
 
 def _refuse(flag: str, path: PathLike, taken: Iterable[tuple[PathLike | int, str]]) -> None:

@@ -158,7 +158,11 @@ def rewrite_report(
 
 
 def rewrite_onnx(
-    source: files.Source, destination: str, options: Options, progress: Progress
+    source: files.Source,
+    destination: str,
+    options: Options,
+    progress: Progress,
+    spared: frozenset[Path] = frozenset(),
 ) -> RewriteReport:
     streamed = files.is_stream(destination)
     if streamed and options.external_data:
@@ -171,13 +175,13 @@ def rewrite_onnx(
     ):
         progress("Reading")
         original = load(source, options.outputs)
-        job = replace(job, stored=Stored.of(source, original))
+        job = replace(job, stored=replace(Stored.of(source, original), is_cut=bool(options.outputs)))
         before = original.operator_counts()
         size = source.size + sum(weights.stat().st_size for weights in original.weight_files)
         in_place = not streamed and _same_file(Path(destination), source.path)
         if not streamed and not in_place and Path(destination).resolve() in original.weight_files:
             raise UsageError(f"{destination} holds the model's weights; choose another output")
-        taken = frozenset() if in_place else original.weight_files
+        taken = spared if in_place else spared | original.weight_files
         weights_name = "" if streamed else save.free_weights_name(Path(destination), taken)
         refuse_overwriting(options, [source], original.weight_files, destination)
         if options.outputs:

@@ -37,11 +37,13 @@ load_program = load
 _ONNX_ONLY = ("dtype", "compute_at_float", "opset", "shape", "dim", "outputs", "external_data", "provider")
 
 
-def rewrite_program(source: Source, destination: str, options: Options, progress: Progress) -> RewriteReport:
+def rewrite_program(
+    source: Source, destination: str, options: Options, progress: Progress, spared: frozenset[Path]
+) -> RewriteReport:
     """A destination that ends in .onnx asks for a conversion."""
     refuse_overwriting(options, [source], (), destination)
     if Path(destination).suffix.lower() == ".onnx":
-        return _convert(source, destination, options, progress)
+        return _convert(source, destination, options, progress, spared)
     for name in _ONNX_ONLY:
         if getattr(options, name) != getattr(Options(), name):
             flag = f"--{name.replace('_', '-')}"
@@ -140,7 +142,9 @@ def verify_programs(a: Source, b: Source | None, options: Options, progress: Pro
     return replace(report, model=a.name, notes=(*report.notes, *notes))
 
 
-def _convert(source: Source, destination: str, options: Options, progress: Progress) -> RewriteReport:
+def _convert(
+    source: Source, destination: str, options: Options, progress: Progress, spared: frozenset[Path]
+) -> RewriteReport:
     from graphopt.checking import report_of, settings_for, with_kernels
     from graphopt.parity.activations import check_activations
     from graphopt.parity.pt2.check import compare_program
@@ -164,7 +168,7 @@ def _convert(source: Source, destination: str, options: Options, progress: Progr
         result = job.transform(exported)
         result.log.fired.update(log.fired)
         progress("Writing")
-        weights = onnx_save.free_weights_name(Path(destination), frozenset({source.path}))
+        weights = onnx_save.free_weights_name(Path(destination), spared | {source.path})
         saved = onnx_save.save(
             replace(result.model, weight_files=frozenset()), path, options.external_data, weights
         )

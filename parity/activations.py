@@ -16,7 +16,7 @@ from graphopt.kernels.choice import on_backend, require_backend
 from graphopt.parity.activations_search import Site, find_sites, may_be_activation
 from graphopt.parity.instrument import all_nodes
 from graphopt.parity.kernel_accuracy import measure
-from graphopt.parity.kernel_report import KernelReport
+from graphopt.parity.kernel_report import NO_ACTIVATIONS, KernelReport
 from graphopt.parity.runtime import Runtime
 from graphopt.parity.session import RunError
 from graphopt.parity.verdict import Feed
@@ -65,7 +65,7 @@ def check_activations(
         chosen, captured = _affordable(sites), None
     left_out = _left_out(model, len(sites) - len(chosen))
     if not chosen:
-        return KernelReport("none", note="; ".join(left_out) or "the model has no activations with a kernel")
+        return KernelReport("none", note="; ".join(left_out) or NO_ACTIVATIONS)
     try:
         on_backend(backend, lambda _: None)
         if captured:

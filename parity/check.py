@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.graph import Model
@@ -68,7 +69,11 @@ def compare_models(
     if stored and verdict.status != "mismatch":
         repeatable = comparison.outputs_agree and not (settings.sets_tolerance or random_nodes(a))
         trials = [trial if repeatable else replace(trial, results={}) for trial in comparison.trials]
-        verdict, comparison.failing = judge_default_session(verdict, stored, b, trials, runtime)
+        tried = stored
+        if stored[0].is_cut and trials:
+            part = runtime.compile(a, rounded=False)
+            tried = Stored(part.message, Path(part.folder)), stored[1]
+        verdict, comparison.failing = judge_default_session(verdict, tried, b, trials, runtime)
         comparison.notes += verdict.notes
         comparison.notes += _mending_notes(a, stored, runtime) if verdict.status != "mismatch" else []
     feeds = tuple(trial.feed for trial in comparison.trials if trial.kind is Kind.ORDINARY)

@@ -225,7 +225,8 @@ class Comparison:
         if found and found.regions:
             agree = sum(bool(region.difference and region.difference.telling) for region in found.regions)
             self.notes.append(
-                f"Checked by themselves, {agree} of the {len(found.regions)} changed regions agree."
+                f"Checked by themselves, {agree} of the {len(found.regions)} changed regions agree"
+                + ("." if agree == len(found.regions) else "; the others could not be compared.")
             )
         return Verdict("unverified", reason)
 

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from graphopt.kernels.choice import require_backend
 
-__all__ = ["KernelReport", "require_backend"]
+__all__ = ["NO_ACTIVATIONS", "KernelReport", "require_backend"]
+
+NO_ACTIVATIONS = "the model has no activations with a kernel"
 
 
 @dataclass(frozen=True)

@@ -11,21 +11,25 @@ from collections.abc import Callable, Iterable, Iterator
 from graphopt.formats import dims
 from graphopt.formats.dtypes import FLOATS, DType
 from graphopt.formats.graph import Graph, Node, Value
+from graphopt.formats.tensor import LARGE
 from graphopt.rewrites.operator_groups import COMPARISONS, HEAVY
 
 #: A constant of more elements than a 4 by 4 transform is taken for weights, if a layer reads it.
 _SMALL = 16
+_DECODING_STEPS = 5
 _ALL = slice(None)
 #: The operands whose last digit can change the result by a whole step, or change its size.
 _DECIDING = {
     **dict.fromkeys(COMPARISONS | {"Ceil", "Floor", "Mod", "NonZero", "Range", "Round", "Sign"}, _ALL),
     **dict.fromkeys(("Resize", "Upsample"), slice(1, None)),
+    **dict.fromkeys(("Shrink", "ThresholdedRelu"), _ALL),
     "OneHot": slice(2),
     # At a position or time step of 100,000, the last digit of an angle is a hundredth of a radian.
     **dict.fromkeys(("Cos", "Sin", "Tan"), _ALL),
 }
 #: These meet exact ties only in sizes and integers, so other float inputs are not kept exact for them.
 _DECIDING_FOR_COUNTS = {"ArgMax", "ArgMin", "Hardmax", "TopK", "Unique"}
+_COUNTING = COMPARISONS | {"ArgMax", "ArgMin", "Ceil", "Floor", "NonMaxSuppression", "NonZero", "Round"}
 
 _Flows = dict[Value, list[Value]]
 
@@ -56,11 +60,16 @@ def may_round(value: Value) -> bool:
 
 
 def _is_no_count(value: Value) -> bool:
-    """An index or a length is exact again, whatever decided it. The model may not be inferred yet."""
-    if value.dtype or (node := value.producer) is None:
-        return value.dtype is not DType.INT64
-    gives_indices = node.op in ("ArgMax", "ArgMin", "NonMaxSuppression", "NonZero", "TopK", "Unique")
-    return not (node.attrs.get("to") == DType.INT64 or (gives_indices and value is node.outputs[-1]))
+    """A whole number or a truth value is exact again, whatever decided it.
+
+    Types do not tell: the model may not be inferred yet, and a quantized layer gives integers too.
+    """
+    node = value.producer
+    if node is None or node.domain:
+        return True
+    if node.op == "Cast":
+        return node.attrs.get("to") not in (DType.BOOL, DType.INT32, DType.INT64)
+    return node.op not in _COUNTING and (node.op != "TopK" or value is node.output)
 
 
 def _deciding_operands(node: Node) -> list[Value]:
@@ -75,22 +84,30 @@ def _deciding_operands(node: Node) -> list[Value]:
 def _is_layer(node: Node) -> bool:
     if node.op == "Gather" and not node.domain:
         table = node.input(0)
-        is_embedding = table and len(table.shape or ()) > 1 and (may_round(table) or table.dtype.bits <= 8)
-        return bool(is_embedding) and _is_stored(table) and _is_large(table)
+        return table is not None and _is_embedding(table) and _holds_weights(table, as_input=True)
     if node.op in HEAVY or node.domain:
-        return any(_is_large(v) and (k > 0 or _is_stored(v)) for k, v in enumerate(node.inputs))
+        return any(v is not None and _holds_weights(v, as_input=k > 0) for k, v in enumerate(node.inputs))
     return False
 
 
-def _is_large(value: Value | None) -> bool:
-    return value is not None and math.prod(dims.static(value.shape) or ()) > _SMALL
+def _is_embedding(table: Value) -> bool:
+    """A table of sizes has short rows, or holds whole numbers."""
+    if len(shape := table.shape or ()) < 2 or shape[-1] in (1, 2):
+        return False
+    if table.const is not None and table.dtype in FLOATS and table.const.nbytes < LARGE:
+        return bool((table.const.array() % 1).any())
+    return may_round(table) or table.dtype.bits <= 8
 
 
-def _is_stored(value: Value | None) -> bool:
-    """Whether it is a constant or an input, as it is or decoded."""
-    while value and value.producer and value.producer.op in ("Cast", "DequantizeLinear", "Transpose"):
-        value = value.producer.input(0)
-    return value is not None and value.producer is None
+def _holds_weights(value: Value, as_input: bool) -> bool:
+    """Whether it is large and stored, as it is or decoded. Weights may also come as a float input."""
+    source = value
+    for _ in range(_DECODING_STEPS):
+        if source.producer and source.producer.op != "Shape":
+            source = source.producer.input(0) or source
+    size = max(math.prod(dims.static(v.shape) or ()) for v in (value, source))
+    is_stored = source.const is not None or (as_input and source.producer is None and may_round(source))
+    return is_stored and size > _SMALL
 
 
 def _flows(node: Node) -> Iterator[tuple[Value, Value]]:

@@ -58,7 +58,10 @@ def pin_dimensions(model: Model, shapes: Mapping[str, Sequence[int]], sizes: Map
     for port in graph.input_ports:
         for k, (asked, got) in enumerate(zip(shapes.get(port.name, ()), port.shape or (), strict=False)):
             if asked == FREE and isinstance(got, int) and got > 0:
-                notes.append(f"Dimension {k} of input {port.name!r} is {got}; -1 does not free a fixed size.")
+                notes.append(
+                    f"Dimension {k} of input {port.name!r} is {got}; -1 does not free a size that is fixed, "
+                    "by the model or through a name that is pinned elsewhere."
+                )
     return notes
 
 

@@ -41,6 +41,8 @@ class Saved:
 def save(model: Model, path: Path, external: bool | None = None, weights_name: str = "") -> Saved:
     """Write the model, one tensor at a time. By default weights are stored as the original's were."""
     if form := _TEXT_FORMS.get(path.suffix.lower()):
+        if external:
+            raise UsageError(f"a model in ONNX's {form} form has its weights embedded; drop --external-data")
         import onnx
 
         with warnings.catch_warnings(action="ignore"):

@@ -13,6 +13,8 @@ class Stored:
     model: Path | bytes
     #: Where its weight files are.
     folder: Path = Path()
+    #: Whether only a part of it is compared, so that it may need other inputs than the check has.
+    is_cut: bool = False
 
     @staticmethod
     def of(source: Source, model: Model) -> "Stored":

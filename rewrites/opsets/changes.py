@@ -167,6 +167,7 @@ CHANGES = (
     Change(18, "Resize", down=images.resize_every_axis),
     _new_values(18, _SCATTERS, "reduction", "max", "min"),
     Change(18, "Split", axes.count_outputs, axes.split_sizes),
+    Change(19, "AveragePool", down=images.pool_without_negative_padding),
     Change(19, "Cast CastLike QuantizeLinear", down=_drop("saturate")),
     _new_values(19, "Pad", "mode", "wrap"),
     Change(19, "Resize", down=images.resize_without_symmetry),

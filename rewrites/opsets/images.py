@@ -244,3 +244,12 @@ def whole_p(move: Move) -> None:
     if not float(p := move.node.attrs.get("p", 2)).is_integer():
         raise NoEquivalentError(f"p={p} must be a whole number there")
     move.node.attrs["p"] = int(p)
+
+
+def pool_without_negative_padding(move: Move) -> None:
+    """A stride longer than the window makes SAME padding negative, which onnxruntime takes from opset 19."""
+    attrs = move.node.attrs
+    if attrs.get("auto_pad", "").startswith("SAME"):
+        pairs = zip(attrs.get("strides", ()), attrs["kernel_shape"], strict=False)
+        reason = "onnxruntime cannot run SAME padding there with a stride longer than the window"
+        require(all(stride <= size for stride, size in pairs), reason)

@@ -137,3 +137,25 @@ def test_names_that_are_not_utf8_work_with_external_data(cli, folder):
     os.rename(first.replace(place, "plain"), "plain/a.onnx")
     results = [default_session(path).run(None, {"x": rand(1, 32)}) for path in ("model", "plain/a.onnx")]
     np.testing.assert_array_equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("command", "locations"),
+    [
+        ("rewrite a.onnx b.onnx -o .", ["a.onnx.data"] * 2),
+        ("rewrite a.onnx b.onnx", ["own", "a.opt.onnx.data"]),
+    ],
+)
+def test_one_models_result_spares_anothers_weights(cli, folder, command, locations):
+    for seed, (name, location) in enumerate(zip(("a.onnx", "b.onnx"), locations, strict=True)):
+        model = parse(TEXT, w=rand(32, 32, seed=seed))
+        (weights,) = model.graph.initializer
+        with open(location, "ab") as file:
+            onnx.external_data_helper.set_external_data(weights, location, file.tell(), len(weights.raw_data))
+            file.write(weights.raw_data)
+        weights.ClearField("raw_data")
+        (folder / name).write_bytes(model.SerializeToString())
+    names, feed = command.split()[1:3], {"x": rand(1, 32)}
+    before = [default_session(name).run(None, feed) for name in names]
+    assert cli(*command.split()).code == 0
+    np.testing.assert_array_equal([default_session(name).run(None, feed) for name in names], before)

@@ -56,3 +56,10 @@ def test_text_forms_and_linked_files_are_tried_too(tmp_path):
     (tmp_path / "link.onnx").symlink_to(write(tmp_path, model))
     bad = write(tmp_path, parse(CACHE.format(declared="<float[1,p,4] k>"), ax=i64([1])), "bad.json")
     assert [graphopt.verify(tmp_path / a, bad).status for a in ("good.json", "link.onnx")] == ["mismatch"] * 2
+
+
+def test_cutting_off_an_input_excuses_no_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(save, "may_hold_sizes", lambda tensor: False)
+    text = f"(float[128,4] x, float[2] u) => (float[1,512] y, float[2] z) {{ h = MatMul(x, w)  {PARTS} = Split(h, sizes)  y = Sum({PARTS})  z = Neg(u) }}"
+    path = write(tmp_path, parse(text, sizes=np.ones(128, np.int64), w=rand(4, 512)))
+    assert graphopt.rewrite(path, external_data=True, outputs="y").status == "mismatch"

@@ -23,6 +23,7 @@ STEPS = {
     "cast like": "c = CastLike(b, s)  y = Cast<to=1>(c)",
     "comparison": "c = GreaterOrEqual(b, nine)  y = Cast<to=1>(c)",
     "remainder": "y = Mod<fmod=1>(b, one)",
+    "threshold": "y = ThresholdedRelu<alpha=15.0>(b)",
     "scale": "y = Resize(ones, , b)",
     "range": "c = Squeeze(b)  y = Range(one, c, one)",
     "angle": "y = Sin(b)",
@@ -86,6 +87,24 @@ def test_what_reaches_a_step_only_through_weights_is_still_rewritten():
 def test_a_count_that_a_layer_decides_is_bookkeeping_again():
     text = f"(float[n,8] x) => (float[n] y) {{ h = MatMul(x, w)  i = ArgMax<axis=1, keepdims=0>(h)  f = Cast<to=1>(i)  {REGROUPED['mul-div']}  y = Ceil(b) }}"
     rewritten(text, [{"x": rand(400, 8)}], w=rand(8, 200), **CONSTANTS)
+
+
+@pytest.mark.parametrize(
+    "count",
+    [
+        "h = MatMul(x, w)  m = Greater(h, low)  k = Cast<to=6>(m)  t = ReduceSum(k, first)  f = Cast<to=1>(t)",
+        "h = MatMul(x, w)  m = Greater(h, low)  k = Cast<to=1>(m)  f = ReduceSum(k, first)",
+        "u = Cast<to=1>(i)  v = Transpose(u)  t = MatMul(v, u)  f = ReduceMax(t, zero)",
+        "g = Gather(sizes, i)  f = ReduceSum(g, zero)",
+        "g = Gather(pairs, i)  f = ReduceSum(g, zero)",
+    ],
+)
+def test_counts_of_any_type_and_from_tables_are_bookkeeping(count):
+    text = f"(float[n,8] x, int64[20,1] i) => (float[?] y) {{ {count}  {REGROUPED['mul-div']}  c = Ceil(b)  y = Reshape(c, flat) }}"
+    feeds = [{"x": rand(n, 8), "i": i64([[n % 5 == 0 and 5]] + [[0]] * 19)} for n in range(1, 60)]
+    tables = {"sizes": f32([[0] * 4] * 5 + [[25] * 4]), "pairs": f32([[0, 0.5]] * 5 + [[25, 0.5]] * 5)}
+    arguments = {"w": rand(8, 25), "low": f32(-100), "first": i64([1]), "flat": i64([-1])}
+    assert "Div" in ops(rewritten(text, feeds, **tables, **arguments, **CONSTANTS))
 
 
 @pytest.mark.parametrize(

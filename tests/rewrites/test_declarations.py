@@ -99,3 +99,9 @@ def test_sharding_specs_follow_their_tensors(options):
     }
     assert specs["m"] == (["x", "w", "b"], ["x", "w", "b"])
     assert specs["r"][0] and set(specs["r"][0]) <= set(specs["r"][1])
+
+
+def test_a_pool_that_would_fail_in_an_older_opset_is_refused():
+    text = '(float[1,1,n] x) => (float[1,1,?] y) { y = AveragePool<auto_pad="SAME_UPPER", kernel_shape=[2], strides=[3]>(x) }'
+    with pytest.raises(graphopt.UsageError, match="stride longer than the window"):
+        graphopt.optimize(parse(text, opset=19, ir=9), opset=17, verify=False)
