@@ -167,7 +167,10 @@ class Runtime:
 
     def _spill(self, tensor: Tensor) -> FileRange:
         if tensor not in self._spilled:
-            self._scratch = self._scratch or tempfile.TemporaryDirectory(prefix="graphopt-")
+            # Windows deletes no file that a dying worker still maps.
+            self._scratch = self._scratch or tempfile.TemporaryDirectory(
+                prefix="graphopt-", ignore_cleanup_errors=True
+            )
             path = Path(self._scratch.name, str(len(self._spilled)))
             with path.open("wb") as file:
                 file.writelines(tensor.chunks())

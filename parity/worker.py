@@ -8,7 +8,6 @@ from __future__ import annotations
 import os
 import pickle
 import queue
-import sys
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -57,13 +56,17 @@ def read_messages(stream: IO[bytes], inbox: queue.SimpleQueue[Any]) -> None:
 
 
 def serve() -> None:
-    replies = os.fdopen(os.dup(1), "wb")
+    # On Windows a read that waits on standard input blocks whoever else asks about that handle, as a DLL
+    # does while it loads. Importing torch would then hang, so the requests move to another descriptor.
+    incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     os.dup2(2, 1)  # what a library prints must not mix with the replies
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
         try:
-            read_messages(sys.stdin.buffer, requests)
+            read_messages(incoming, requests)
         finally:
             os._exit(0)  # at once, even in the middle of a run: nobody waits for its result
 
