@@ -1,6 +1,7 @@
 """Standard streams that are closed or full must not change what an exit code means."""
 
 import contextlib
+import errno
 import io
 import os
 import sys
@@ -15,6 +16,8 @@ class _Output(io.FileIO):
         except BrokenPipeError:
             raise
         except OSError as error:
+            if os.name == "nt" and error.errno == errno.EINVAL:  # how Windows reports a closed pipe
+                raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE)) from None
             if self.fileno() == 2:  # messages that nobody can read are no reason to fail
                 return len(data)
             raise OSError(error.errno, error.strerror, "standard output") from None

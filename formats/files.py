@@ -52,6 +52,8 @@ def open_source(location: str | os.PathLike[str]) -> Source:
             owner, path = _spool(sys.stdin.buffer)
         elif stat.S_ISREG(os.stat(name).st_mode):
             path = Path(name).resolve()
+        elif os.path.isdir(name):  # on Windows, opening it would only say that permission is denied
+            raise IsADirectoryError
         else:
             with open(name, "rb") as pipe:
                 owner, path = _spool(pipe)
