@@ -11,8 +11,9 @@ from graphopt.formats import dims
 from graphopt.formats.dtypes import FLOATS, HALVES, INTEGERS, NATIVE, Array, DType
 from graphopt.formats.graph import Graph, Model, Node, Port, constant
 from graphopt.formats.onnx.write import to_proto
+from graphopt.formats.operators import schema
 from graphopt.formats.tensor import Deferred, Tensor
-from graphopt.rewrites.operator_groups import BROADCASTING, REDUCTIONS, UNARY, VIEWS
+from graphopt.rewrites.operator_groups import BROADCASTING, INT64_ORDERING, REDUCTIONS, UNARY, VIEWS
 from graphopt.rewrites.shapes import MALFORMED
 from graphopt.rewrites.shapes.facts import UnknownError, axis_of, numbers, shape_of
 from graphopt.rewrites.shapes.layout import slice_axes, slice_range
@@ -165,6 +166,12 @@ def _with_runtime(node: Node, opset: int, wanted: list[Tensor]) -> list[Tensor] 
         return None
     if not {t.dtype for t in present} <= NATIVE | HALVES:
         return None
+    # The result must not depend on the release: older ones misorder wide integers, and refuse opsets over 23.
+    ordered = (t.array() for t in tensors if t and t.dtype is DType.INT64 and node.op in INT64_ORDERING)
+    if any((array != array.astype(np.int32)).any() for array in ordered):
+        return None
+    if opset > 23 and (found := schema(node.op, opset)):
+        opset = 23 if node.op in ("Pad", "TopK") else max(found.since, 23)  # those two only gained types
     import onnxruntime
 
     graph = Graph()

@@ -32,3 +32,5 @@ HEAVY = _group("""
 """)
 
 NAMED = {"Unary": UNARY, "Comparisons": COMPARISONS, "Reductions": REDUCTIONS, "Views": VIEWS}
+#: Before 1.32, onnxruntime gets these wrong on int64 numbers of over 31 bits.
+INT64_ORDERING = frozenset({"Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu", "Sign"})
