@@ -63,7 +63,8 @@ def judge_default_session(
         how = "does not load" if isinstance(error, LoadError) else "fails"
         reason = f"The {settings.first} runs, but in a default onnxruntime session"
         reason += f" the {settings.second} {how}: {error}."
-        return Verdict("mismatch", reason), trials[len(outcome.results)].feed if trials else None
+        feed = trials[len(outcome.results)].feed if trials else None
+        return Verdict("mismatch", reason, error=str(error)), feed
     if stray and not first.error and not _stray(first, trials, _SLIGHT):
         return Verdict("mismatch", f"In a default onnxruntime session {stray[0]}."), stray[1]
     return verdict, None
@@ -116,5 +117,6 @@ def _open_and_run(
                 given = {name: value for name, value in feed.items() if name in taken}
                 results.append(dict(zip(names, run_session(session, names, given), strict=True)))
         except RunError as error:
-            return _Outcome(results, error)
+            # A traceback would keep the session, and Windows renames no file that a session maps.
+            return _Outcome(results, type(error)(*error.args))
     return _Outcome(results)

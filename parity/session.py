@@ -113,7 +113,10 @@ def _open(
             model, options, providers=[*{chosen: 0, CPU: 0}], enable_fallback=False
         )
     except Exception as error:
-        raise LoadError(_phrase(error)) from None
+        refusal = LoadError(_phrase(error))
+        if refusal.too_new or refusal.lacks_kernel:
+            refusal = LoadError(f"{refusal} (this is onnxruntime {ort.__version__})")
+        raise refusal from None
     if chosen not in session.get_providers():
         raise UsageError(f"onnxruntime could not start {chosen}; check its drivers and libraries")
     return session

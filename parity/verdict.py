@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
+from graphopt.formats.graph import Node
 from graphopt.formats.meaning import Meaning
 
 Status: TypeAlias = Literal["verified", "unverified", "mismatch"]
@@ -76,6 +77,9 @@ class Verdict:
     trace: tuple[TracePoint, ...] = field(default=(), repr=False)
     #: A sample of each value that the caller asked to observe, on the first input set.
     observed: Feed = field(default_factory=dict, repr=False, compare=False)
+    #: What a mismatch rests on, where that is known: onnxruntime's error, or the nodes whose result is wrong.
+    error: str = field(default="", repr=False, compare=False)
+    suspects: tuple[Node, ...] | None = field(default=None, repr=False, compare=False)
 
 
 def meaning_notes(meaning: Meaning, model: str) -> list[str]:
