@@ -19,7 +19,8 @@ from graphopt.parity.worker import Worker
 # it inserted itself, a weight file behind a link, or memory.
 _LIMITATION = re.compile(
     r"(?i)implement|support|not a registered|No Op registered|under development|"
-    r"InsertedPrecisionFreeCast|external data path|alloc|memory"
+    r"InsertedPrecisionFreeCast|external data path|alloc|memory|"
+    r"tensor\(bfloat16\) and tensor\(float\) in node \(\)"  # before 1.32, in its own expansion of Attention
 )
 _FAULT = re.compile(r"(?i)invalid|type error|InferenceError|mismatch|must|incompatible")
 # The inputs are the checker's choice, and it reads a declared size of 0 as "any".

@@ -15,6 +15,7 @@ from graphopt.parity.inputs.given import save_feed
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.instrument import random_nodes
 from graphopt.parity.reference import reference_model
+from graphopt.parity.releases import excuse, excused
 from graphopt.parity.runtime import Runtime
 from graphopt.parity.session import RunError
 from graphopt.parity.structure import structure_fault
@@ -34,10 +35,12 @@ def compare_models(
     runtime: Runtime,
     observe: Sequence[str] = (),
     stored: tuple[Stored, Stored] | None = None,
+    empty: bool = True,
 ) -> Verdict:
     """Whether `b` computes what `a` does. `observe` names values of `b` to return in the verdict.
 
-    `stored` are the files that the two were read from, which are then tried as a user would.
+    `stored` are the files that the two were read from, which are then tried as a user would. With `empty`,
+    an empty batch is among the probes.
     """
     if reason := interface_difference(a, b):
         return Verdict("mismatch", reason)
@@ -49,7 +52,7 @@ def compare_models(
         meaning = Meaning(**dict.fromkeys(lacking, True))
         notes += meaning_notes(meaning, which)
         references.append(reference_model(model, meaning) if lacking or not references else model)
-    kinds = set(Kind)
+    kinds = set(Kind) if empty else set(Kind) - {Kind.EMPTY}
     if meanings[0].edge_values_change or meanings[1].edge_values_change:
         kinds -= {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
     first, second = _with_paired_randomness(*references)
@@ -76,6 +79,11 @@ def compare_models(
         verdict, comparison.failing = judge_default_session(verdict, tried, b, trials, runtime)
         comparison.notes += verdict.notes
         comparison.notes += _mending_notes(a, stored, runtime) if verdict.status != "mismatch" else []
+    phrase = excuse(verdict, (first, second), comparison.failing, runtime)
+    if phrase and any(t.kind is Kind.EMPTY and t.feed is comparison.failing for t in comparison.trials):
+        verdict = compare_models(a, b, settings, runtime, observe, stored, empty=False)
+        return replace(verdict, notes=(*verdict.notes, f"An empty batch is unverified: {phrase}."))
+    verdict = excused(verdict, phrase)
     feeds = tuple(trial.feed for trial in comparison.trials if trial.kind is Kind.ORDINARY)
     verdict = replace(verdict, input_sets=len(comparison.trials), observed=comparison.observed)
     return finished(verdict, (first, second), feeds, comparison.failing, comparison.notes, settings, runtime)

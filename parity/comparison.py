@@ -239,9 +239,8 @@ class Comparison:
         reason = f"The {self.settings.first} runs, but the {self.settings.second} {how}: {error}."
         found = None if isinstance(error, HangError) else self._survey(self._sets([trial]))
         node = found and found.culprit and found.culprit.partner.producer
-        return Verdict(
-            "mismatch", reason + (f" They first part at {node}." if node else ""), node.name if node else None
-        )
+        reason += f" They first part at {node}." if node else ""
+        return Verdict("mismatch", reason, node.name if node else None, error=str(error))
 
     def _explain(self, failures: list[_Outcome]) -> Verdict:
         """Tell a fault from amplified rounding, and find where it lies."""
@@ -339,7 +338,7 @@ def _blaming(region: Region, lead: str, found: Difference | None) -> Verdict:
     if node is None or region.difference is None:
         return _verdict("mismatch", lead.strip() or f"The value {region.partner.name!r} differs.", found)
     reason = f"{lead}The models first part at {node}: given the same operands, {region.difference.fault}."
-    return replace(_verdict("mismatch", reason, found), node=node.name)
+    return replace(_verdict("mismatch", reason, found), node=node.name, suspects=(node, *region.nodes))
 
 
 def _size(found: Difference) -> str:

@@ -1,7 +1,7 @@
 """Tell a run that fails on every input from one that fails on the inputs that were tried.
 
 ONNX's checker overlooks many operands of the wrong shape, such as a Conv's bias, and onnxruntime finds them
-only when it runs the node. Nothing here counts unless such a run has failed.
+only when it runs the node. Apart from convolutions, nothing here counts unless such a run has failed.
 """
 
 import re
@@ -63,6 +63,16 @@ def certain_failure(model: Model, error: Exception) -> Complaint | None:
             return Complaint("fault", f"at {node}, {problem}", node.name)
     if named and _always_alike(named[0]):
         return Complaint("fault", f"whatever the inputs are, onnxruntime fails {error}", name)
+    return None
+
+
+def misfit_convolution(model: Model) -> Complaint | None:
+    """Before 1.30 onnxruntime runs a convolution whose bias does not fit, and may read past its end."""
+    if any(node.op in _CONVOLUTIONS for node in model.graph.nodes):
+        for node in prepared(model, {p.name for p in model.graph.input_ports}).graph.nodes:
+            is_standard = node.op in _CONVOLUTIONS and not node.domain
+            if is_standard and (problem := _wrong_rank(node) or _wrong_size(node)):
+                return Complaint("fault", f"at {node}, {problem}", node.name)
     return None
 
 

@@ -11,8 +11,9 @@ from graphopt.parity.as_file import is_limitation, runtime_complaint
 from graphopt.parity.births import Birth, births
 from graphopt.parity.check import finished, not_done
 from graphopt.parity.inputs import Inputs
-from graphopt.parity.misfits import certain_failure
+from graphopt.parity.misfits import certain_failure, misfit_convolution
 from graphopt.parity.reference import reference_model
+from graphopt.parity.releases import excuse, excused, is_known_error
 from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.session import LoadError, RunError
 from graphopt.parity.stepper import Stepper, prepared
@@ -36,6 +37,9 @@ def check_model(
     """
     found = examine(model, settings, runtime, source)
     if found.fault:
+        refusal = Verdict("mismatch", found.fault, error=found.fault)
+        if is_known_error(found.fault) and (phrase := excuse(refusal, [model], None, runtime)):
+            return excused(refusal, phrase)
         remedy = f": {found.remedy}" if found.remedy else ""
         advice = f" `graphopt rewrite` mends it{remedy}." if rewrite_mends() else ""
         return Verdict("mismatch", found.fault + advice, found.node)
@@ -46,6 +50,7 @@ def check_model(
         verdict, failing = _search_for_births(found.runnable, found.feeds, notes, settings, runtime)
     except CannotVerifyError as error:
         return Verdict("unverified", _obstacle(error, settings))
+    verdict = excused(verdict, excuse(verdict, [found.runnable], failing, runtime))
     if verdict.status == "verified" and found.disputed:
         verdict = replace(verdict, reason="The model runs, and no NaN or Inf is born in it.")
     verdict = replace(verdict, input_sets=len(found.feeds))
@@ -96,6 +101,8 @@ def examine(model: Model, settings: Settings, runtime: Runtime, source: Source |
         obstacle = _obstacle(error, settings)
         if isinstance(error, CrashError):
             return Examination(model, obstacle=obstacle)
+    if feeds and (misfit := misfit_convolution(runnable)):
+        return invalid(misfit)
     runtime.unload()
     settings.progress("Opening the file as it is in onnxruntime")
     refusal = runtime_complaint(model, source, feeds, runtime)
@@ -146,4 +153,4 @@ def _search_for_births(
     first, feed = min(harmful, key=lambda found: found[0].node.rank)
     if not settings.inputs:
         notes.append("The inputs were generated. If the model is not meant for such values, give --inputs.")
-    return Verdict("mismatch", first.sentence, first.node.name), feed
+    return Verdict("mismatch", first.sentence, first.node.name, suspects=(first.node,)), feed

@@ -10,6 +10,7 @@ from graphopt.formats.graph import Model, Port
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.wire import unmark
 from graphopt.formats.onnx.write import embed
+from graphopt.formats.operators import schema
 from graphopt.formats.tensor import Tensor
 from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.worker import Worker
@@ -105,6 +106,9 @@ def run_checker(worker: Worker, message: bytes) -> Complaint | None:
             known = isinstance(node.op_type, str) and onnx.defs.has(
                 node.op_type, opsets[node.domain], node.domain
             )
+            # An older onnx would hold a newer version of an operator to the rules of the last that it knows.
+            found = schema(node.op_type, opsets[""]) if known and not node.domain else None
+            known &= not found or found.since <= onnx.defs.onnx_opset_version()
             node.domain = node.domain if known else _ELSEWHERE
     for info in (info for graph in graphs for info in (*graph.input, *graph.output, *graph.value_info)):
         # The checker takes sizes of -1 and 0 at their word; converters mean "any" by them.

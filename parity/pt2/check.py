@@ -28,6 +28,7 @@ from graphopt.parity.pt2.interface import interface_difference, result_values, w
 from graphopt.parity.pt2.runner import Runner, runner_for
 from graphopt.parity.pt2.sketch import sketch
 from graphopt.parity.reference import reference_model
+from graphopt.parity.releases import excuse, excused
 from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.session import LoadError, RunError
 from graphopt.parity.verdict import Feed, Settings, TracePoint, Verdict, meaning_notes
@@ -56,11 +57,13 @@ def compare_program(
         return Verdict("mismatch", reason)
     check = _Check(a, settings, runtime, trust)
     verdict = check.finish(lambda: check.compare(b, [*observe]))
-    if stored is None or verdict.status == "mismatch":
+    if isinstance(b.source, Program):
         return verdict
-    feeds = verdict.feeds if verdict.status == "verified" else ()
-    trials = [Trial(Kind.ORDINARY, _onnx_feed(feed, _required(b)), {}) for feed in feeds]
-    return judge_default_session(verdict, (None, stored), b, trials, runtime)[0]
+    if stored and verdict.status != "mismatch":
+        feeds = verdict.feeds if verdict.status == "verified" else ()
+        trials = [Trial(Kind.ORDINARY, _onnx_feed(feed, _required(b)), {}) for feed in feeds]
+        verdict = judge_default_session(verdict, (None, stored), b, trials, runtime)[0]
+    return excused(verdict, excuse(verdict, [b], check.failing, runtime))
 
 
 def _onnx_feed(feed: Feed, ports: list[Port]) -> Feed:
@@ -197,7 +200,7 @@ class _Check:
             except RunError as error:
                 self.failing = trial.feed
                 reason = f"The {self.settings.second} fails on {trial.kind.value}: {error}."
-                return Verdict("mismatch", reason)
+                return Verdict("mismatch", reason, error=str(error))
             found = _difference(trial, results, tolerances)
             if found.fault and (verdict := self._explain(trial, found, first, second, tolerances)):
                 self.failing = trial.feed
