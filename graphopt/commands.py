@@ -87,17 +87,20 @@ def self_test(options: Options, progress: Progress) -> SelfTestReport:
         raise UsageError(f"there is no rule in {', '.join(map(str, options.rules))}")
     refuse_overwriting(options)
     require_backend(options.backend)
-    failures = check_rules(rules, options.seed, progress)
+    failures, untested = check_rules(rules, options.seed, progress)
     progress("Testing the native kernels")
     kernels = check_kernels(options.backend)
     faults = [f"{len(failures)} of {len(rules)} rules fail their test."] if failures else []
     faults += (
         [f"{len(kernels.failures)} native kernels disagree with their reference."] if kernels.failures else []
     )
+    gaps = [f"{len(untested)} of {len(rules)} rules cannot be tested with this onnxruntime."] * bool(untested)
     return SelfTestReport(
-        status="mismatch" if faults else "verified",
-        reason=" ".join(faults),
+        status="mismatch" if faults else "unverified" if untested else "verified",
+        reason=" ".join(faults + gaps),
+        notes=tuple(f"The rule {name} is not tested here: {why}." for name, why in untested.items()),
         kernels=kernels,
-        rules_checked=len(rules),
+        rules_checked=len(rules) - len(untested),
         failures=failures,
+        untested=untested,
     )

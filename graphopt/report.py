@@ -72,3 +72,5 @@ class SelfTestReport(Report):
     rules_checked: int
     #: For each rule that failed: why, with a counterexample where there is one.
     failures: Mapping[str, str]
+    #: For each rule that the installed onnxruntime cannot test: why. `rules_checked` leaves these out.
+    untested: Mapping[str, str] = field(default_factory=dict)

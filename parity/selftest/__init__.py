@@ -7,16 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.errors import CannotVerifyError
 from graphopt.formats import dims
 from graphopt.formats.dims import Shape
 from graphopt.formats.dtypes import DType
-from graphopt.formats.graph import Graph, Model, Port
+from graphopt.formats.graph import Graph, Model, Node, Port
 from graphopt.formats.meaning import Meaning
+from graphopt.formats.operators import schema
 from graphopt.parity.reference import reference_model
+from graphopt.parity.releases import installed
 from graphopt.parity.selftest.instances import Instance, Slot
 from graphopt.parity.selftest.judging import OUTPUT, Pair
 from graphopt.parity.selftest.operands import DTYPES
-from graphopt.parity.session import RunError
+from graphopt.parity.session import LoadError, RunError
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
@@ -28,7 +31,7 @@ _MEANINGS = {
     "propagate-nan": Meaning(propagate_nan=True),
     "kernels": Meaning(),
 }
-# The first is the newest that every supported onnxruntime runs; the others spell axes and bounds differently.
+# The first is the newest that a built-in rule needs; the others spell axes and bounds differently.
 _OPSETS = (24, 24, 24, 18, 13, 11, 9)
 _N = dims.symbol("named", "n")
 # Above 64 elements, so that a kernel's vector loop runs as well as its scalar tail.
@@ -43,6 +46,10 @@ _SHAPES: tuple[Shape, ...] = (
     (2, 2, 2),
 )
 _EVERY_HALF: tuple[Shape, ...] = ((2**16,), (32, 32, 64), (256, 1, 256), (256, 256))
+
+
+class UntestedError(CannotVerifyError):
+    """The installed onnxruntime cannot test a rule. The message is a phrase that names the release."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,31 +75,45 @@ def _searches(rule: Rule) -> Iterator[_Search]:
 def check_rule(rule: Rule, seed: int = 0, empty: bool = True) -> str | None:
     """Why the rule fails its test, with a counterexample where there is one; None if it passes.
 
-    With `empty`, dynamic dimensions are 0 in some input sets.
+    With `empty`, dynamic dimensions are 0 in some input sets. Raises `UntestedError`.
     """
     rng = Random(f"{seed} {rule.name}")
     generator = np.random.default_rng(rng.getrandbits(32))
     total = 0
+    doubts: list[str] = []
+    obstacles: list[str] = []
     for number, search in enumerate(_searches(rule)):
-        fired = 0
+        fired, earlier = 0, len(obstacles)
         for attempt in range(search.attempts):
-            pair = _attempt(rule, search, attempt, rng)
+            try:
+                pair = _attempt(rule, search, attempt, rng)
+            except UntestedError as error:
+                obstacles.append(str(error))
+                continue
             if pair is None or (search.exhaustive and not pair.is_exhaustive()):
                 continue
             if found := pair.counterexample(generator, empty):
                 return found
+            doubts += filter(None, [pair.doubt])
+            obstacles += filter(None, [pair.obstacle])
             if (fired := fired + bool(pair.compared)) == search.wanted:
                 break
         if number < len(rule.examples) and not fired:
-            return f"the rule does not fire on `given` example {number + 1}, or onnxruntime cannot run that"
+            if not obstacles[earlier:]:
+                return (
+                    f"the rule does not fire on `given` example {number + 1}, or onnxruntime cannot run that"
+                )
+            doubts.append(obstacles[earlier])
         total += fired
+    if reasons := doubts or ([] if total else obstacles):
+        raise UntestedError(reasons[0])
     return (
         None if total else "the rule never fires on a model built from its left side; add a `given` example"
     )
 
 
 def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | None:
-    """One random model on which the rule fires, if this attempt finds one."""
+    """One random model on which the rule fires, if this attempt finds one. Raises `UntestedError`."""
     plain = attempt < 2 or search.exhaustive
     float_type = DType.FLOAT16 if search.exhaustive or (attempt % 4 == 3) else DType.FLOAT32
     dtype = float_type if plain or rng.random() < 0.4 else rng.choice(DTYPES)
@@ -114,8 +135,35 @@ def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | N
         right.graph.sink.set_inputs([right.graph.add("Identity", [old]).output])
     if not try_rule(Editor(right, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)):
         return None
+    release, nodes = installed(), [*left.graph.walk()]
+    if fault := next((fault for fault in release.faults(nodes, {}) if fault.invalid), None):
+        raise UntestedError(release.phrase(fault))
     try:
         reference = reference_model(left, _MEANINGS[rule.topic]) if rule.topic in _MEANINGS else left
-        return Pair(left, reference, right, rule.tags)
-    except RunError:
+        return _loaded(rule, left, reference, right)
+    except RunError as error:
+        if phrase := release.explain_error(str(error), nodes, opset, {}):
+            raise UntestedError(phrase) from None
         return None
+
+
+def _loaded(rule: Rule, left: Model, reference: Model, right: Model) -> Pair:
+    """In a release that lacks their opset, the models run in the one before, if that has their operators."""
+    try:
+        return Pair(left, reference, right, rule.tags)
+    except LoadError as error:
+        if not error.too_new:
+            raise
+    opset, models = left.opset, (left, reference, right)
+    if opset > _OPSETS[0] or not all(_fits(n, opset - 1) for model in models for n in model.graph.walk()):
+        raise UntestedError(f"{installed()} does not know opset {opset}")
+    for model in models:
+        model.opsets[""] = opset - 1
+    return Pair(left, reference, right, rule.tags)
+
+
+def _fits(node: Node, opset: int) -> bool:
+    found = schema(node.op, opset)
+    if found is None or not node.attrs.keys() <= found.attrs.keys():
+        return False
+    return all(found.formal(k) for k, value in enumerate(node.inputs) if value)

@@ -9,6 +9,7 @@ from graphopt.formats.dtypes import Array, DType
 from graphopt.formats.graph import Model, Value
 from graphopt.parity.difference import ELEMENTWISE
 from graphopt.parity.program import compile_model
+from graphopt.parity.releases import installed
 from graphopt.parity.selftest import samples
 from graphopt.parity.session import RunError, Session
 from graphopt.rewrites.operator_groups import BROADCASTING, UNARY
@@ -31,6 +32,9 @@ class Pair:
         self.got: Session | None = None
         #: How many input sets the left side ran on.
         self.compared = 0
+        #: How the installed release may have caused a difference, and why it could not run the right side.
+        self.doubt: str | None = None
+        self.obstacle: str | None = None
 
     def counterexample(self, rng: np.random.Generator, empty: bool) -> str | None:
         for feed, closeness in self._feeds(rng, empty):
@@ -39,15 +43,23 @@ class Pair:
             except RunError:
                 continue
             self.compared += 1
+            release, nodes = installed(), [*self.left.graph.walk(), *self.right.graph.walk()]
             try:
                 self.got = self.got or Session(compile_model(self.right))
                 got = self.got.run(feed)[OUTPUT]
             except RunError as error:
+                if phrase := release.explain_error(
+                    str(error), [*self.right.graph.walk()], self.right.opset, feed
+                ):
+                    self.obstacle, self.compared = phrase, 0
+                    return None
                 if all(array.size for array in feed.values()) or "Attention" not in str(error):
                     return f"{self._heading()}\n  the right side fails: {error}"
                 continue  # onnxruntime's Attention takes no empty input
             if found := self._difference(feed, want, got, closeness):
-                return f"{self._heading()}\n  {found}"
+                if (phrase := release.explain_difference(nodes, feed)) is None:
+                    return f"{self._heading()}\n  {found}"
+                self.doubt = phrase
         return None
 
     def _feeds(self, rng: np.random.Generator, empty: bool) -> Iterator[tuple[dict[str, Array], str]]:

@@ -9,7 +9,7 @@ from functools import cache
 from queue import SimpleQueue
 
 from graphopt.parity.runtime import CrashError, Runtime
-from graphopt.parity.selftest import check_rule
+from graphopt.parity.selftest import UntestedError, check_rule
 from graphopt.parity.worker import Worker
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.language.syntax import Rule
@@ -19,9 +19,12 @@ _MAX_WORKERS = 8
 _RULES_EACH = 8
 
 
-def check_rules(rules: Sequence[Rule], seed: int, progress: Callable[[str], None]) -> dict[str, str]:
-    """Why each rule that fails does."""
+def check_rules(
+    rules: Sequence[Rule], seed: int, progress: Callable[[str], None]
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Why each rule that fails does, and why each that the installed onnxruntime cannot test is untested."""
     idle: SimpleQueue[Runtime] = SimpleQueue()
+    untested: dict[str, str] = {}
 
     def check(rule: Rule) -> str | None:
         runtime = idle.get()
@@ -32,6 +35,9 @@ def check_rules(rules: Sequence[Rule], seed: int, progress: Callable[[str], None
                 return runtime.call(_check, rule.file_text, rule.name, rule.topic, seed, False)
         except CrashError as error:
             return str(error)
+        except UntestedError as error:
+            untested[rule.name] = str(error)
+            return None
         finally:
             idle.put(runtime)
 
@@ -46,7 +52,7 @@ def check_rules(rules: Sequence[Rule], seed: int, progress: Callable[[str], None
             progress(f"Tested rule {number} of {len(rules)}: {rule.name}")
             if failure:
                 failures[rule.name] = f"{rule.location}: {failure}"
-    return failures
+    return failures, dict(sorted(untested.items()))
 
 
 @cache

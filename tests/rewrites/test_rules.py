@@ -1,3 +1,5 @@
+from needs import has_onnxruntime
+
 from graphopt.parity.selftest.workers import check_rules
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.syntax import Rule
@@ -7,7 +9,9 @@ RULES = [rule for rule in catalog.everything() if isinstance(rule, Rule)]
 
 def test_every_rule_passes_its_own_test():
     tested = []
-    assert check_rules(RULES, 0, tested.append) == {}
+    failures, untested = check_rules(RULES, 0, tested.append)
+    assert failures == {}
+    assert len(untested) <= (0 if has_onnxruntime("1.32") else 6), untested
     assert len(tested) == len(RULES)
 
 
