@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from models import f32, ops, parse, rand, run, write
+from needs import needs_posix
 
 import graphopt
 
@@ -108,9 +108,10 @@ def test_piped_model_finds_its_weights_in_the_current_folder(tmp_path):
     assert onnx.load_from_string(done.stdout).graph.initializer[0].raw_data == rand(64, 64).tobytes()
 
 
+@needs_posix
 def test_terminal_gets_progress_and_never_a_model(model, tmp_path):
     def shown(*arguments):
-        screen, terminal = pty.openpty()
+        screen, terminal = os.openpty()
         process = subprocess.Popen(
             [*COMMAND, "rewrite", model, *arguments], stdout=terminal, stderr=terminal, cwd=tmp_path,
             env=os.environ | {"TERM": "xterm"},

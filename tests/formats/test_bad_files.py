@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from models import parse, rand, write
+from needs import needs_links, needs_posix
 from onnx import helper
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 90387606\n"
@@ -139,6 +140,7 @@ def test_weight_file(content, entries, cause, refused, tmp_path):
     refused(external(tmp_path, "w.bin", **entries), cause)
 
 
+@needs_links
 def test_weights_outside_the_folder(refused, tmp_path):
     (secret := tmp_path / "secret").write_bytes(bytes(16384))
     (folder := tmp_path / "model").mkdir()
@@ -148,6 +150,7 @@ def test_weights_outside_the_folder(refused, tmp_path):
         refused(external(folder, location), "outside the model's folder")
 
 
+@needs_posix
 def test_weight_file_that_is_a_pipe(refused, tmp_path):
     os.mkfifo(tmp_path / "w.bin")
     refused(external(tmp_path, "w.bin"), "missing")

@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 from models import parse, rand, run, write
+from needs import needs_posix
 
 import graphopt
 
@@ -84,6 +85,7 @@ def test_full_disk(storage, folder):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@needs_posix
 def test_signal_removes_temporary_files(number, folder, tmp_path_factory):
     scratch = tmp_path_factory.mktemp("scratch")
     process = subprocess.Popen(
@@ -104,6 +106,7 @@ def test_signal_removes_temporary_files(number, folder, tmp_path_factory):
 @pytest.mark.parametrize(
     "arguments", [["rewrite", "new.onnx", "-o", "-", "--no-verify"], ["rules"], ["inspect", "new.onnx"]]
 )
+@needs_posix
 def test_closed_pipe_ends_quietly(arguments, folder):
     reading, writing = os.pipe()
     os.close(reading)
@@ -112,6 +115,7 @@ def test_closed_pipe_ends_quietly(arguments, folder):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@needs_posix
 def test_output_keeps_its_permissions(folder):
     (folder / "out.onnx").chmod(0o640)
     rewrite(folder)

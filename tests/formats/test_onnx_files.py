@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from models import f32, i64, ops, parse, rand, run, write
+from needs import needs_links, needs_narrow_arrays
 from onnx import TensorProto, helper, numpy_helper
 
 import graphopt
@@ -77,6 +78,7 @@ def test_too_large_for_one_file_goes_external(tmp_path, monkeypatch):
         graphopt.rewrite(path, external_data=False)
 
 
+@needs_links
 def test_hugging_face_cache(tmp_path):
     blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshots" / "main" / "onnx"
     for folder in (blobs, snapshot):
@@ -91,6 +93,7 @@ def test_hugging_face_cache(tmp_path):
     assert {path: path.read_bytes() for path in blobs.iterdir()} == before
 
 
+@needs_links
 def test_link_to_a_model_finds_the_weights_beside_it(tmp_path):
     (real := tmp_path / "real").mkdir()
     (tmp_path / "link.onnx").symlink_to(write_external(real))
@@ -193,6 +196,7 @@ def test_sparse_tensors(tmp_path):
     "dtype", [ml_dtypes.int4, ml_dtypes.uint4, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.int8]
 )
 @pytest.mark.parametrize("size", [7, 9001])
+@needs_narrow_arrays
 def test_narrow_weights_keep_their_bits(dtype, size, tmp_path):
     weights = (np.arange(size) % 7).astype(dtype)
     text = f"(float[{size}] x) => (float[{size}] y) {{ w = DequantizeLinear(q, s)  t = Add(x, w)  y = Identity(t) }}"
@@ -215,9 +219,9 @@ def test_narrow_weights_keep_their_bits(dtype, size, tmp_path):
         "i8",
         "u8",
         "F",
-        ml_dtypes.bfloat16,
-        ml_dtypes.int4,
-        ml_dtypes.float8_e5m2,
+        pytest.param(ml_dtypes.bfloat16, marks=needs_narrow_arrays),
+        pytest.param(ml_dtypes.int4, marks=needs_narrow_arrays),
+        pytest.param(ml_dtypes.float8_e5m2, marks=needs_narrow_arrays),
     ],
 )
 @pytest.mark.parametrize("size", [5, 3001])

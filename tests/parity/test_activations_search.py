@@ -7,6 +7,7 @@ import onnx
 import pytest
 from kernel_cache import kernel_cache  # noqa: F401
 from models import parse, run
+from needs import RECENT_OPSET
 
 from graphopt.formats.onnx.read import from_proto
 from graphopt.kernels.structured import forward
@@ -61,7 +62,7 @@ SPELLINGS = [
 ]
 
 
-def model_of(body, element="float", opset=24):
+def model_of(body, element="float", opset=RECENT_OPSET):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(getattr(onnx.TensorProto, element.upper()))
     constants = {name: np.array(value, dtype) for name, value in CONSTANTS.items() if name in body}
     text = f"({element}[n] x) => ({element}[n] y) {{ {body} }}"
@@ -76,6 +77,8 @@ def sites_of(proto):
 
 @pytest.mark.parametrize(("name", "body"), SPELLINGS)
 def test_a_spelling_maps_to_the_kernel_with_its_meaning(name, body):
+    if "= Swish" in body and RECENT_OPSET < 24:
+        pytest.skip("needs onnxruntime 1.24: Swish")
     proto = model_of(body)
     (site,) = sites_of(proto)
     assert (site.kernel.activation, site.input.name) == (name, "x")

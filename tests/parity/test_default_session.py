@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 from models import i64, parse, rand, write
+from needs import needs_links
 
 import graphopt
 from graphopt.formats.onnx import save
@@ -50,6 +51,7 @@ def test_a_type_that_onnxruntime_lacks_is_only_noted(tmp_path):
     assert any("does not load in this onnxruntime" in note for note in report.notes)
 
 
+@needs_links
 def test_text_forms_and_linked_files_are_tried_too(tmp_path):
     model = parse(CACHE.format(declared=""), ax=i64([1]))
     onnx.save(model, tmp_path / "good.json")

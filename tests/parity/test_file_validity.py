@@ -4,6 +4,7 @@ import onnx
 import pytest
 from checks import shared_runtime
 from models import i64, parse, rand, session, write
+from needs import needs_links
 
 import graphopt
 from graphopt.checking import check_alone
@@ -167,6 +168,7 @@ def test_a_model_that_runs_though_the_checker_objects_is_not_called_valid(tmp_pa
 
 
 @pytest.mark.parametrize("form", ["link", "snapshot", "text"])
+@needs_links
 def test_weights_are_found_as_the_reader_finds_them(tmp_path, form):
     model = parse("(float[1,64] x) => (float[1,64] y) { y = MatMul(x, w) }", w=rand(64, 64))
     (real := tmp_path / "blobs").mkdir()

@@ -6,6 +6,7 @@ import onnx
 import pytest
 from checks import compare, model, shared_runtime
 from models import f32, i64, parse, rand
+from needs import needs_narrow_arrays, needs_onnx
 
 from graphopt.errors import UsageError
 from graphopt.formats.onnx.read import from_proto
@@ -58,6 +59,7 @@ def test_a_mask_covers_cache_and_tokens():
         assert feed["seen"].shape[1] == feed["past"].shape[1] + feed["new"].shape[1]
 
 
+@needs_onnx("1.19", "its text form has quoted dimension names")
 def test_a_dimension_named_as_a_formula():
     for feed in first_guesses('(float[B,n] a, float[B,"2*n + 1"] b) => (float[B,n] y) { y = Neg(a) }'):
         assert feed["b"].shape[1] == 2 * feed["a"].shape[1] + 1
@@ -114,6 +116,7 @@ def test_the_seed_decides():
         ("(float[2] x) => (float[3,2] y) { w = DequantizeLinear(q, step) t = Mul(w, x) y = Neg(t) }", "Abs"),
     ],
 )
+@needs_narrow_arrays
 def test_every_kind_of_value_is_checked(text, wrong):
     weights = {"q": np.arange(-3, 3).reshape(3, 2).astype(ml_dtypes.int4), "step": f32(0.5)}
     a, b = (model(t, opset=21, ir=10, **weights) for t in (text, text.replace("Neg", wrong)))

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from needs import needs_onnxruntime
 from programs import export, in_process, module_of, read, same  # noqa: F401
 
 from graphopt.formats.graph import Model, Port, constant
@@ -83,6 +84,7 @@ def raised(path):
     return model, translation, set(calls.values())
 
 
+@needs_onnxruntime("1.24", "opset 24")
 def test_raised_calls_compute_the_same_in_onnxruntime(path):
     model, _, covered = raised(path)
     assert {row.aten for row in ROWS} - covered == set()

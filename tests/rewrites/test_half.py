@@ -5,6 +5,7 @@ import onnx
 import pytest
 from halves import BF16, F16, F32, Converted
 from models import f32, i64, parse, rand, session
+from needs import needs_onnxruntime
 
 import graphopt
 
@@ -130,6 +131,7 @@ def test_an_input_may_be_a_mask(convert):
 @pytest.mark.parametrize(
     ("shape", "heads"), [((2, 2, 4, 16), ""), ((2, 4, 16), "<q_num_heads=2, kv_num_heads=2>")]
 )
+@needs_onnxruntime("1.28", "Attention gives zeros on a row that is all masked")
 def test_fused_attention_is_converted_with_its_mask(convert, fill, shape, heads):
     text = f"""(float{[*shape]} x, bool[2, 1, 4, 4] keep) => (float{[*shape]} y) {{
         q = MatMul(x, w) m = Where(keep, zero, fill) y = Attention{heads}(q, x, x, m) }}"""

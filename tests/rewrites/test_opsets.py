@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from models import f32, i64, parse, rand, run
+from needs import needs_onnx, needs_onnxruntime
 
 import graphopt
 from graphopt.formats.operators import MOVED, operator_names, versions
@@ -153,7 +154,7 @@ DOWN = [
     (18, 9, "s = Slice(x, one, three, one, one)  y = ReduceMean(s, three)"),
     (18, 13, "a, b = Split<axis=3, num_outputs=2>(x)  y = Concat<axis=3>(b, a)"),
     (18, 13, "y = ReduceMax(x, nowhere)"),
-    *((18, 13, f"y = Reduce{op}<noop_with_empty_axes=1>(x)") for op in ("Max", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")),
+    *(pytest.param(18, 13, f"y = Reduce{op}<noop_with_empty_axes=1>(x)", marks=needs_onnxruntime("1.24", "reducing over no axes")) for op in ("Max", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")),
     (18, 13, "y = Pad(x, pads, , ends)"),
     (18, 13, "y = Resize<axes=[3, 2]>(x, , pair)"),
     (18, 13, f'y = Resize<axes=[3, 2], mode="linear", {COORDINATES}="tf_crop_and_resize">(x, roi, pair)'),
@@ -165,8 +166,8 @@ DOWN = [
     (20, 17, "unread = Gelu(x)  also_unread = Neg(unread)  y = Abs(x)"),
     (21, 13, "q = QuantizeLinear<output_dtype=3>(x, c)  y = DequantizeLinear(q, c)"),
     (21, 17, "y = GroupNormalization<num_groups=4>(x, c, c)"),
-    (23, 21, "q = QuantizeLinear<precision=1>(x, half)  y = DequantizeLinear<output_dtype=1>(q, half)"),
-    (28, 17, "y = Mod(x, half)"),
+    pytest.param(23, 21, "q = QuantizeLinear<precision=1>(x, half)  y = DequantizeLinear<output_dtype=1>(q, half)", marks=needs_onnxruntime("1.24", "QuantizeLinear-23")),
+    pytest.param(28, 17, "y = Mod(x, half)", marks=needs_onnxruntime("1.32", "opset 28")),
 ]  # fmt: skip
 
 
@@ -301,7 +302,18 @@ def test_max_as_clip_keeps_infinity_and_nan():
     assert_same(model("y = Max(x, half)", 13, "float[3]"), 7, f32([np.inf, -np.inf, np.nan]))
 
 
-@pytest.mark.parametrize("op", ["MaxPool<", "AveragePool<", "AveragePool<count_include_pad=1, ", "LpPool<"])
+@pytest.mark.parametrize(
+    "op",
+    [
+        "MaxPool<",
+        "AveragePool<",
+        pytest.param(
+            "AveragePool<count_include_pad=1, ",
+            marks=needs_onnxruntime("1.29", "AveragePool counts its last window"),
+        ),
+        "LpPool<",
+    ],
+)
 def test_ceil_mode_keeps_its_windows(op):
     """The declared shape is the one that runs, which the checker holds against the older opset's formula."""
     done = total = 0
@@ -331,6 +343,7 @@ def test_window_that_opset_22_does_not_count_leaves_the_declared_shape():
     assert_same(parse(f"(float[1,1,2] x) => (float[1,1,2] y) {{ {node} }}", 17), 22, rand(1, 1, 2))
 
 
+@needs_onnx("1.24", "opset 29")
 def test_hamming_window_keeps_its_coefficients():
     before = model("s = Size(x)  y = HammingWindow(s)", 17)
     after = graphopt.optimize(before, verify=False, opset=29, select="dead-code")
@@ -358,6 +371,7 @@ def test_constant_output_of_a_newer_type_is_refused():
         (15, 27, "o = Optional(x)  y = OptionalGetElement(o)"),
     ],
 )
+@needs_onnxruntime("1.32", "opset 27")
 def test_a_move_stops_at_the_last_opset_that_onnxruntime_runs(source, last, nodes):
     before = model(nodes, source)
     after = graphopt.optimize(before, verify=False, opset=28)

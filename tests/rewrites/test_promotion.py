@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from models import f32, i64, ops, parse, run, write
+from needs import needs_onnxruntime
 from repairs import both_ways, rewritten
 
 import graphopt
@@ -190,10 +191,11 @@ def test_looking_for_faults_changes_nothing():
 
 
 KERNELS = [
-    (
+    pytest.param(
         "(int64[4] x) => (int64[4] y) { y = Relu(x) }",
         i64([-(2**63), -1, 2**31, 2**62 + 1]),
         lambda x: x.clip(0),
+        marks=needs_onnxruntime("1.32", "Max orders int64 numbers of over 31 bits"),
     ),
     ("(int16[2] x) => (int16[2] y) { y = Relu(x) }", np.int16([-5, 32767]), lambda x: x.clip(0)),
     ("(bool[2] x) => (bool[2] y) { n = Not(x)  y = Where(x, n, n) }", np.array([True, False]), lambda x: ~x),

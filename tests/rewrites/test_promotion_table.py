@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import pytest
 from models import session
+from needs import RECENT_OPSET, has_onnxruntime
 
 from graphopt.formats.dtypes import FLOATS, HALVES, DType
 from graphopt.formats.graph import Graph, Model, Port, constant
@@ -174,11 +175,14 @@ def check_results(model, feed, wanted, tally):
         tally["values"] += 1
 
 
+LATE_KERNELS = {"BitShift": "1.32", "LpNormalization": "1.25", "Max": "1.24", "Min": "1.24", "Where": "1.31"}
 OLD = ("Add", "Max", "Relu", "Clip", "Pow", "Equal", "ReduceMax", "Conv", "BatchNormalization", "Reshape")
 
 
-@pytest.mark.parametrize(("op", "opset"), [*((op, 24) for op in CASES), *((op, 13) for op in OLD)])
+@pytest.mark.parametrize(("op", "opset"), [*((op, RECENT_OPSET) for op in CASES), *((op, 13) for op in OLD)])
 def test_ill_typed_nodes_agree_with_pytorch(op, opset, record_property):
+    if op in LATE_KERNELS and not has_onnxruntime(LATE_KERNELS[op]):
+        pytest.skip(f"needs onnxruntime {LATE_KERNELS[op]}: more types in {op}")
     model, feed, wanted = ill_typed_nodes(op, opset)
     reference = reference_model(model, Meaning())
     refused = {fault.node for fault in mend(model) if fault.remedy is None}

@@ -13,6 +13,7 @@ from functools import cache
 import numpy as np
 import onnx
 from models import session
+from needs import has_onnx
 from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
@@ -128,7 +129,9 @@ def move(case, model, feed, opset):
 @cache
 def cases():
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        return collect_testcases()
+        found = collect_testcases(None)
+    # Before 1.19, onnx cannot turn its own 4-bit arrays into tensors.
+    return [case for case in found if has_onnx("1.19") or not re.search("(?i)int4|float4", case.name)]
 
 
 def report_rewrites():

@@ -21,9 +21,11 @@ from graphopt.formats.onnx.read import from_proto
 from graphopt.formats.onnx.write import to_proto
 from graphopt.formats.tensor import Tensor
 from graphopt.options import Options
+from graphopt.parity.releases import installed
 from graphopt.parity.runtime import CrashError, Runtime
 from graphopt.parity.selftest import samples
 from graphopt.parity.selftest.instances import Instance, Slot
+from graphopt.parity.stepper import prepared
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.language.syntax import Operator, Rule, Variadic, parts
@@ -191,6 +193,8 @@ def _well_behaved(graph):
             return False
         if node.op in ("Div", "Mod", "Pow") and first.dtype not in FLOATS and node.inputs[1].const is None:
             return False
+    if any(fault.invalid for fault in installed().faults([*graph.nodes], {})):  # later releases refuse these
+        return False
     return all(port.dtype in TYPES or port.dtype.bits == 8 for port in graph.input_ports)
 
 
@@ -252,7 +256,7 @@ def _fault(worker, seed, rule_file, rewrite):
         except Exception as error:
             return f"at n={n}, m={m} it fails: {error} {fired}"
         for k, (want, got) in enumerate(zip(wanted, results, strict=True)):
-            if _agree(want, got, rounds, probe):
+            if _agree(want, got, rounds, probe) or _is_the_releases_fault(proto, written, feed):
                 continue
             if not (rounds and want.shape == got.shape and _ill_conditioned(proto, feed, k, probe)):
                 return f"output {k} at n={n}, m={m} on {sample.__name__}: {want!r} became {got!r} {fired}"
@@ -261,6 +265,12 @@ def _fault(worker, seed, rule_file, rewrite):
         return f"{fault} {fired}"
     again = transform(from_proto(written), Options(), chosen).log.fired
     return f"a second rewrite fires {dict(again)} after {fired}" if again else verdict
+
+
+def _is_the_releases_fault(proto, written, feed):
+    """Only on an empty tensor, and never in the current onnxruntime."""
+    nodes = [node for model in (proto, written) for node in prepared(from_proto(model), feed).graph.walk()]
+    return any(x.size == 0 for x in feed.values()) and bool(installed().explain_difference(nodes, feed))
 
 
 def _rewritten(proto, chosen, rng):
@@ -275,6 +285,8 @@ def _rewritten(proto, chosen, rng):
 def _default_session_fault(proto, written, ports, rng):
     """What the original does right with onnxruntime's optimizations on, the result must too."""
     feed = _feed(ports, samples.ordinary, 3, 2, rng)
+    if installed().is_before((1, 27)) and any(x.size == 0 for x in feed.values()):
+        return None  # its optimizer loses the result of adding an empty constant
 
     def steady(model):
         results = session(model).run(None, feed), default_session(model).run(None, feed)
