@@ -19,7 +19,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: python -m pip install ".[metal]" pytest
+      - run: python -m pip install ".[metal]" pytest pytest-xdist
       # Exits 3 without a device, so the tests below cannot pass by skipping.
       - run: graphopt verify --backend metal
       - run: pytest tests/kernels/test_devices.py -k metal -rs
