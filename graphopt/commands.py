@@ -27,15 +27,22 @@ def default_output(model: str, is_program: bool) -> str:
 
 
 def rewrite_file(
-    model: PathLike, output: PathLike | None, options: Options, progress: Progress
+    model: PathLike,
+    output: PathLike | None,
+    options: Options,
+    progress: Progress,
+    spared: frozenset[Path] = frozenset(),
 ) -> RewriteReport:
+    """`spared` are the weight files of other models, which nothing may overwrite."""
     source = open_source(model)
     destination = default_output(os.fspath(model), source.is_zip) if output is None else os.fspath(output)
+    if Path(destination).resolve() in spared:
+        raise UsageError(f"{destination} holds another model's weights; choose another output")
     if source.is_zip:
         from graphopt.programs import rewrite_program
 
-        return rewrite_program(source, destination, options, progress)
-    return rewrite_onnx(source, destination, options, progress)
+        return rewrite_program(source, destination, options, progress, spared)
+    return rewrite_onnx(source, destination, options, progress, spared)
 
 
 def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Progress) -> Report:
@@ -80,17 +87,20 @@ def self_test(options: Options, progress: Progress) -> SelfTestReport:
         raise UsageError(f"there is no rule in {', '.join(map(str, options.rules))}")
     refuse_overwriting(options)
     require_backend(options.backend)
-    failures = check_rules(rules, options.seed, progress)
+    failures, untested = check_rules(rules, options.seed, progress)
     progress("Testing the native kernels")
     kernels = check_kernels(options.backend)
     faults = [f"{len(failures)} of {len(rules)} rules fail their test."] if failures else []
     faults += (
         [f"{len(kernels.failures)} native kernels disagree with their reference."] if kernels.failures else []
     )
+    gaps = [f"{len(untested)} of {len(rules)} rules cannot be tested with this onnxruntime."] * bool(untested)
     return SelfTestReport(
-        status="mismatch" if faults else "verified",
-        reason=" ".join(faults),
+        status="mismatch" if faults else "unverified" if untested else "verified",
+        reason=" ".join(faults + gaps),
+        notes=tuple(f"The rule {name} is not tested here: {why}." for name, why in untested.items()),
         kernels=kernels,
-        rules_checked=len(rules),
+        rules_checked=len(rules) - len(untested),
         failures=failures,
+        untested=untested,
     )

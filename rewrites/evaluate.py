@@ -15,6 +15,7 @@ from graphopt.graph.ir import Graph, Model, Node, Port, constant
 from graphopt.graph.properties import Trait
 from graphopt.graph.records import (
     BROADCASTING,
+    INT64_ORDERING,
     REDUCTIONS,
     UNARY,
     VIEWS,
@@ -22,6 +23,7 @@ from graphopt.graph.records import (
 )
 from graphopt.graph.shapes.facts import UnknownError, axis_of, numbers, shape_of
 from graphopt.graph.shapes.layout import slice_axes, slice_range
+from graphopt.graph.signatures import schema
 from graphopt.graph.tensor import Deferred, Tensor
 
 #: No result above this size is computed, however large its inputs are.
@@ -159,6 +161,12 @@ def _with_runtime(node: Node, opset: int, wanted: list[Tensor]) -> list[Tensor] 
         return None
     if not {t.dtype for t in present} <= NATIVE | HALVES:
         return None
+    # The result must not depend on the release: older ones misorder wide integers, and refuse opsets over 23.
+    ordered = (t.array() for t in tensors if t and t.dtype is DType.INT64 and node.op in INT64_ORDERING)
+    if any((array != array.astype(np.int32)).any() for array in ordered):
+        return None
+    if opset > 23 and (found := schema(node.op, opset)):
+        opset = 23 if node.op in ("Pad", "TopK") else max(found.since, 23)  # those two only gained types
     import onnxruntime
 
     graph = Graph()

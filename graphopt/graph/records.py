@@ -351,5 +351,7 @@ REARRANGING = having(K.VIEW, K.REARRANGEMENT) | {"Identity"}
 MOVING = having(K.VIEW, K.REARRANGEMENT, K.SELECTION, T.MOVES)
 #: They round nothing.
 EXACT = MOVING | having(T.EXACT)
+#: Before 1.32, onnxruntime gets these wrong on int64 numbers of over 31 bits.
+INT64_ORDERING = frozenset({"Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu", "Sign"})
 #: The groups that a rule can name, as in `for Op in Unary`.
 NAMED = {"Unary": UNARY, "Comparisons": COMPARISONS, "Reductions": REDUCTIONS, "Views": VIEWS}

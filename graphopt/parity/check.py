@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.meaning import Meaning, recorded
@@ -13,6 +14,7 @@ from graphopt.parity.default_session import judge_default_session, load_error
 from graphopt.parity.inputs.given import save_feed
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.reference import reference_model
+from graphopt.parity.releases import excuse, excused
 from graphopt.parity.structure import structure_fault
 from graphopt.parity.trace import trace
 from graphopt.parity.validity import interface_difference, pinned_inputs
@@ -33,10 +35,12 @@ def compare_models(
     runtime: Runtime,
     observe: Sequence[str] = (),
     stored: tuple[Stored, Stored] | None = None,
+    empty: bool = True,
 ) -> Verdict:
     """Whether `b` computes what `a` does. `observe` names values of `b` to return in the verdict.
 
-    `stored` are the files that the two were read from, which are then tried as a user would.
+    `stored` are the files that the two were read from, which are then tried as a user would. With `empty`,
+    an empty batch is among the probes.
     """
     if reason := interface_difference(a, b):
         return Verdict("mismatch", reason)
@@ -48,7 +52,7 @@ def compare_models(
         meaning = Meaning(**dict.fromkeys(lacking, True))
         notes += meaning_notes(meaning, which)
         references.append(reference_model(model, meaning) if lacking or not references else model)
-    kinds = set(Kind)
+    kinds = set(Kind) if empty else set(Kind) - {Kind.EMPTY}
     if meanings[0].edge_values_change or meanings[1].edge_values_change:
         kinds -= {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
     first, second = _with_paired_randomness(*references)
@@ -68,9 +72,18 @@ def compare_models(
     if stored and verdict.status != "mismatch":
         repeatable = comparison.outputs_agree and not (settings.sets_tolerance or random_nodes(a))
         trials = [trial if repeatable else replace(trial, results={}) for trial in comparison.trials]
-        verdict, comparison.failing = judge_default_session(verdict, stored, b, trials, runtime)
+        tried = stored
+        if stored[0].is_cut and trials:
+            part = runtime.compile(a, rounded=False)
+            tried = Stored(part.message, Path(part.folder)), stored[1]
+        verdict, comparison.failing = judge_default_session(verdict, tried, b, trials, runtime)
         comparison.notes += verdict.notes
         comparison.notes += _mending_notes(a, stored, runtime) if verdict.status != "mismatch" else []
+    phrase = excuse(verdict, (first, second), comparison.failing, runtime)
+    if phrase and any(t.kind is Kind.EMPTY and t.feed is comparison.failing for t in comparison.trials):
+        verdict = compare_models(a, b, settings, runtime, observe, stored, empty=False)
+        return replace(verdict, notes=(*verdict.notes, f"An empty batch is unverified: {phrase}."))
+    verdict = excused(verdict, phrase)
     feeds = tuple(trial.feed for trial in comparison.trials if trial.kind is Kind.ORDINARY)
     verdict = replace(verdict, input_sets=len(comparison.trials), observed=comparison.observed)
     return finished(verdict, (first, second), feeds, comparison.failing, comparison.notes, settings, runtime)

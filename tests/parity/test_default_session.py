@@ -3,6 +3,7 @@
 import numpy as np
 import onnx
 from models import i64, parse, rand, write
+from needs import needs_links
 
 import graphopt
 from graphopt.formats.onnx import save
@@ -50,9 +51,17 @@ def test_a_type_that_onnxruntime_lacks_is_only_noted(tmp_path):
     assert any("does not load in this onnxruntime" in note for note in report.notes)
 
 
+@needs_links
 def test_text_forms_and_linked_files_are_tried_too(tmp_path):
     model = parse(CACHE.format(declared=""), ax=i64([1]))
     onnx.save(model, tmp_path / "good.json")
     (tmp_path / "link.onnx").symlink_to(write(tmp_path, model))
     bad = write(tmp_path, parse(CACHE.format(declared="<float[1,p,4] k>"), ax=i64([1])), "bad.json")
     assert [graphopt.verify(tmp_path / a, bad).status for a in ("good.json", "link.onnx")] == ["mismatch"] * 2
+
+
+def test_cutting_off_an_input_excuses_no_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(save, "may_hold_sizes", lambda tensor: False)
+    text = f"(float[128,4] x, float[2] u) => (float[1,512] y, float[2] z) {{ h = MatMul(x, w)  {PARTS} = Split(h, sizes)  y = Sum({PARTS})  z = Neg(u) }}"
+    path = write(tmp_path, parse(text, sizes=np.ones(128, np.int64), w=rand(4, 512)))
+    assert graphopt.rewrite(path, external_data=True, outputs="y").status == "mismatch"
