@@ -6,6 +6,8 @@ from html import escape
 from graphopt.cli.html_plot import plot
 from graphopt.cli.summary import counted, nodes_text, size_text
 from graphopt.cli.terminal import printable
+from graphopt.formats.files import publish, staging
+from graphopt.options import PathLike
 from graphopt.report import Report, RewriteReport, SelfTestReport
 
 _STYLE = """
@@ -32,6 +34,13 @@ svg { width: 100%; font-size: 12px } svg text { fill: var(--soft) } .grid { stro
 .fault { stroke: var(--mismatch); stroke-dasharray: 4 3 } .hit { fill: transparent }
 .hit:hover { fill: var(--after); opacity: .25 }
 """
+
+
+def write_page(report: Report, path: PathLike | None) -> None:
+    if path is not None:
+        with staging(path) as staged:
+            staged.write_text(render_html(report), "utf-8", "replace")
+            publish(staged, path)
 
 
 def render_html(report: Report) -> str:

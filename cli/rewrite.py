@@ -90,7 +90,8 @@ def rewrite(
         if sys.stdout.isatty():
             raise UsageError("standard output is a terminal; redirect it, or name a file with -o")
 
-    from graphopt.cli.summary import show, write_page
+    from graphopt.cli.html import write_page
+    from graphopt.cli.summary import show
     from graphopt.commands import rewrite_file
     from graphopt.overwriting import refuse_crossed_outputs, weight_files_of
 

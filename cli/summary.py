@@ -9,9 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from graphopt.cli.terminal import console, printable
-from graphopt.formats.files import publish, staging
 from graphopt.kernels.report import NO_ACTIVATIONS, KernelReport
-from graphopt.options import PathLike
 from graphopt.report import Report, RewriteReport, SelfTestReport
 
 _COLOURS = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
@@ -50,15 +48,6 @@ def _kernels_text(kernels: KernelReport, self_test: bool) -> str:
         else f"{counted(kernels.checked, 'activation')} of this model also ran in graphopt's own kernels"
     )
     return f"{what} on {place}, at most {kernels.worst_ulp:.3g} rounding steps from the exact result"
-
-
-def write_page(report: Report, path: PathLike | None) -> None:
-    if path is not None:
-        from graphopt.cli.html import render_html
-
-        with staging(path) as staged:
-            staged.write_text(render_html(report), "utf-8", "replace")
-            publish(staged, path)
 
 
 def counted(count: int, noun: str) -> str:

@@ -22,7 +22,8 @@ def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bo
     verify A      is it valid, and which node first gives a NaN or Inf?
     verify        test every kernel, and every rule or those of --rules
     """
-    from graphopt.cli.summary import show, write_page
+    from graphopt.cli.html import write_page
+    from graphopt.cli.summary import show
     from graphopt.commands import self_test, verify_files
 
     options = Options(**given)

@@ -1,28 +1,112 @@
-"""Run the checks on ONNX models, and turn their verdicts into reports."""
+"""Run the checks, and turn their verdicts into reports."""
 
-import tempfile
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from graphopt.errors import GraphoptError
-from graphopt.formats.files import Source, open_source
-from graphopt.formats.onnx.load import load
-from graphopt.formats.onnx.stored import Stored
+from graphopt.formats.files import Source
+from graphopt.formats.format import Stored
 from graphopt.graph.ir import Model
-from graphopt.kernels.report import KernelReport
+from graphopt.kernels.report import KernelReport, require_backend
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
 from graphopt.parity.check import compare_models
 from graphopt.parity.soundness import check_model, examine
 from graphopt.parity.verdict import Settings, Verdict
-from graphopt.pipeline import rewrite_onnx
 from graphopt.report import Report
 from graphopt.runtimes.runtime import Runtime
 
 
-def settings_for(options: Options, progress: Callable[[str], None]) -> Settings:
-    return Settings(
+@dataclass(frozen=True, slots=True)
+class Checker:
+    settings: Settings
+    runtime: Runtime
+    #: Where the native kernels run.
+    backend: str = "auto"
+    #: Whether a model may run that could call any code.
+    trust: bool = False
+
+    def quiet(self) -> Checker:
+        """For a trial, which leaves no inputs or trace behind."""
+        return replace(self, settings=replace(self.settings, save_inputs=None, trace=False))
+
+    def rewrite(self, before: Model, after: Model, stored: tuple[Stored, Stored]) -> Report:
+        """Compare a result with its original, and its activations with the native kernels."""
+        if after.format == "pt2":
+            return self._programs(before, after, "unverified")
+        if before.format == "pt2":
+            from graphopt.parity.pt2.check import compare_program
+
+            verdict = compare_program(before, after, self.settings, self.runtime, self.trust, (), stored[1])
+            return self._with_activations(replace(verdict, observed={}), after, "unverified")
+        observe = () if self.settings.inputs else observed_values(after)  # the user's may be of any size
+        verdict = compare_models(before, after, self.settings, self.runtime, observe, stored)
+        return self._with_activations(verdict, after, "unverified")
+
+    def pair(self, a: Model, b: Model, stored: tuple[Stored, Stored]) -> Report:
+        if a.format == "pt2":
+            return self._programs(a, b, None, None if b.format == "pt2" else stored[1])
+        if b.format == "pt2":
+            report = self._programs(b, a, None, stored[0])
+            note = "The exported program is the reference, and so is called the first model."
+            return replace(report, notes=(*report.notes, note))
+        return _report(compare_models(a, b, self.settings, self.runtime, stored=stored))
+
+    def alone(self, model: Model, source: Source | None, rewrite_mends: Callable[[], bool]) -> Report:
+        """`source` is the model's file. `rewrite_mends` is asked if that is not valid."""
+        if model.format == "pt2":
+            return self._programs(model, None, "mismatch")
+        verdict = check_model(model, self.settings, self.runtime, source, rewrite_mends)
+        return self._with_activations(verdict, model, "mismatch")
+
+    def is_valid(self, model: Model, source: Source) -> bool:
+        self.runtime.unload()
+        silent = replace(self.settings, progress=lambda step: None)
+        return not examine(model, silent, self.runtime, source).fault
+
+    def export_to_onnx(self, program: Model, path: Path) -> None:
+        """Raises `CannotVerifyError`."""
+        from graphopt.parity.pt2.runner import export_to_onnx
+
+        export_to_onnx(program, path, self.runtime, self.trust)
+
+    def _with_activations(self, verdict: Verdict, model: Model, failing_status: str) -> Report:
+        if verdict.status != "verified":
+            return _report(verdict)
+        self.settings.progress("Checking activations against native kernels")
+        kernels = check_activations(model, verdict.feeds, self.backend, self.runtime, verdict.observed)
+        return _with_kernels(_report(verdict), kernels, failing_status)
+
+    def _programs(
+        self, a: Model, b: Model | None, kernel_fault: str | None, stored: Stored | None = None
+    ) -> Report:
+        from graphopt.parity.pt2.check import check_program, compare_program
+        from graphopt.parity.pt2.sketch import sketch
+
+        outline = sketch(b or a) if kernel_fault else None
+        observe = observed_values(outline) if outline else []
+        if b is None:
+            verdict = check_program(a, self.settings, self.runtime, self.trust, observe)
+        else:
+            verdict = compare_program(a, b, self.settings, self.runtime, self.trust, observe, stored)
+        if outline is None or kernel_fault is None:
+            return _report(verdict)
+        return self._with_activations(replace(verdict, feeds=()), outline, kernel_fault)
+
+
+@contextmanager
+def open_checker(
+    options: Options,
+    progress: Callable[[str], None],
+    names: tuple[str, str] = ("first model", "second model"),
+) -> Iterator[Checker]:
+    """`names` are what messages call the two models."""
+    if options.verify:
+        require_backend(options.backend)
+    settings = Settings(
         inputs=tuple(given if isinstance(given, Mapping) else Path(given) for given in options.inputs),
         rtol=options.rtol,
         atol=options.atol,
@@ -32,14 +116,17 @@ def settings_for(options: Options, progress: Callable[[str], None]) -> Settings:
         save_inputs=None if options.save_inputs is None else Path(options.save_inputs),
         trace=options.html is not None,
         progress=progress,
+        first=names[0],
+        second=names[1],
     )
+    with Runtime(settings) as runtime:
+        yield Checker(settings, runtime, options.backend, options.trust)
 
 
-def report_of(verdict: Verdict, model: str | None = None) -> Report:
+def _report(verdict: Verdict) -> Report:
     return Report(
         status=verdict.status,
         reason=verdict.reason,
-        model=model,
         node=verdict.node,
         max_error=verdict.max_error,
         tolerance=verdict.tolerance,
@@ -50,60 +137,9 @@ def report_of(verdict: Verdict, model: str | None = None) -> Report:
     )
 
 
-def with_kernels(report: Report, kernels: KernelReport, failing_status: str) -> Report:
+def _with_kernels(report: Report, kernels: KernelReport, failing_status: str) -> Report:
     """A kernel that disagrees is a finding for `verify`, and no fault of the model for `rewrite`."""
-    if kernels.failures and report.status == "verified":
+    if kernels.failures:
         reason = f"A native {kernels.backend} kernel disagrees: {kernels.failures[0]}"
         report = replace(report, status=failing_status, reason=reason, node=kernels.node)
     return replace(report, kernels=kernels)
-
-
-def check_rewrite(
-    before: Model,
-    after: Model,
-    stored: tuple[Stored, Stored],
-    settings: Settings,
-    runtime: Runtime,
-    backend: str,
-) -> Report:
-    observe = () if settings.inputs else observed_values(after)  # the user's inputs may be of any size
-    verdict = compare_models(before, after, settings, runtime, observe, stored)
-    return _with_activations(verdict, after, settings, runtime, backend, "unverified")
-
-
-def check_alone(
-    model: Model, settings: Settings, runtime: Runtime, backend: str, source: Source | None = None
-) -> Report:
-    """`source` is the file that the model was read from."""
-    verdict = check_model(
-        model, settings, runtime, source, lambda: bool(source and _rewrite_mends(source, settings, runtime))
-    )
-    return _with_activations(verdict, model, settings, runtime, backend, "mismatch")
-
-
-def _rewrite_mends(source: Source, settings: Settings, runtime: Runtime) -> bool:
-    """Whether a plain `rewrite` gives a file without faults. One fault can hide another, so this tries it."""
-    settings.progress("Trying whether `graphopt rewrite` mends it")
-    quiet = replace(settings, progress=lambda step: None)
-    try:
-        runtime.unload()
-        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
-            path = Path(folder, "mended.onnx")
-            rewrite_onnx(source, str(path), Options(verify=False), quiet.progress)
-            mended = open_source(path)
-            return not examine(load(mended), quiet, runtime, mended).fault
-    except (GraphoptError, OSError):
-        return False
-
-
-def _with_activations(
-    verdict: Verdict, model: Model, settings: Settings, runtime: Runtime, backend: str, failing_status: str
-) -> Report:
-    if verdict.status != "verified":
-        return report_of(verdict)
-    settings.progress("Checking activations against native kernels")
-    return with_kernels(
-        report_of(verdict),
-        check_activations(model, verdict.feeds, backend, runtime, verdict.observed),
-        failing_status,
-    )

@@ -1,29 +1,34 @@
 """`rewrite` and `verify` for any kind of file. The command line and the Python API both call these."""
 
 import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from graphopt.errors import UsageError
-from graphopt.formats.files import STANDARD_STREAM, open_source
-from graphopt.formats.onnx.load import load
-from graphopt.formats.onnx.stored import Stored
+from graphopt.errors import GraphoptError, UsageError
+from graphopt.formats.files import STANDARD_STREAM, Source, open_source
+from graphopt.formats.format import Stored, format_of, load
+from graphopt.job import Progress
 from graphopt.options import Options, PathLike
 from graphopt.overwriting import refuse_overwriting
-from graphopt.pipeline import Progress, rewrite_onnx
+from graphopt.pipeline import rewrite_source
 from graphopt.report import Report, RewriteReport, SelfTestReport
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.syntax import Rule
 
+if TYPE_CHECKING:
+    from graphopt.checking import Checker
+
 _SUFFIXES = (".onnx", ".pt2", ".json", ".onnxjson", ".onnxtxt", ".onnxtext", ".textproto", ".txtpb", ".pbtxt")
 
 
-def default_output(model: str, is_program: bool) -> str:
+def default_output(model: str, suffix: str) -> str:
     if model == STANDARD_STREAM:
         return STANDARD_STREAM
     path = Path(model)
     stem = path.stem if path.suffix.lower() in _SUFFIXES else path.name
-    return str(path.with_name(f"{stem}.opt.{'pt2' if is_program else 'onnx'}"))
+    return str(path.with_name(f"{stem}.opt.{suffix}"))
 
 
 def rewrite_file(
@@ -35,45 +40,48 @@ def rewrite_file(
 ) -> RewriteReport:
     """`spared` are the weight files of other models, which nothing may overwrite."""
     source = open_source(model)
-    destination = default_output(os.fspath(model), source.is_zip) if output is None else os.fspath(output)
+    destination = (
+        default_output(os.fspath(model), format_of(source).name) if output is None else os.fspath(output)
+    )
     if Path(destination).resolve() in spared:
         raise UsageError(f"{destination} holds another model's weights; choose another output")
-    if source.is_zip:
-        from graphopt.programs import rewrite_program
-
-        return rewrite_program(source, destination, options, progress, spared)
-    return rewrite_onnx(source, destination, options, progress, spared)
+    return rewrite_source(source, destination, options, progress, spared)
 
 
 def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Progress) -> Report:
-    from graphopt import checking
-    from graphopt.kernels.report import require_backend
-    from graphopt.parity.check import compare_models
-    from graphopt.runtimes.runtime import Runtime
+    from graphopt.checking import open_checker
 
     if b is not None and os.fspath(a) == os.fspath(b) == STANDARD_STREAM:
         raise UsageError("only one of the two models can come from standard input")
     if options.rules:
         raise UsageError("--rules goes with a bare `graphopt verify`, which tests the rules")
-    first, second = open_source(a), None if b is None else open_source(b)
-    require_backend(options.backend)
-    if first.is_zip or (second and second.is_zip):
-        from graphopt.programs import verify_programs
-
-        return verify_programs(first, second, options, progress)
-    settings = checking.settings_for(options, progress)
-    with Runtime(settings) as runtime:
+    sources = [open_source(location) for location in (a, b) if location is not None]
+    if options.provider and all("provider" in format_of(source).unfit_options for source in sources):
+        raise UsageError("--provider applies to ONNX models; drop it")
+    with open_checker(options, progress) as checker:
         progress("Reading")
-        sources = [source for source in (first, second) if source]
         models = [*map(load, sources)]
         refuse_overwriting(options, sources, [path for model in models for path in model.weight_files])
-        if second is None:
-            report = checking.check_alone(models[0], settings, runtime, options.backend, first)
+        if b is None:
+            report = checker.alone(
+                models[0], sources[0], lambda: _rewrite_mends(sources[0], checker, progress)
+            )
         else:
-            stored = Stored.of(first, models[0]), Stored.of(second, models[1])
-            verdict = compare_models(models[0], models[1], settings, runtime, stored=stored)
-            report = checking.report_of(verdict)
-    return replace(report, model=first.name)
+            first, second = map(Stored.of, sources, models)
+            report = checker.pair(models[0], models[1], (first, second))
+    return replace(report, model=sources[0].name)
+
+
+def _rewrite_mends(source: Source, checker: "Checker", progress: Progress) -> bool:
+    """Whether a plain `rewrite` gives a file without faults. One fault can hide another, so this tries it."""
+    progress("Trying whether `graphopt rewrite` mends it")
+    try:
+        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+            path = Path(folder, "mended")
+            rewrite_source(source, str(path), Options(verify=False), lambda step: None)
+            return checker.is_valid(load(mended := open_source(path)), mended)
+    except (GraphoptError, OSError):
+        return False
 
 
 def self_test(options: Options, progress: Progress) -> SelfTestReport:

@@ -1,13 +1,14 @@
 """What `graphopt inspect` says of a model, without running it or reading its weights."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from graphopt.formats.files import open_source
+from graphopt.formats.format import format_of
 from graphopt.formats.meaning import recorded
-from graphopt.formats.onnx.load import load
-from graphopt.graph.ir import Model, Port
+from graphopt.graph.ir import Port
 from graphopt.graph.tensor import Tensor
 from graphopt.options import PathLike
 from graphopt.rewrites.promotion.mend import TypeFault, type_faults
@@ -60,34 +61,25 @@ class Inspection:
 
 def inspect_file(location: PathLike) -> Inspection:
     source = open_source(location)
-    if source.is_zip:
-        from graphopt.programs import load_program
-
-        model = load_program(source)
-        lifted, opsets = model.source.weights, model.source.document.get("opset_version")
-        tensors = [
-            weight.tensor for weight in {w.entry: w for w in lifted.values()}.values() if weight.tensor
-        ]
-    else:
-        model, lifted = load(source), {}
-        tensors = _tensors(model)
-        opsets = {domain or "ai.onnx": version for domain, version in model.opsets.items()}
+    found = format_of(source)
+    model = found.load(source, ())
+    contents = found.contents(model)
     operators = model.operator_counts()
     return Inspection(
         model=source.name,
-        format="pt2" if source.is_zip else "onnx",
+        format=found.name,
         bytes=source.size + sum(path.stat().st_size for path in model.weight_files),
-        ir_version=None if source.is_zip else model.ir_version,
-        opsets=opsets if isinstance(opsets, dict) else {},
-        inputs=[_declared(port) for port in model.graph.input_ports if port.name not in lifted],
+        ir_version=contents.ir_version,
+        opsets=dict(contents.opsets),
+        inputs=[*map(_declared, contents.inputs)],
         outputs=[*map(_declared, model.graph.output_ports)],
         nodes=operators.total(),
         functions=len(model.functions),
         operators=dict(operators.most_common()),
-        weights=_by_type(tensors),
+        weights=_by_type(contents.weights),
         rewritten_with=[name.replace("_", "-") for name in recorded(model).names()],
         # PyTorch promotes by itself, so a program has no such faults.
-        type_faults=[] if source.is_zip else type_faults(model),
+        type_faults=type_faults(model) if found.operators == "onnx" else [],
     )
 
 
@@ -96,13 +88,7 @@ def _declared(port: Port) -> Declared:
     return Declared(port.name, dtype, port.shape, port.default is not None)
 
 
-def _tensors(model: Model) -> list[Tensor]:
-    bodies = [Model(function.body, function.opsets) for function in model.functions.values()]
-    constants = [value.const for part in (model, *bodies) for value in part.constants()]
-    return [*dict.fromkeys(filter(None, (*constants, *(port.default for port in model.graph.input_ports))))]
-
-
-def _by_type(tensors: list[Tensor]) -> dict[str, Weights]:
+def _by_type(tensors: Sequence[Tensor]) -> dict[str, Weights]:
     """The type that takes most room comes first."""
     counts, elements, sizes = Counter[str](), Counter[str](), Counter[str]()
     for tensor in tensors:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from graphopt.errors import GraphoptError, UsageError
 from graphopt.formats.files import STANDARD_STREAM, Source, is_stream, open_source
-from graphopt.formats.onnx.load import load
+from graphopt.formats.format import load
 from graphopt.options import Options, PathLike
 
 #: `verify --html a.onnx b.onnx` is a slip, and would cost the user a model.
@@ -67,8 +67,8 @@ def refuse_crossed_outputs(models: Sequence[str], outputs: Sequence[str | None])
 def weight_files_of(model: str) -> frozenset[Path]:
     """Nothing for a model that cannot be read, which is reported when its turn comes, or read only once."""
     with suppress(GraphoptError):
-        if os.path.isfile(model) and not (source := open_source(model)).is_zip:
-            return load(source).weight_files
+        if os.path.isfile(model):
+            return load(open_source(model)).weight_files
     return frozenset()
 
 

@@ -1,80 +1,165 @@
-"""The order of the steps that turn a model into its rewritten form."""
+"""Take a model through the phases of a rewrite. `rewrites/phases.py` has their order."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from graphopt.formats.format import format_named
 from graphopt.formats.meaning import Meaning, record
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.ir import Model
 from graphopt.hints import hints, opset_hint
-from graphopt.options import Options
 from graphopt.rewrites import declarations, interface
 from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection
-from graphopt.rewrites.editor import Log
+from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.language.syntax import OPT_IN
 from graphopt.rewrites.opsets import convert_opset, loadable_opset
-from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS, inline_functions
-from graphopt.rewrites.passes.withholding import WITHHOLD_SHAPES, withhold_shapes
+from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
+from graphopt.rewrites.phases import SWEEPS, Phase
 from graphopt.rewrites.repair import change_meaning, repair_types
 from graphopt.rewrites.simplify import simplify
 
-#: Changes the precision of a simplified model, and returns notes for the report.
-Narrowing = Callable[[Model, Log], list[str]]
-
 
 @dataclass(frozen=True, slots=True)
-class Transformed:
+class Request:
+    """What the model is to become."""
+
+    selection: Selection
+    meaning: Meaning = field(default_factory=Meaning)
+    opset: int | None = None
+    shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    dim: Mapping[str, int] = field(default_factory=dict)
+    keep: Sequence[str] = ()
+    #: Changes the precision of a simplified model, and returns notes for the report.
+    precision: Callable[[Model, Log, Selection], list[str]] | None = None
+
+    @property
+    def needs_inlining(self) -> bool:
+        """Whether something must reach every node, those in functions too."""
+        return bool(self.meaning.names() or self.opset or self.precision)
+
+
+@dataclass(slots=True)
+class _Work:
     model: Model
+    request: Request
     log: Log
-    notes: list[str]
+    #: The outputs that some node of the original reads too.
+    outputs_in_use: set[str]
+    #: Whether the user asked for an older opset, and so wants no hint about a newer one.
+    lowered: bool = False
 
 
-def asked_meaning(options: Options) -> Meaning:
-    return Meaning(options.sanitize_relu, options.propagate_nan, options.compute_at_float)
+def transform(model: Model, request: Request) -> Log:
+    """Rewrite `model` in place. In each phase its step runs, and then the chosen passes that belong to it."""
+    log, selection = Log(), request.selection
+    work = _Work(model, request, log, declarations.outputs_in_use(model))
+    steps = _STEPS[format_named(model.format).operators]
+    for phase in Phase:
+        if step := steps.get(phase):
+            step(work)
+        if phase not in (Phase.PRUNE, *SWEEPS):  # `simplify` runs these
+            for chosen in selection.model_passes(phase):
+                chosen.run(Editor(model, Target(), log))
+    took_liberties = any(rewrite.tags & OPT_IN and log.fired[rewrite.name] for rewrite in selection.chosen)
+    record(model, request.meaning | Meaning(edge_values_change=took_liberties))
+    log.notes += hints(log, selection)
+    return log
 
 
-def needs_inlining(options: Options) -> bool:
-    """Whether an option must reach every node, those in functions too."""
-    return bool(asked_meaning(options).names() or options.opset or options.dtype)
+def _set_interface(work: _Work) -> None:
+    request = work.request
+    if request.shape or request.dim:
+        work.log.notes += interface.pin_dimensions(work.model, request.shape, request.dim)
+    if request.keep:
+        interface.keep(work.model, request.keep)
 
 
-def transform(
-    model: Model, options: Options, selection: Selection, narrow: Narrowing | None = None
-) -> Transformed:
-    """Rewrite `model` in place. Repairs and changes of meaning come first, so nothing hides from them."""
-    log = Log()
-    notes: list[str] = []
-    outputs_in_use = declarations.outputs_in_use(model)
-    if options.shape or options.dim:
-        notes += interface.pin_dimensions(model, options.shape, options.dim)
-    if options.keep:
-        interface.keep(model, options.keep)
-    if INLINE_FUNCTIONS in selection or needs_inlining(options):
-        inline_functions(model, log, required=needs_inlining(options))
-    # Repairs and guards are made for the newer of the two opsets.
-    if options.opset and options.opset >= model.opset:
-        opset, limits = loadable_opset(model, options.opset)
-        notes += limits
-        convert_opset(model, opset)
-    if PROMOTE_TYPES in selection:
-        notes += repair_types(model, log)
-    notes += change_meaning(model, asked_meaning(options), log)
-    lowered = bool(options.opset and options.opset < model.opset)
-    if options.opset and lowered:
-        convert_opset(model, options.opset)
-    with declarations.sharded_nodes_pinned(model):
-        simplify(model, selection, log=log)
-    later = [] if lowered or narrow else opset_hint(model, log, selection)
-    if narrow is not None:
-        notes += narrow(model, log)
-    if options.shape or options.dim:
-        interface.declare_output_sizes(model)
-    declarations.shield_outputs(model, outputs_in_use)
-    declarations.drop_stale_shapes(model)
-    if WITHHOLD_SHAPES in selection:
-        withhold_shapes(model, log)
-    record(model, asked_meaning(options) | liberties_taken(selection, log))
-    return Transformed(model, log, notes + later + hints(log, selection))
+def _inline(work: _Work) -> None:
+    if work.request.needs_inlining:
+        for call in inline_functions(work.model, required=True):
+            work.log.add(INLINE_FUNCTIONS.name, [call])
 
 
-def liberties_taken(selection: Selection, log: Log) -> Meaning:
-    return Meaning(edge_values_change=any(r.tags & OPT_IN and log.fired[r.name] for r in selection.chosen))
+def _raise_opset(work: _Work) -> None:
+    if work.request.opset and work.request.opset >= work.model.opset:
+        opset, notes = loadable_opset(work.model, work.request.opset)
+        work.log.notes += notes
+        convert_opset(work.model, opset)
+
+
+def _promote_types(work: _Work) -> None:
+    if PROMOTE_TYPES in work.request.selection:
+        work.log.notes += repair_types(work.model, work.log)
+
+
+def _change_meaning(work: _Work) -> None:
+    work.log.notes += change_meaning(work.model, work.request.meaning, work.log)
+
+
+def _lower_opset(work: _Work) -> None:
+    if work.request.opset and work.request.opset < work.model.opset:
+        convert_opset(work.model, work.request.opset)
+        work.lowered = True
+
+
+def _simplify(work: _Work) -> None:
+    with declarations.sharded_nodes_pinned(work.model):
+        simplify(work.model, work.request.selection, log=work.log)
+    if not (work.lowered or work.request.precision):
+        work.log.notes += opset_hint(work.model, work.log, work.request.selection)
+
+
+def _change_precision(work: _Work) -> None:
+    if work.request.precision:
+        work.log.notes += work.request.precision(work.model, work.log, work.request.selection)
+
+
+def _declare(work: _Work) -> None:
+    if work.request.shape or work.request.dim:
+        interface.declare_output_sizes(work.model)
+    declarations.shield_outputs(work.model, work.outputs_in_use)
+    declarations.drop_stale_shapes(work.model)
+
+
+# The code for torch's operators is imported only for a model that has them.
+
+
+def _promote_calls(work: _Work) -> None:
+    from graphopt.rewrites.aten import transform as aten
+
+    if PROMOTE_TYPES in work.request.selection:
+        aten.promote_types(work.model, work.log)
+
+
+def _change_meaning_of_calls(work: _Work) -> None:
+    from graphopt.rewrites.aten import transform as aten
+
+    aten.change_meaning(work.model, work.request.meaning, work.log)
+
+
+def _simplify_calls(work: _Work) -> None:
+    from graphopt.rewrites.aten import transform as aten
+
+    aten.simplify_program(work.model, work.request.selection, work.log)
+
+
+#: For each set of operators, what is done in each phase.
+_STEPS: dict[str, dict[Phase, Callable[[_Work], None]]] = {
+    "onnx": {
+        Phase.INTERFACE: _set_interface,
+        Phase.INLINE: _inline,
+        Phase.RAISE_OPSET: _raise_opset,
+        Phase.PROMOTE_TYPES: _promote_types,
+        Phase.CHANGE_MEANING: _change_meaning,
+        Phase.LOWER_OPSET: _lower_opset,
+        Phase.SIMPLIFY: _simplify,
+        Phase.PRECISION: _change_precision,
+        Phase.DECLARE: _declare,
+    },
+    "aten": {
+        Phase.INTERFACE: _set_interface,
+        Phase.PROMOTE_TYPES: _promote_calls,
+        Phase.CHANGE_MEANING: _change_meaning_of_calls,
+        Phase.SIMPLIFY: _simplify_calls,
+    },
+}

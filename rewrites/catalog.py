@@ -11,6 +11,7 @@ from graphopt.rewrites.language.parse import read_rules
 from graphopt.rewrites.language.syntax import OPT_IN, TAGS, Rule
 from graphopt.rewrites.language.vocabulary import suggestion
 from graphopt.rewrites.passes import (
+    ModelPass,
     Pass,
     control_flow,
     folding,
@@ -20,12 +21,16 @@ from graphopt.rewrites.passes import (
     splitting,
     withholding,
 )
+from graphopt.rewrites.phases import TOPICS, Phase
 
 Rewrite = Rule | Pass
 _FOLDER = Path(__file__).with_name("rules")
 
 PROMOTE_TYPES = Pass(
-    "promote-types", "types", "Give ill-typed nodes the casts that PyTorch's promotion rules call for."
+    "promote-types",
+    "types",
+    "Give ill-typed nodes the casts that PyTorch's promotion rules call for.",
+    phase=Phase.PROMOTE_TYPES,
 )
 #: In the order in which they are tried at a node, before any rule.
 PASSES = (
@@ -43,7 +48,7 @@ PASSES = (
     splitting.SLICES_TO_SPLIT,
 )
 #: Topics whose rules change meaning. Only the option of the same name applies them.
-OPTION_TOPICS = frozenset({"sanitize-relu", "propagate-nan"})
+OPTION_TOPICS = frozenset(topic for topic, phase in TOPICS.items() if phase is Phase.CHANGE_MEANING)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +60,12 @@ class Selection:
     def __contains__(self, rewrite: Rewrite) -> bool:
         return rewrite in self.chosen
 
+    def without(self, *names: str) -> "Selection":
+        return replace(self, chosen=tuple(rewrite for rewrite in self.chosen if rewrite.name not in names))
+
+    def model_passes(self, phase: Phase) -> list[ModelPass]:
+        return [chosen for chosen in self.chosen if isinstance(chosen, ModelPass) and chosen.phase is phase]
+
 
 @cache
 def topic_rules(topic: str) -> tuple[Rule, ...]:
@@ -65,11 +76,17 @@ def is_users(rewrite: Rewrite) -> bool:
     return isinstance(rewrite, Rule) and Path(rewrite.location).parent != _FOLDER
 
 
+def phase_of(rewrite: Rewrite) -> Phase:
+    """A user's rules simplify, whatever their file is called."""
+    if isinstance(rewrite, Pass):
+        return rewrite.phase
+    return Phase.SIMPLIFY if is_users(rewrite) else TOPICS[rewrite.topic]
+
+
 def everything(rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Rewrite]:
     """The passes, then the user's rules, which so get the first try, then the built-in ones."""
-    topics = sorted(path.stem for path in _FOLDER.glob("*.rules"))
     found: dict[str, Rewrite] = {p.name: p for p in PASSES}
-    found |= {rule.name: rule for topic in topics for rule in topic_rules(topic)}
+    found |= {rule.name: rule for topic in TOPICS for rule in topic_rules(topic)}
     own: dict[str, Rule] = {}
     for path in dict.fromkeys(map(Path, rule_files)):
         for rule in read_rules(path):

@@ -38,6 +38,15 @@ class Log:
     later: dict[str, int] = field(default_factory=dict)
     #: The opt-in rules that would have fired.
     declined: set[str] = field(default_factory=set)
+    #: Sentences for the report.
+    notes: list[str] = field(default_factory=list)
+
+    def extend(self, other: "Log") -> None:
+        self.fired.update(other.fired)
+        self.saved.update(other.saved)
+        self.places += other.places
+        self.declined |= other.declined
+        self.notes += other.notes
 
     def add(self, rule: str, nodes: Iterable[Node] = (), saved: int = 0) -> None:
         self.fired[rule] += 1

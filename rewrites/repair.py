@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from graphopt.errors import ModelError, UsageError
 from graphopt.formats.meaning import Meaning
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Model, Node
 from graphopt.graph.properties import Trait
@@ -16,7 +17,7 @@ from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, apply_once, try_rule
 from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
-from graphopt.rewrites.passes.inlining import inline_functions
+from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.promotion.mend import mend_in_detail, type_faults
 from graphopt.rewrites.promotion.missing_kernels import data_type, lacks_kernel
 from graphopt.rewrites.promotion.validity import plainly_healthy
@@ -34,7 +35,8 @@ def repair_types(model: Model, log: Log) -> list[str]:
         return []
     # A body has no types of its own, so each call is mended apart.
     if model.functions and type_faults(model):
-        inline_functions(model, log, required=True)
+        for call in inline_functions(model, required=True):
+            log.add(INLINE_FUNCTIONS.name, [call])
     mended = mend_in_detail(model)
     faults, kept = mended.faults, {node.name for node in mended.kept_half}
     if hopeless := [fault for fault in faults if fault.remedy is None]:

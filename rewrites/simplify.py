@@ -7,14 +7,13 @@ from graphopt.errors import RuleError
 from graphopt.graph.inference import infer, infer_node
 from graphopt.graph.ir import Model, Node
 from graphopt.rewrites.bookkeeping import bookkeeping
-from graphopt.rewrites.catalog import Rewrite, Selection
+from graphopt.rewrites.catalog import Rewrite, Selection, phase_of
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, try_rule
 from graphopt.rewrites.language.syntax import Rule
-from graphopt.rewrites.passes import Pass, Sweep, redundancy
+from graphopt.rewrites.passes import ModelPass, NodePass, Sweep, redundancy
+from graphopt.rewrites.phases import SWEEPS, Phase
 
-# Fusions wait until the graph is in its simplest form, and what would hide their parts waits for them.
-_STAGES = {"fusion": 1, "attention": 1, "linear": 2}
 #: Each sweep takes time in proportion to the nodes, and a real model needs fewer than ten.
 MAX_SWEEPS = 24
 #: How many rewrites one node may set off, besides one for each node of the graph.
@@ -25,28 +24,36 @@ def simplify(model: Model, selection: Selection, target: Target | None = None, l
     """Rewrite the model in place, and leave it inferred."""
     log = log or Log()
     editor = Editor(model, target or Target(), log, share_constants=redundancy.DUPLICATE_WEIGHTS in selection)
-    if redundancy.DEAD_CODE in selection:
-        redundancy.remove_dead_code(editor)
-    last = max((_STAGES.get(r.topic, 0) for r in selection.chosen), default=0)
-    stage = 0
+    for chosen in selection.model_passes(Phase.PRUNE):
+        chosen.run(editor)
+    phases = [(rewrite, phase) for rewrite in selection.chosen if (phase := phase_of(rewrite)) in SWEEPS]
+    current, last = SWEEPS[0], max((phase for _, phase in phases), default=SWEEPS[0])
     for sweep in range(MAX_SWEEPS):
-        active = [r for r in selection.chosen if _STAGES.get(r.topic, 0) <= stage]
+        active = [rewrite for rewrite, phase in phases if phase <= current]
         before, editor.postponed = len(log.places), False
         log.later.clear()
         log.declined.clear()
-        _sweep(editor, active, selection.offered if stage == last else ())
+        _sweep(editor, active, selection.offered if current is last else ())
         swept = len(log.places)
         for rewrite in active:
-            if isinstance(rewrite, Pass) and rewrite.between:
-                rewrite.between(editor)
+            if isinstance(rewrite, ModelPass):
+                rewrite.run(editor)
         editor.created.clear()
-        if stage == last and len(log.places) == before:
+        if current is last and len(log.places) == before:
             return log
+        # One sweep does all that its rules can, unless a pass after it or a refusal left more to do.
         again = len(log.places) > swept or (editor.postponed and swept > before)
-        if stage < last and (not again or sweep >= MAX_SWEEPS // 2):
-            stage += 1
+        if current < last and (not again or sweep >= MAX_SWEEPS // 2):
+            current = Phase(current + 1)
+    log.notes.append(unsettled(f"{MAX_SWEEPS} sweeps", log.places[before:]))
     infer(model)
     return log
+
+
+def unsettled(limit: str, places: Sequence[tuple[str, object]]) -> str:
+    """The note for a limit that ended the work while rules still fired, at these places."""
+    names = ", ".join(sorted({name for name, _ in places}))
+    return f"Simplification stopped at its limit of {limit}, while these still fired: {names}."
 
 
 def apply_rules(model: Model, rules: Sequence[Rewrite]) -> Log:
@@ -58,7 +65,7 @@ def apply_rules(model: Model, rules: Sequence[Rewrite]) -> Log:
 def _sweep(editor: Editor, active: Sequence[Rewrite], offered: Sequence[Rule]) -> None:
     """Visit every node in dependency order. What a rewrite adds goes on a worklist, and is visited next."""
     index, offers = RuleIndex(r for r in active if isinstance(r, Rule)), RuleIndex(offered)
-    passes = [(r.ops, r.at_node) for r in active if isinstance(r, Pass) and r.at_node]
+    passes = [(r.ops, r.run) for r in active if isinstance(r, NodePass)]
     sweep, log = Sweep(editor, {}), editor.log
     editor.exact = bookkeeping(editor.model.graph)
     budget = FIRING_BUDGET + len(editor.model.graph.nodes)

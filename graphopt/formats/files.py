@@ -1,6 +1,7 @@
 """Where a model comes from and goes to: files, pipes, and the staging that makes a write atomic."""
 
 import os
+import re
 import shutil
 import stat
 import sys
@@ -9,6 +10,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import IO
 
@@ -31,10 +33,6 @@ class Source:
     head: bytes
     #: The temporary copy of a pipe, which lasts as long as this is referred to.
     owner: object = None
-
-    @property
-    def is_zip(self) -> bool:
-        return self.head.startswith(b"PK\x03\x04")
 
     @property
     def is_text(self) -> bool:
@@ -90,6 +88,14 @@ def is_stream(destination: str | os.PathLike[str]) -> bool:
     """Whether output must be poured in, not renamed into place: standard output, a pipe or a device."""
     name = os.fspath(destination)
     return name == STANDARD_STREAM or (os.path.exists(name) and not os.path.isfile(name))
+
+
+def free_weights_name(destination: Path, in_use: frozenset[Path]) -> str:
+    """A name for the destination's weight file that overwrites none of `in_use`."""
+    # The model holds the name as UTF-8, so a byte that is none is spelled out.
+    stem = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", destination.name)
+    names = (f"{stem}{f'.{k}' if k else ''}.data" for k in count())
+    return next(name for name in names if destination.with_name(name).resolve() not in in_use)
 
 
 @contextmanager

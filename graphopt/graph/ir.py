@@ -348,6 +348,8 @@ class Model:
     #: The files beside the model that held weights.
     weight_files: frozenset[Any] = frozenset()
     source: Any = None
+    #: The name of the file format that it was read from.
+    format: str = "onnx"
 
     @property
     def opset(self) -> int:

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from graphopt.errors import CannotVerifyError
+from graphopt.formats.format import Stored
 from graphopt.formats.meaning import Meaning, recorded
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.formats.onnx.read import name_nodes
-from graphopt.formats.onnx.stored import Stored
 from graphopt.graph.ir import Model
 from graphopt.parity.comparison import Comparison
 from graphopt.parity.default_session import judge_default_session, load_error
@@ -19,8 +20,6 @@ from graphopt.parity.structure import structure_fault
 from graphopt.parity.trace import trace
 from graphopt.parity.validity import interface_difference, pinned_inputs
 from graphopt.parity.verdict import Feed, Settings, Verdict, meaning_notes
-from graphopt.rewrites.editor import Log
-from graphopt.rewrites.passes.inlining import inline_functions
 from graphopt.runtimes.instrument import random_nodes
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.session import RunError
@@ -119,7 +118,7 @@ def _with_paired_randomness(a: Model, b: Model) -> tuple[Model, Model]:
         return a, b
     a, b = a.clone(), b.clone()
     for model in (a, b):
-        inline_functions(model, Log())
+        inline_functions(model)
         model.functions = {key: replace(f, body=f.body.clone()) for key, f in model.functions.items()}
         name_nodes(model.graph)
     shared = {node.name for node in random_nodes(a)} & {node.name for node in random_nodes(b)}

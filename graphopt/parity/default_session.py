@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from graphopt.formats.onnx.stored import Stored
+from graphopt.formats.format import Stored
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Model
 from graphopt.parity.difference import Tolerance, difference

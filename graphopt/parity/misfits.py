@@ -6,14 +6,13 @@ only when it runs the node. Apart from convolutions, nothing here counts unless 
 
 import re
 
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Model, Node
 from graphopt.parity.as_file import is_limitation
 from graphopt.parity.stepper import prepared
 from graphopt.parity.validity import Complaint
-from graphopt.rewrites.editor import Log
-from graphopt.rewrites.passes.inlining import inline_functions
 
 _FAILED_NODE = re.compile(r"in the (\w+) node\. Name:'(.*?)':")
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
@@ -51,7 +50,7 @@ def certain_failure(model: Model, error: Exception) -> Complaint | None:
         return None
     op, name = failed[-1]  # the nodes before it hold the subgraph that it is in
     model = model.clone()
-    inline_functions(model, Log())
+    inline_functions(model)
     nodes = [
         node
         for node in prepared(model, {p.name for p in model.graph.input_ports}).graph.walk()

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dtypes import INTEGERS, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.records import INT64_ORDERING, REDUCTIONS
 from graphopt.parity.verdict import Feed, Verdict
-from graphopt.rewrites.editor import Log
-from graphopt.rewrites.passes.inlining import inline_functions
 from graphopt.rewrites.promotion.missing_kernels import lacks_kernel
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.worker import Worker
@@ -192,7 +191,7 @@ def excused(verdict: Verdict, phrase: str | None) -> Verdict:
 
 
 def _inferred(model: Model) -> list[Node]:
-    inline_functions(model := model.clone(), Log())
+    inline_functions(model := model.clone())
     infer(model)
     return [*model.graph.walk()]
 

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.save import MAX_EMBEDDED, may_hold_sizes
 from graphopt.formats.onnx.write import embed, to_proto
 from graphopt.graph.dtypes import HALVES, NATIVE, DType
 from graphopt.graph.ir import Model, Port
 from graphopt.graph.tensor import LARGE, FileRange, Tensor
-from graphopt.rewrites.editor import Log
-from graphopt.rewrites.passes.inlining import inline_functions
 from graphopt.runtimes import instrument
 from graphopt.runtimes.session import LoadError
 
@@ -46,7 +45,7 @@ def compile_model(
     outputs = {port.name: port.name for port in graph.output_ports}
     named = instrument.types_named(model) - {DType.UNKNOWN}
     if named & HALVES:  # rounding needs the types in each call of a function
-        inline_functions(model, Log())
+        inline_functions(model)
     if named & HALVES or not named <= NATIVE:
         instrument.infer_types(model)
     if wanted := [name for name in observe if name not in outputs]:

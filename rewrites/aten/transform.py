@@ -1,4 +1,4 @@
-"""The order of the steps that rewrite an exported program."""
+"""The steps of a rewrite, for a model of torch calls."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,10 +17,10 @@ from graphopt.rewrites.aten import guards, in_place, layout
 from graphopt.rewrites.aten.memory import Memory, family, is_random
 from graphopt.rewrites.aten.promotion import promote
 from graphopt.rewrites.aten.translate import Translation
-from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection
+from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Log, Target
 from graphopt.rewrites.passes.redundancy import DEAD_CODE, DUPLICATE_WEIGHTS
-from graphopt.rewrites.simplify import simplify
+from graphopt.rewrites.simplify import simplify, unsettled
 
 #: One round may free a weight for folding, or leave calls that the next can raise.
 MAX_ROUNDS = 6
@@ -30,41 +30,41 @@ _NOT_FOR_PROGRAMS = (DUPLICATE_WEIGHTS.name, "reshape-constant-target")
 _MAKES_A_TENSOR = {"clone", "lift_fresh_copy", "_to_copy", "zeros", "ones", "full", "scalar_tensor", "arange"}
 
 
-def transform(original: Model, meaning: Meaning, selection: Selection) -> tuple[Model, Log, list[str]]:
-    """A rewritten copy, what was done to it, and notes for the report."""
-    model, log = repaired(original, meaning, selection)
-    if not (plain := plain_graphs(model)):
-        return model, log, ["The program switches autocast or gradients on and off, so no rule was applied."]
-    selection = replace(
-        selection, chosen=tuple(r for r in selection.chosen if r.name not in _NOT_FOR_PROGRAMS)
-    )
-    try:
-        for _ in range(MAX_ROUNDS):
-            before = len(log.places)
-            for graph in reversed(plain):
-                _simplify_graph(model, graph, selection, log)
-            if len(log.places) == before:
-                break
-            plain = plain_graphs(model)
-    except InexpressibleError as error:
-        return *repaired(original, meaning, selection), [f"No rule was applied, because {error}."]
-    log.later.clear()  # a program has no opset to raise
-    return model, log, []
+def promote_types(model: Model, log: Log) -> None:
+    for graph in plain_graphs(model):
+        promote(graph, log)
+        layout.describe_new(graph, program_of(model))
 
 
-def repaired(original: Model, meaning: Meaning, selection: Selection) -> tuple[Model, Log]:
-    """A copy with its promotions spelled out, and its meaning changed as asked."""
-    model, log = original.clone(), Log()
-    promoted = plain_graphs(model) if PROMOTE_TYPES in selection else []
+def change_meaning(model: Model, meaning: Meaning, log: Log) -> None:
     for graph in [*model.graph.graphs()]:
         if meaning.sanitize_relu:
             guards.sanitize_relu(graph, log)
         if meaning.propagate_nan:
             guards.propagate_nan(graph, log)
-        if graph in promoted:
-            promote(graph, log)
         layout.describe_new(graph, program_of(model))
-    return model, log
+
+
+def simplify_program(model: Model, selection: Selection, log: Log) -> None:
+    """The rules work on a copy, which takes the model's place only if torch can express all of it."""
+    copy, own = model.clone(), Log()
+    if not plain_graphs(copy):
+        log.notes.append("The program switches autocast or gradients on and off, so no rule was applied.")
+        return
+    try:
+        for _ in range(MAX_ROUNDS):
+            before = len(own.places)
+            for graph in reversed(plain_graphs(copy)):
+                _simplify_graph(copy, graph, selection.without(*_NOT_FOR_PROGRAMS), own)
+            if len(own.places) == before:
+                break
+        else:
+            own.notes.append(unsettled(f"{MAX_ROUNDS} rounds", own.places[before:]))
+    except InexpressibleError as error:
+        log.notes.append(f"No rule was applied, because {error}.")
+        return
+    model.graph = copy.graph
+    log.extend(own)
 
 
 def plain_graphs(model: Model) -> list[Graph]:

@@ -1,25 +1,41 @@
 """Rewrites that are not patterns."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from graphopt.graph.ir import Node
 from graphopt.rewrites.editor import Editor
+from graphopt.rewrites.phases import Phase
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Pass:
+    """What a user sees of a pass, and when it runs."""
+
     name: str
     topic: str
     doc: str
-    #: Tries one node, of these operators or of any if there are none, and says whether it changed the graph.
-    at_node: Callable[["Sweep", Node], bool] | None = None
-    ops: frozenset[str] = frozenset()
-    #: Runs between sweeps, on an inferred model.
-    between: Callable[[Editor], None] | None = None
+    _: KW_ONLY
+    phase: Phase = Phase.SIMPLIFY
     tags: frozenset[str] = frozenset()
     #: Whether it runs only when it is selected by name.
     opt_in: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class ModelPass(Pass):
+    """Edits the whole model. In a phase of sweeps it runs after each sweep."""
+
+    run: Callable[[Editor], None]
+
+
+@dataclass(frozen=True, eq=False)
+class NodePass(Pass):
+    """A rule written in Python: a sweep tries it at each node, and it says whether it replaced the node."""
+
+    run: Callable[["Sweep", Node], bool]
+    #: With none, it is tried at every operator.
+    ops: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

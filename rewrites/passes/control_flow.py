@@ -8,7 +8,7 @@ from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.shapes.facts import ints_of
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor
-from graphopt.rewrites.passes import Pass, Sweep
+from graphopt.rewrites.passes import NodePass, Sweep
 
 MAX_TRIPS = 64
 MAX_UNROLLED_NODES = 2000
@@ -93,14 +93,14 @@ def _unroll(sweep: Sweep, node: Node) -> bool:
     return _replace(editor, CONSTANT_LOOP.name, draft, results)
 
 
-CONSTANT_IF = Pass(
+CONSTANT_IF = NodePass(
     "constant-if",
     "control",
     "Replace an If whose condition is known with the branch that it takes.",
     _take_branch,
     frozenset({"If"}),
 )
-CONSTANT_LOOP = Pass(
+CONSTANT_LOOP = NodePass(
     "constant-loop",
     "control",
     f"Unroll a Loop that runs at most once, or that reads only constants and runs at most {MAX_TRIPS} times.",

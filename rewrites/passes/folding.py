@@ -11,7 +11,7 @@ from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import LARGE, Tensor
 from graphopt.rewrites.editor import MAX_GROWTH_EACH
 from graphopt.rewrites.evaluate import evaluate
-from graphopt.rewrites.passes import Pass, Sweep
+from graphopt.rewrites.passes import NodePass, Sweep
 
 _ARITHMETIC = (UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Softmax"}) - {
     "Abs",
@@ -68,7 +68,7 @@ def _bounded(node: Node) -> bool:
     return dims.at_most(count, MAX_GROWTH_EACH + 8 * sum(v.const.size for v in node.inputs if v and v.const))
 
 
-FOLD_CONSTANTS = Pass(
+FOLD_CONSTANTS = NodePass(
     "fold-constants",
     "folding",
     "Replace a node with its result when its inputs are constant, or when shapes decide it. One fold adds at "

@@ -6,7 +6,8 @@ from graphopt.graph.ir import Node
 from graphopt.graph.records import COMMUTATIVE
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.editor import Editor, needs_identity
-from graphopt.rewrites.passes import Pass, Sweep
+from graphopt.rewrites.passes import ModelPass, NodePass, Sweep
+from graphopt.rewrites.phases import Phase
 
 # Max and Min may give either of two zeros.
 _SYMMETRIC = COMMUTATIVE - {"Max", "Min"}
@@ -57,14 +58,20 @@ def _merge_twin(sweep: Sweep, node: Node) -> bool:
     return True
 
 
-DEAD_CODE = Pass("dead-code", "redundancy", "Remove nodes that no output depends on. Unknown operators stay.")
-DUPLICATE_WEIGHTS = Pass(
+DEAD_CODE = ModelPass(
+    "dead-code",
+    "redundancy",
+    "Remove nodes that no output depends on. Unknown operators stay.",
+    remove_dead_code,
+    phase=Phase.PRUNE,
+)
+DUPLICATE_WEIGHTS = NodePass(
     "duplicate-weights",
     "redundancy",
     "Store constants with the same type, shape and bits once.",
     _share_weights,
 )
-COMMON_SUBEXPRESSIONS = Pass(
+COMMON_SUBEXPRESSIONS = NodePass(
     "common-subexpressions",
     "redundancy",
     "Merge nodes with the same operator, inputs and attributes. Random and unknown operators stay apart.",

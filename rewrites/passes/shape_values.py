@@ -9,7 +9,7 @@ from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.shapes.contents import CONTENTS
 from graphopt.rewrites.draft import OLDEST_OPSET, Draft
 from graphopt.rewrites.editor import Editor, needs_identity
-from graphopt.rewrites.passes import Pass, Sweep
+from graphopt.rewrites.passes import ModelPass, NodePass, Sweep
 
 _READERS = ("Shape", "Size")
 _FUSIBLE = ("Add", "BatchNormalization", "Div", "Mul")
@@ -159,16 +159,16 @@ def _rebuild(editor: Editor) -> None:
             program.draft.discard()
 
 
-SHARE_SHAPES = Pass(
+SHARE_SHAPES = NodePass(
     "share-shapes",
     "shapes",
     "Merge integer tensors that hold the same sizes on every run, however each was computed.",
     _share,
     frozenset(CONTENTS),
 )
-SHAPE_ARITHMETIC = Pass(
+SHAPE_ARITHMETIC = ModelPass(
     "shape-arithmetic",
     "shapes",
     "Rebuild the Shape, Gather, Unsqueeze and Concat nodes that assemble sizes, when fewer will do.",
-    between=_rebuild,
+    _rebuild,
 )

@@ -6,7 +6,7 @@ from graphopt.graph.shapes.facts import numbers, shape_of
 from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor
-from graphopt.rewrites.passes import Pass
+from graphopt.rewrites.passes import ModelPass
 
 
 def _merge_slices(editor: Editor) -> None:
@@ -43,9 +43,9 @@ def _split(editor: Editor, slices: list[Node], sizes: tuple[int, ...], axis: int
         draft.discard()
 
 
-SLICES_TO_SPLIT = Pass(
+SLICES_TO_SPLIT = ModelPass(
     "slices-to-split",
     "slices",
     "Replace Slices that together cover one axis of a tensor with one Split.",
-    between=_merge_slices,
+    _merge_slices,
 )

@@ -6,26 +6,27 @@ kernel is slower than the two that it replaces.
 """
 
 from graphopt.graph import dims
-from graphopt.graph.ir import Model, Node, Port
-from graphopt.rewrites.editor import Log
-from graphopt.rewrites.passes import Pass
+from graphopt.graph.ir import Node, Port
+from graphopt.rewrites.editor import Editor
+from graphopt.rewrites.passes import ModelPass
+from graphopt.rewrites.phases import Phase
 
 _NORMS = ("LayerNormalization", "ReduceMean")
 
 
-def withhold_shapes(model: Model, log: Log) -> None:
+def _withhold_shapes(editor: Editor) -> None:
     """Declare one operand of each such Add with dimension names of its own.
 
     The model must be inferred, and is left with those names in the place of its true shapes.
     """
-    for count, node in enumerate([*filter(_is_residual, model.graph.walk())]):
+    for count, node in enumerate([*filter(_is_residual, editor.model.graph.walk())]):
         if value := next((v for v in node.inputs if v and v.producer), None):
             value.source = value.source or Port(value.name, value.dtype)
             value.shape = tuple(
                 size if isinstance(size, int) else dims.symbol("named", f"residual_{count}_{k}")
                 for k, size in enumerate(value.shape or ())
             )
-            log.add(WITHHOLD_SHAPES.name, [node])
+            editor.log.add(WITHHOLD_SHAPES.name, [node])
 
 
 def _is_residual(node: Node) -> bool:
@@ -36,10 +37,12 @@ def _is_residual(node: Node) -> bool:
     return alike and dynamic and any(user.op in _NORMS for user in node.output.uses)
 
 
-WITHHOLD_SHAPES = Pass(
+WITHHOLD_SHAPES = ModelPass(
     "withhold-shapes",
     "shapes",
     "Declare a residual Add's operand with dimension names of its own, so that onnxruntime does not use "
     "SkipLayerNormalization, which is slow on a CPU. The names are false, and tract refuses them.",
+    _withhold_shapes,
+    phase=Phase.STEER_RUNTIME,
     opt_in=True,
 )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dtypes import DType
 from graphopt.graph.inference import infer, infer_node
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
@@ -9,9 +10,7 @@ from graphopt.graph.shapes.types import infer_vendor_types
 from graphopt.graph.signatures import Schema, signature, signature_of
 from graphopt.graph.vendors import ML, vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
-from graphopt.rewrites.editor import Log
 from graphopt.rewrites.evaluate import evaluate
-from graphopt.rewrites.passes.inlining import inline_functions
 from graphopt.rewrites.promotion.half_layers import HalfLayers
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
 from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan
@@ -49,7 +48,7 @@ def type_faults(model: Model) -> list[TypeFault]:
     if plainly_healthy(model):
         return []
     model = model.clone()
-    inline_functions(model, Log())
+    inline_functions(model)
     return mend(model)
 
 

@@ -7,7 +7,8 @@ from models import i64, parse, rand, session, write
 from needs import needs_links
 
 import graphopt
-from graphopt.checking import check_alone
+from graphopt.checking import Checker
+from graphopt.commands import _rewrite_mends
 from graphopt.formats.files import open_source
 from graphopt.formats.onnx.load import load
 from graphopt.parity.soundness import check_model
@@ -22,7 +23,8 @@ ADVICE = "`graphopt rewrite` mends it"
 
 def finding(path, **settings):
     source = open_source(path)
-    report = check_alone(load(source), Settings(**settings), shared_runtime(), "auto", source)
+    checker = Checker(Settings(**settings), shared_runtime())
+    report = checker.alone(load(source), source, lambda: _rewrite_mends(source, checker, lambda step: None))
     assert report.status == "mismatch", report.reason
     return report
 

@@ -1,15 +1,18 @@
 """Each repair passes the check, and fails it once it is broken: the reference shares nothing with it."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from models import f32, parse, write
 
 from graphopt.cli.main import run
 from graphopt.graph.dtypes import DType
+from graphopt.graph.properties import Promotion, Trait
+from graphopt.graph.records import RECORDS
 from graphopt.rewrites import catalog, repair, tie_masks
 from graphopt.rewrites.language.parse import parse_rules
-from graphopt.rewrites.promotion import lattice, plan, table
+from graphopt.rewrites.promotion import lattice
 
 RELU = "(float[n, 70] x) => (float[n, 70] y) { y = Relu(x) }"
 TIES = """(float[70] x) => (float[70] y) { m = ReduceMax<keepdims=0>(x)  e = Equal(x, m)  f = Cast<to=1>(e)
@@ -32,6 +35,10 @@ def rules(topic, text):
     return apply
 
 
+def record(op, **changes):
+    return lambda patch: patch.setitem(RECORDS, op, replace(RECORDS[op], **changes))
+
+
 BREAKAGES = {
     "lattice": (
         "(float16[70] a, float[70] b) => (float[70] y) { s = Add(a, b)  y = Sub(s, a) }",
@@ -41,17 +48,17 @@ BREAKAGES = {
     "table": (
         "(int32[70] a) => (float[70] y) { y = Sigmoid(a) }",
         [],
-        lambda patch: patch.setitem(table.KINDS, "Sigmoid", table.Kind.DEFAULT),
+        record("Sigmoid", promotion=Promotion.DEFAULT),
     ),
     "bool arithmetic": (
         "(bool[70] a, bool[70] b) => (bool[70] y) { y = Add(a, b) }",
         [],
-        lambda patch: patch.setitem(table.ON_BOOL, "Add", "Xor"),
+        record("Add", on_bool="Xor"),
     ),
     "wide factor": (
         "(float16[70] a) => (float16[70] y) { y = Div(a, huge) }",
         [],
-        lambda patch: patch.setattr(plan, "SCALING", ()),
+        record("Div", traits=Trait.NONE),
     ),
     "kernel": (
         "(int64[70] x) => (int64[70] y) { y = Relu(x) }",

@@ -21,7 +21,6 @@ from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.inference import MALFORMED, infer
 from graphopt.graph.ir import Graph, Model, Port, constant
 from graphopt.graph.tensor import Tensor
-from graphopt.options import Options
 from graphopt.parity.releases import installed
 from graphopt.parity.stepper import prepared
 from graphopt.proofs import samples
@@ -30,7 +29,7 @@ from graphopt.rewrites import catalog
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.language.syntax import Operator, Rule, Variadic, parts
 from graphopt.runtimes.runtime import CrashError, Runtime
-from graphopt.transform import transform
+from graphopt.transform import Request, transform
 
 EXCUSED = "the original crashes onnxruntime, overflows, or amplifies its own rounding"
 N, M = dims.symbol("named", "n"), dims.symbol("named", "m")
@@ -228,8 +227,8 @@ def _fault(worker, seed, rule_file, rewrite):
     """Without `rewrite`, only the original runs."""
     proto, original = random_model(seed)
     chosen = selection(rule_file)
-    result = _rewritten(proto, chosen, Random(f"opset {seed}"))
-    written, fired = to_proto(result.model), dict(result.log.fired)
+    result, log = _rewritten(proto, chosen, Random(f"opset {seed}"))
+    written, fired = to_proto(result), dict(log.fired)
     try:
         onnx.checker.check_model(written, full_check=True)
         rewritten = session(written if rewrite else proto)
@@ -238,7 +237,7 @@ def _fault(worker, seed, rule_file, rewrite):
     rounds = written.opset_import != proto.opset_import  # an older kernel may add in another order
     rounds |= any(r.tags and r.name in fired for r in chosen.chosen)
     ports, rng, verdict = from_proto(proto).graph.input_ports, np.random.default_rng(seed), None
-    attends = any(node.op == "Attention" for node in result.model.graph.walk())
+    attends = any(node.op == "Attention" for node in result.graph.walk())
     trials = [(samples.ordinary, 3, 2), (samples.ordinary, 1, 4), (samples.non_finite, 2, 1)]
     trials += [(samples.ordinary, 25, 5)] * any(node.op == "Cast" for node in from_proto(proto).graph.walk())
     trials += [] if attends else [(samples.ordinary, 0, 2), (samples.ordinary, 2, 0)]
@@ -263,7 +262,7 @@ def _fault(worker, seed, rule_file, rewrite):
             verdict = EXCUSED
     if fault := _default_session_fault(proto, written if rewrite else proto, ports, rng):
         return f"{fault} {fired}"
-    again = transform(from_proto(written), Options(), chosen).log.fired
+    again = transform(from_proto(written), Request(chosen)).fired
     return f"a second rewrite fires {dict(again)} after {fired}" if again else verdict
 
 
@@ -278,8 +277,8 @@ def _rewritten(proto, chosen, rng):
     older = [opset for opset in (7, 10, 11, 13, 17) if opset < proto.opset_import[0].version]
     if rng.random() < 0.25:
         with suppress(UsageError):
-            return transform(from_proto(proto), Options(opset=rng.choice(older)), chosen)
-    return transform(from_proto(proto), Options(), chosen)
+            return (model := from_proto(proto)), transform(model, Request(chosen, opset=rng.choice(older)))
+    return (model := from_proto(proto)), transform(model, Request(chosen))
 
 
 def _default_session_fault(proto, written, ports, rng):

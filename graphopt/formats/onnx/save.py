@@ -1,15 +1,13 @@
 """Stream a model to disk, and move it into place together with its weight file."""
 
 import os
-import re
 import shutil
 import warnings
-from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 
 from graphopt.errors import UsageError
 from graphopt.formats import files
+from graphopt.formats.format import Saved
 from graphopt.formats.onnx import wire
 from graphopt.formats.onnx.messages import pb
 from graphopt.formats.onnx.write import embed, to_proto
@@ -28,16 +26,6 @@ _TEXT_FORMS = {".json": "json", ".onnxjson": "json", ".onnxtxt": "onnxtxt", ".on
 _TEXT_FORMS |= dict.fromkeys((".textproto", ".txtpb", ".pbtxt", ".prototxt"), "textproto")
 
 
-@dataclass(frozen=True, slots=True)
-class Saved:
-    path: Path
-    weights: Path | None
-
-    @property
-    def size(self) -> int:
-        return sum(path.stat().st_size for path in (self.path, self.weights) if path)
-
-
 def save(model: Model, path: Path, external: bool | None = None, weights_name: str = "") -> Saved:
     """Write the model, one tensor at a time. By default weights are stored as the original's were."""
     if form := _TEXT_FORMS.get(path.suffix.lower()):
@@ -47,18 +35,18 @@ def save(model: Model, path: Path, external: bool | None = None, weights_name: s
 
         with warnings.catch_warnings(action="ignore"):
             onnx.save_model(to_proto(model), path, form)
-        return Saved(path, None)
+        return Saved(path)
     if external is False or (external is None and not model.weight_files):
         pieces = _embedded(model)
         if (size := wire.size_of(pieces)) <= MAX_EMBEDDED:
             _write(pieces, path)
-            return Saved(path, None)
+            return Saved(path)
         if external is False:
             raise UsageError(
                 f"the model takes {size / 2**30:.1f} GiB, and one ONNX file holds at most 2; "
                 "write it to a file, with external data"
             )
-    weights = path.with_name(weights_name or free_weights_name(path, frozenset()))
+    weights = path.with_name(weights_name or files.free_weights_name(path, frozenset()))
     proto, pieces = _external(model, weights.name)
     path.write_bytes(proto.SerializeToString())
     if pieces:
@@ -70,14 +58,6 @@ def may_hold_sizes(tensor: Tensor) -> bool:
     """onnxruntime reads a list of sizes while it infers shapes, and cannot do that from a weight file."""
     is_list = tensor.dtype in (DType.INT32, DType.INT64) and len(tensor.shape) <= 1
     return is_list and tensor.size <= _MAX_SIZES
-
-
-def free_weights_name(destination: Path, in_use: frozenset[Path]) -> str:
-    """A name for the destination's weight file that overwrites none of `in_use`."""
-    # The model holds the name as UTF-8, so a byte that is none is spelled out.
-    stem = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", destination.name)
-    names = (f"{stem}{f'.{k}' if k else ''}.data" for k in count())
-    return next(name for name in names if destination.with_name(name).resolve() not in in_use)
 
 
 def publish(saved: Saved, destination: str | os.PathLike[str]) -> None:

@@ -51,7 +51,8 @@ def _read(archive: Archive) -> Model:
     for preserved in dict.fromkeys(program.preserved_names()):
         if preserved in reader.values:
             graph.pin(reader.values[preserved])
-    return Model(graph, {"": NEWEST_OPSET}, metadata=dict(module.get("metadata") or {}), source=program)
+    metadata = dict(module.get("metadata") or {})
+    return Model(graph, {"": NEWEST_OPSET}, metadata=metadata, source=program, format="pt2")
 
 
 def _program_name(archive: Archive) -> str:

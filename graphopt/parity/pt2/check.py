@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import CannotVerifyError, UsageError
+from graphopt.formats.format import Stored
 from graphopt.formats.meaning import Meaning, recorded
-from graphopt.formats.onnx.stored import Stored
 from graphopt.formats.pt2.program import Program
 from graphopt.formats.pt2.screen import UntrustedError
 from graphopt.graph.dtypes import DType

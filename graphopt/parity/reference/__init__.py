@@ -4,13 +4,12 @@ Nothing here reads a rule file, the promotion table or the lattice, so a fault i
 """
 
 from graphopt.formats.meaning import Meaning
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.ir import Model
 from graphopt.parity.reference.at_float import at_float
 from graphopt.parity.reference.nan import guard_relu, keep_nan, tie_masks, tie_nans
 from graphopt.parity.reference.promoted import promote
 from graphopt.parity.reference.runnable import make_runnable
-from graphopt.rewrites.editor import Log
-from graphopt.rewrites.passes.inlining import inline_functions
 from graphopt.rewrites.promotion.validity import plainly_healthy
 
 
@@ -21,7 +20,7 @@ def reference_model(model: Model, meaning: Meaning) -> Model:
     if not asked and plainly_healthy(model):
         return model
     twin = model.clone()
-    inline_functions(twin, Log())
+    inline_functions(twin)
     changed = promote(twin)
     nodes = [n for n in twin.graph.walk() if not n.domain and n.outputs and n.input(0)]
     for node in tie_masks(nodes) if meaning.propagate_nan else ():

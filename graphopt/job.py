@@ -1,0 +1,129 @@
+"""One rewrite in progress: it transforms a model, checks the result, and finds the rule behind a mismatch."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from graphopt.formats.files import open_source
+from graphopt.formats.format import Stored, format_named, load
+from graphopt.formats.meaning import Meaning
+from graphopt.graph.ir import Model
+from graphopt.options import Options
+from graphopt.report import Report
+from graphopt.rewrites import catalog
+from graphopt.rewrites.editor import Log
+from graphopt.transform import Request, transform
+
+if TYPE_CHECKING:
+    from graphopt.checking import Checker
+
+Progress = Callable[[str], None]
+# Finding the rule at fault takes one more rewrite and check for each suspect.
+_MAX_SUSPECTS = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Original:
+    """The model that a result must agree with."""
+
+    model: Model
+    #: The same, as the user has it.
+    stored: Stored
+    #: What the rewrite starts from: the model itself, or its conversion to another format.
+    start: Model
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    request: Request
+    progress: Progress
+    #: None when no model has to run.
+    checker: Checker | None
+    verify: bool
+    external_data: bool | None
+
+    def without(self, name: str) -> Job:
+        return replace(self, request=replace(self.request, selection=self.request.selection.without(name)))
+
+    def transform(self, original: Original) -> tuple[Model, Log]:
+        """The original is left as it is if it will be needed again: for the check, or without inlining."""
+        self.progress("Rewriting")
+        model = original.start.clone() if self.verify or original.start.functions else original.start
+        return model, transform(model, self.request)
+
+    def check_file(self, original: Original, path: Path) -> Report:
+        """What is checked is the written file, so that a fault in writing it is caught too."""
+        if not self.verify or self.checker is None:
+            return Report(status="unverified", reason="The check was skipped.")
+        result = load(source := open_source(path))
+        return self.checker.rewrite(original.model, result, (original.stored, Stored.of(source, result)))
+
+    def check(self, original: Original, result: Model) -> Report:
+        """Write the result to a temporary file, and check that."""
+        with tempfile.TemporaryDirectory(prefix="graphopt-") as folder:
+            path = Path(folder, f"trial.{result.format}")
+            format_named(result.format).save(result, path, self.external_data, f"{path.name}.data")
+            return self.check_file(original, path)
+
+    def blame(self, original: Original, log: Log, report: Report) -> tuple[str | None, Report]:
+        """The rule that causes a mismatch, confirmed by rewriting without it. A change of type is no rule."""
+        if report.status != "mismatch" or self.checker is None or self.request.precision:
+            return None, report
+        chosen = {rewrite.name: rewrite for rewrite in self.request.selection.chosen}
+        fired = [name for name in log.fired if name in chosen]
+        here = [name for name, nodes in log.places if report.node in nodes]
+        suspects = [*reversed(here), *(name for name in fired if catalog.is_users(chosen[name])), *fired]
+        quiet = replace(self, checker=self.checker.quiet())
+        for name in [name for name in dict.fromkeys(suspects) if name in chosen][:_MAX_SUSPECTS]:
+            self.progress(f"Trying without {name}")
+            trial = quiet.without(name)
+            if trial.check(original, trial.transform(original)[0]).status != "mismatch":
+                return name, _accusing(report, name, log, f"--ignore {name} avoids it")
+        if here:  # more than one rule is wrong, or the one that is cannot be turned off
+            return here[-1], _accusing(report, here[-1], log, f"try --ignore {here[-1]}")
+        return None, report
+
+
+def _accusing(report: Report, name: str, log: Log, advice: str) -> Report:
+    places = [nodes for rule, nodes in log.places if rule == name and nodes]
+    nodes = next((nodes for nodes in places if report.node in nodes), places[0] if places else ())
+    where = f" at {nodes[0]!r}" if nodes else ""
+    return replace(report, reason=f"{report.reason} The rule {name} fired{where}; {advice}.")
+
+
+@contextmanager
+def start(options: Options, progress: Progress, converts: bool = False) -> Iterator[Job]:
+    """The runtime starts first, in a process of its own, so that it is ready when the rewrite is."""
+    changes_precision = options.dtype or options.compute_at_float
+    with ExitStack() as stack:
+        checker = precision = None
+        if options.verify or changes_precision or converts:
+            from graphopt.checking import open_checker
+
+            checker = stack.enter_context(open_checker(options, progress, ("original", "result")))
+        if checker and changes_precision:
+            from graphopt.precision.steps import PrecisionChange
+
+            precision = PrecisionChange(
+                dtype=options.dtype,
+                compute_at_float=options.compute_at_float,
+                opset_is_fixed=bool(options.opset),
+                is_checked=options.verify,
+                settings=checker.settings,
+                runtime=checker.runtime,
+            ).apply
+        request = Request(
+            selection=catalog.select(options.select, options.ignore, options.rules),
+            meaning=Meaning(options.sanitize_relu, options.propagate_nan, options.compute_at_float),
+            opset=options.opset,
+            shape=options.shape,
+            dim=options.dim,
+            keep=options.keep,
+            precision=precision,
+        )
+        yield Job(request, progress, checker, options.verify, options.external_data)
