@@ -37,6 +37,7 @@ TOOLS = {
     "graphopt": lambda a, b: ["graphopt", "rewrite", a, "-o", b, "--no-verify"],
     "graphopt+check": lambda a, b: ["graphopt", "rewrite", a, "-o", b],
     "graphopt@23": lambda a, b: ["graphopt", "rewrite", a, "-o", b, "--no-verify", "--opset", "23"],
+    "graphopt+withhold": lambda a, b: [*TOOLS["graphopt"](a, b), "--select", "default,withhold-shapes"],
     "onnxslim": lambda a, b: ["onnxslim", a, b],
     "onnxsim": lambda a, b: ["onnxsim", a, b, "--no-certify"],
     "onnxscript": lambda a, b: [sys.executable, "-c", ONNXSCRIPT, a, b],

@@ -78,6 +78,8 @@ def _deciding_operands(node: Node) -> list[Value]:
     if node.op in ("Cast", "CastLike"):
         whole = node.attrs.get("to", node.output.dtype) not in FLOATS
         return [value for value in node.inputs[:1] if value and whole]
+    if node.op == "ThresholdedRelu" and node.attrs.get("alpha") == 0:  # a relu, which has no step
+        return []
     return [value for value in node.inputs[_DECIDING.get(node.op, slice(0))] if value]
 
 

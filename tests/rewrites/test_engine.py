@@ -79,7 +79,7 @@ def test_root_keeps_its_type_and_shape(apply):
 
 def test_shared_heavy_node_is_not_computed_twice(apply):
     rule = "r [rounding]: Mul(MatMul(x, const(w)), scalar(s)) => MatMul(x, Mul(w, s))"
-    weights = {"w": rand(3, 3), "s": f32(2)}
+    weights = {"w": rand(3, 6), "s": f32(2), "y": "float[2,6]"}  # fewer would count as bookkeeping
     assert ops(apply(rule, chain("p = MatMul(x, w)  t = Mul(p, s)", **weights))) == ["MatMul", "Sin"]
     shared = chain("p = MatMul(x, w)  q = Mul(p, s)  t = Add(p, q)", **weights)
     assert ops(apply(rule, shared)) == ops(shared)
