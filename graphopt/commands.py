@@ -27,7 +27,7 @@ def default_output(model: str, suffix: str) -> str:
     if model == STANDARD_STREAM:
         return STANDARD_STREAM
     path = Path(model)
-    stem = path.stem if path.suffix.lower() in _SUFFIXES else path.name
+    stem = path.stem if path.suffix.lower() in (f".{suffix}", *_SUFFIXES) else path.name
     return str(path.with_name(f"{stem}.opt.{suffix}"))
 
 

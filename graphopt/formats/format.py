@@ -9,7 +9,7 @@ from graphopt.formats.files import Source
 from graphopt.graph.ir import Model, Port
 from graphopt.graph.tensor import Tensor
 
-#: Each format by its folder, with the bytes that its files start with. ONNX has none, so it comes last.
+#: Each format by its folder, with the bytes that its files start with. ONNX has none.
 SIGNATURES = {"pt2": b"PK\x03\x04", "onnx": b""}
 
 
@@ -38,10 +38,10 @@ class Stored:
 
     @staticmethod
     def of(source: Source, model: Model) -> "Stored":
-        """`model` is what was read from `source`. Runtimes do not read ONNX's text forms."""
-        if source.is_text:
-            return Stored(model.source.SerializeToString(), source.folders[0])
-        return Stored(source.path if source.owner else Path(source.name).absolute(), source.folders[0])
+        """`model` is what was read from `source`."""
+        content = format_named(model.format).content_for_runtime(source, model)
+        path = source.path if source.owner else Path(source.name).absolute()
+        return Stored(content or path, source.folders[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +70,8 @@ class Format:
     #: Moves what was saved to its destination.
     publish: Callable[[Saved, str], None]
     contents: Callable[[Model], Contents]
+    #: What its runtime is given in the place of a file that the runtime cannot read itself.
+    content_for_runtime: Callable[[Source, Model], bytes | None] = lambda source, model: None
     #: The options that mean nothing to it.
     unfit_options: tuple[str, ...] = ()
 
@@ -81,7 +83,9 @@ def format_named(name: str) -> Format:
 
 
 def format_of(source: Source) -> Format:
-    return format_named(next(name for name, start in SIGNATURES.items() if source.head.startswith(start)))
+    """The format with the longest signature that fits."""
+    fitting = [name for name, start in SIGNATURES.items() if source.head.startswith(start)]
+    return format_named(max(fitting, key=lambda name: len(SIGNATURES[name])))
 
 
 def load(source: Source, outputs: Sequence[str] = ()) -> Model:

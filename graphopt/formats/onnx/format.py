@@ -23,4 +23,5 @@ FORMAT = Format(
     save=save,
     publish=publish,
     contents=_contents,
+    content_for_runtime=lambda source, model: model.source.SerializeToString() if source.is_text else None,
 )
