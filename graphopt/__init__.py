@@ -46,7 +46,7 @@ def rewrite(path: PathLike, output: PathLike | None = None, **options: Any) -> R
 
 
 def verify(a: PathLike, b: PathLike | None = None, **options: Any) -> Report:
-    """Check that two model files agree, or that one is valid and gives birth to no NaN or Inf."""
+    """Check that two model files agree, or that one is valid and makes no NaN or Inf."""
     from graphopt.commands import verify_files
 
     return verify_files(a, b, from_keywords(options, CHECK_FIELDS), _silent)
