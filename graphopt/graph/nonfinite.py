@@ -7,9 +7,7 @@ import numpy as np
 from graphopt.graph.dtypes import FLOATS, INTEGERS, LARGEST, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Special
-from graphopt.graph.records import (
-    record_of,
-)
+from graphopt.graph.records import record_of
 from graphopt.graph.tensor import Tensor
 
 #: How many nodes one proof may look at.
@@ -67,7 +65,7 @@ class _Proof:
                 found = self._union(node.inputs, excluded)
                 for side, special in ((lows, Special.NEGINF), (highs, Special.POSINF)):
                     if any(v and v.const and not _held(v.const) for v in side) and (
-                        op != "Clip" or self._tame(node)
+                        op != "Clip" or self._keeps_lower_bound(node)
                     ):
                         found &= ~special
                 return found
@@ -76,8 +74,8 @@ class _Proof:
                 return Special.NONE if widest <= LARGEST[dtype] else Special.ANY
         return Special.ANY
 
-    def _tame(self, clip: Node) -> bool:
-        """An upper bound of -Inf would win over the lower one."""
+    def _keeps_lower_bound(self, clip: Node) -> bool:
+        """Whether a Clip's lower bound holds. An upper bound of -Inf would override it."""
         return Special.NEGINF not in self.of(clip.input(2), {})
 
     def _union(self, values: list[Value | None], excluded: Excluded) -> Special:

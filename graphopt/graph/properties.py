@@ -1,8 +1,9 @@
-"""What a record can say of an operator. The records themselves are in `records.py`."""
+"""What a record can say of an operator. The records themselves are in `records.py` and `aten.py`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, Flag, auto
+from typing import Any
 
 from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import DType
@@ -10,6 +11,8 @@ from graphopt.graph.ir import Node
 
 #: Gives the shape of every output, or a list with the shapes of the first few.
 ShapeFunction = Callable[[Node], Shape | list[Shape]]
+#: The name of a native kernel's activation, and its parameters.
+Form = tuple[str, Mapping[str, float]]
 
 
 class Kind(Enum):
@@ -90,6 +93,18 @@ class Trait(Flag):
     SCALES = auto()
     #: onnxruntime may fold it. That holds for the elementwise kinds and reductions without saying so.
     FOLDS = auto()
+    #: It gives its first operand in another type.
+    CONVERTS = auto()
+    #: It reads its operand's shape, and none of its elements.
+    READS_SHAPE = auto()
+    #: It reads its operand's bits, and not the numbers that they stand for.
+    READS_BITS = auto()
+    #: It gives evenly spaced numbers, such as the positions along an axis.
+    COUNTS = auto()
+    #: It makes an image or a signal larger, which undoes earlier strides.
+    UPSAMPLES = auto()
+    #: It is `max(x, 0)`, which `--sanitize-relu` guards.
+    RECTIFIES = auto()
 
 
 class Use(Enum):
@@ -98,6 +113,8 @@ class Use(Enum):
     CARRIED = "its elements come out as they went in, as input 0 does in the kinds that only move data"
     CONDITION = "it chooses among the other inputs"
     SIZE = "it sets a size or a trip count"
+    SHAPE = "it is the new shape of input 0"
+    CLASS = "it picks one of as many classes as input 1 says"
     START = "an axis or a first position, for which 0 is valid in any tensor"
     LENGTH = "how much of an axis is used"
     POSITIVE = "numbers between 0 and 1 are safe for it, and others may not be"
@@ -138,6 +155,18 @@ class Operator:
     indices: Mapping[int, int] = field(default_factory=dict)
     #: The operator that does the same on bool.
     on_bool: str | None = None
+    #: The ranks that its inputs may have, by position, where ONNX's checker overlooks a wrong one.
+    ranks: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
+    #: For an elementwise operator, the numpy function of its inputs that it computes.
+    function: Callable[..., Any] | None = None
+    #: For an activation: takes its attributes and then its further inputs as numbers, and gives the native
+    #: kernel that computes it. It gives None, or the call fails, where no kernel has such parameters.
+    activation: Callable[..., Form | None] | None = None
+    #: If it can be the first nonlinear step of an activation that is spelled out in several nodes: how many
+    #: nodes may lie between that activation's input and it.
+    depth: int | None = None
+    #: For an ATen operator, the names of the arguments that the positions above stand for.
+    arguments: tuple[str, ...] = ()
 
     @property
     def moves(self) -> bool:

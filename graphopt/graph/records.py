@@ -1,8 +1,14 @@
 """One record for each operator that graphopt knows, and the sets of operators that follow from them.
 
 `properties.py` explains the fields. Inputs, attributes and types are ONNX's own, in `signatures.py`.
+PyTorch's operators have their records in `aten.py`.
 """
 
+import math
+
+import numpy as np
+
+from graphopt.graph.aten import ATEN_RECORDS
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node
 from graphopt.graph.properties import Kind as K
@@ -12,14 +18,17 @@ from graphopt.graph.properties import Trait as T
 from graphopt.graph.properties import Use as U
 from graphopt.graph.shapes import compute, layout
 
+_VECTOR, _NUMBER = (1,), (0, 1)
+_RECURRENT = {0: (3,), 1: (3,), 2: (3,), 3: (2,), 4: _VECTOR, 5: (3,)}
+
 #: An operator of another domain is listed as "domain.Name".
 RECORDS: dict[str, Operator] = {
     "Abs": Operator(K.UNARY, P.DEFAULT, T.EXACT),
     "Acos": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}),
     "Acosh": Operator(K.UNARY, P.INT_TO_FLOAT),
-    "Add": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.ADDITIVE, on_bool="Or"),
+    "Add": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.ADDITIVE, on_bool="Or", function=np.add),
     "AffineGrid": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES),
-    "And": Operator(K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE),
+    "And": Operator(K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE, function=np.logical_and),
     "ArgMax": Operator(
         K.OTHER, P.DEFAULT, T.STEPPED | T.DROPS_NAN | T.LIMIT_AT_INF | T.MASKABLE | T.FOLDS,
         shape=compute.arg_reduction_shape,
@@ -35,12 +44,12 @@ RECORDS: dict[str, Operator] = {
     "AveragePool": Operator(K.POOL, P.DEFAULT, T.WINDOWED | T.FOLDS, shape=compute.pool_shape),
     "BatchNormalization": Operator(
         K.OTHER, P.NORMALIZING, T.WEIGHTED | T.PROMOTES_ALL | T.FOLDS, shape=compute.first_output_shape,
-        uses={4: U.POSITIVE},
+        uses={4: U.POSITIVE}, ranks=dict.fromkeys((1, 2, 3, 4), _VECTOR),
     ),
     "Bernoulli": Operator(
         K.RANDOM, P.INT_TO_FLOAT, shape=compute.same_shape, dtype=TypeAttribute("dtype", like=0),
     ),
-    "BitCast": Operator(K.OTHER, P.OPAQUE, T.FIXED_TYPE, dtype=TypeAttribute("to")),
+    "BitCast": Operator(K.OTHER, P.OPAQUE, T.FIXED_TYPE | T.READS_BITS, dtype=TypeAttribute("to")),
     "BitShift": Operator(K.BROADCASTING, P.DEFAULT),
     "BitwiseAnd": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, on_bool="And"),
     "BitwiseNot": Operator(K.UNARY, P.DEFAULT, on_bool="Not"),
@@ -49,15 +58,26 @@ RECORDS: dict[str, Operator] = {
     "BlackmanWindow": Operator(
         K.OTHER, P.ARGUMENTS, T.FIXED_TYPE, dtype=TypeAttribute("output_datatype", default=DType.FLOAT32),
     ),
-    "Cast": Operator(K.UNARY, P.OPAQUE, T.ANY_TYPE, dtype=TypeAttribute("to"), uses={0: U.CARRIED}),
+    "Cast": Operator(
+        K.UNARY, P.OPAQUE, T.ANY_TYPE | T.CONVERTS, dtype=TypeAttribute("to"), uses={0: U.CARRIED},
+    ),
     "CastLike": Operator(
-        K.OTHER, P.OPAQUE, T.ABSORBS_NAN | T.ANY_TYPE, shape=compute.same_shape, uses={0: U.CARRIED},
+        K.OTHER, P.OPAQUE, T.ABSORBS_NAN | T.ANY_TYPE | T.CONVERTS, shape=compute.same_shape,
+        uses={0: U.CARRIED},
     ),
     "CausalConvWithState": Operator(K.OTHER, P.INT_TO_FLOAT),
     "Ceil": Operator(K.UNARY, P.ROUNDING, T.STEPPED, passes=Special.ANY),
-    "Celu": Operator(K.UNARY, P.INT_TO_FLOAT),
+    # With a negative alpha it grows exponentially, and the kernel states no bound.
+    "Celu": Operator(
+        K.UNARY, P.INT_TO_FLOAT,
+        activation=lambda a: ("celu", {"alpha": a["alpha"]}) if a["alpha"] > 0 else None,
+    ),
     "CenterCropPad": Operator(K.OTHER, P.DEFAULT),
-    "Clip": Operator(K.PARAMETRIC, P.DEFAULT, T.EXACT | T.LIMIT_AT_INF | T.FOLDS),
+    "Clip": Operator(
+        K.PARAMETRIC, P.DEFAULT, T.EXACT | T.LIMIT_AT_INF | T.FOLDS,
+        activation=lambda _, low, high: ("hardtanh", {"min_val": low, "max_val": high}), depth=2,
+        ranks={1: _NUMBER, 2: _NUMBER},
+    ),
     "Col2Im": Operator(K.OTHER, P.DEFAULT),
     "Compress": Operator(K.SELECTION, P.DEFAULT, shape=layout.compress_shape),
     "Concat": Operator(
@@ -66,32 +86,45 @@ RECORDS: dict[str, Operator] = {
     "ConcatFromSequence": Operator(K.CONTAINER),
     "Constant": Operator(K.OTHER),
     "ConstantOfShape": Operator(K.OTHER, P.ARGUMENTS, shape=layout.constant_of_shape_shape, uses={0: U.SIZE}),
-    "Conv": Operator(K.HEAVY, P.DEFAULT, T.WINDOWED | T.WEIGHTED | T.FOLDS, shape=compute.conv_shape),
+    "Conv": Operator(
+        K.HEAVY, P.DEFAULT, T.WINDOWED | T.WEIGHTED | T.FOLDS, shape=compute.conv_shape, ranks={2: _VECTOR},
+    ),
     "ConvInteger": Operator(K.HEAVY, P.ARGUMENTS, T.WINDOWED, shape=compute.conv_shape),
-    "ConvTranspose": Operator(K.HEAVY, P.DEFAULT, T.WEIGHTED, shape=compute.conv_transpose_shape),
+    "ConvTranspose": Operator(
+        K.HEAVY, P.DEFAULT, T.WEIGHTED | T.UPSAMPLES, shape=compute.conv_transpose_shape, ranks={2: _VECTOR},
+    ),
     "Cos": Operator(K.UNARY, P.INT_TO_FLOAT, T.PERIODIC),
     "Cosh": Operator(K.UNARY, P.INT_TO_FLOAT),
     "CumProd": Operator(K.OTHER, P.ACCUMULATING, T.ACCUMULATES, shape=compute.same_shape, uses={1: U.START}),
     "CumSum": Operator(
         K.OTHER, P.ACCUMULATING, T.ACCUMULATES | T.FOLDS, shape=compute.same_shape, uses={1: U.START},
+        ranks={1: _NUMBER},
     ),
     "DFT": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES),
-    "DeformConv": Operator(K.OTHER, P.INT_TO_FLOAT, T.WEIGHTED),
-    "DepthToSpace": Operator(K.REARRANGEMENT, P.DEFAULT, T.FOLDS, shape=layout.depth_to_space_shape),
+    "DeformConv": Operator(K.OTHER, P.INT_TO_FLOAT, T.WEIGHTED, ranks={3: _VECTOR}),
+    "DepthToSpace": Operator(
+        K.REARRANGEMENT, P.DEFAULT, T.FOLDS | T.UPSAMPLES, shape=layout.depth_to_space_shape,
+    ),
     "DequantizeLinear": Operator(
         K.QUANTIZER, P.ARGUMENTS, shape=compute.same_shape, dtype=TypeAttribute("output_dtype", like=1),
     ),
     "DequantizePacked": Operator(K.QUANTIZER, P.ARGUMENTS),
     "Det": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, shape=compute.det_shape),
-    "Div": Operator(K.BROADCASTING, P.INT_TO_FLOAT, T.SCALES, uses={1: U.POSITIVE}),
+    "Div": Operator(K.BROADCASTING, P.INT_TO_FLOAT, T.SCALES, uses={1: U.POSITIVE}, function=np.divide),
     "Dropout": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape),
     "DynamicQuantizeLinear": Operator(K.QUANTIZER, P.ARGUMENTS, shape=compute.dynamic_quantize_linear_shape),
     "Einsum": Operator(K.HEAVY, P.DEFAULT, T.WEIGHTED | T.FOLDS, shape=compute.einsum_shape),
-    "Elu": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF),
-    "Equal": Operator(K.COMPARISON, P.DEFAULT, T.COMMUTATIVE),
-    "Erf": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, passes=Special.NAN),
-    "Exp": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF | T.MASKABLE),
-    "Expand": Operator(K.REARRANGEMENT, P.DEFAULT, shape=layout.expand_shape, uses={1: U.SIZE}),
+    "Elu": Operator(
+        K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, activation=lambda a: ("elu", {"alpha": a["alpha"]}),
+    ),
+    "Equal": Operator(K.COMPARISON, P.DEFAULT, T.COMMUTATIVE, function=np.equal),
+    "Erf": Operator(
+        K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, passes=Special.NAN, function=np.vectorize(math.erf), depth=2,
+    ),
+    "Exp": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF | T.MASKABLE, function=np.exp, depth=0),
+    "Expand": Operator(
+        K.REARRANGEMENT, P.DEFAULT, shape=layout.expand_shape, uses={1: U.SIZE}, ranks={1: _NUMBER},
+    ),
     "Expm1": Operator(K.UNARY, P.INT_TO_FLOAT),
     "EyeLike": Operator(
         K.OTHER, P.OPAQUE, T.FIXED_TYPE | T.FOLDS, shape=compute.same_shape,
@@ -99,22 +132,31 @@ RECORDS: dict[str, Operator] = {
     ),
     "Flatten": Operator(K.VIEW, P.DEFAULT, shape=layout.flatten_shape),
     "Floor": Operator(K.UNARY, P.ROUNDING, T.STEPPED, passes=Special.ANY),
-    "GRU": Operator(K.HEAVY, P.INT_TO_FLOAT, T.WEIGHTED, shape=compute.recurrent_shape, uses={4: U.LENGTH}),
+    "GRU": Operator(
+        K.HEAVY, P.INT_TO_FLOAT, T.WEIGHTED, shape=compute.recurrent_shape, uses={4: U.LENGTH},
+        ranks=_RECURRENT,
+    ),
     "Gather": Operator(K.SELECTION, P.DEFAULT, T.ABSORBS_NAN, shape=layout.gather_shape, indices={1: 0}),
     "GatherElements": Operator(
         K.SELECTION, P.DEFAULT, T.FOLDS, shape=layout.gather_elements_shape, indices={1: 0},
     ),
     "GatherND": Operator(K.SELECTION, P.DEFAULT, T.FOLDS, shape=layout.gather_nd_shape, indices={1: 0}),
     "GeGLU": Operator(K.OTHER, P.INT_TO_FLOAT),
-    "Gelu": Operator(K.UNARY, P.INT_TO_FLOAT),
-    "Gemm": Operator(K.HEAVY, P.DEFAULT, T.WEIGHTED | T.FOLDS, shape=compute.gemm_shape),
+    "Gelu": Operator(
+        K.UNARY, P.INT_TO_FLOAT,
+        activation=lambda a: ({"none": "gelu", "tanh": "gelu_tanh"}[a["approximate"]], {}),
+    ),
+    "Gemm": Operator(
+        K.HEAVY, P.DEFAULT, T.WEIGHTED | T.FOLDS, shape=compute.gemm_shape,
+        ranks={0: (1, 2), 1: (2,), 2: (0, 1, 2)},
+    ),
     "GlobalAveragePool": Operator(
         K.POOL, P.INT_TO_FLOAT, T.ADDITIVE | T.FOLDS, shape=compute.global_pool_shape,
     ),
     "GlobalLpPool": Operator(K.POOL, P.INT_TO_FLOAT, shape=compute.global_pool_shape),
     "GlobalMaxPool": Operator(K.POOL, P.DEFAULT, T.DROPS_NAN, shape=compute.global_pool_shape),
-    "Greater": Operator(K.COMPARISON, P.DEFAULT),
-    "GreaterOrEqual": Operator(K.COMPARISON, P.DEFAULT),
+    "Greater": Operator(K.COMPARISON, P.DEFAULT, function=np.greater),
+    "GreaterOrEqual": Operator(K.COMPARISON, P.DEFAULT, function=np.greater_equal),
     "GridSample": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, shape=compute.grid_sample_shape),
     "GroupNormalization": Operator(K.NORMALIZATION, P.NORMALIZING, T.WEIGHTED),
     "GroupedMatMul": Operator(K.OTHER, P.DEFAULT, T.WEIGHTED),
@@ -124,25 +166,35 @@ RECORDS: dict[str, Operator] = {
     "HannWindow": Operator(
         K.OTHER, P.ARGUMENTS, T.FIXED_TYPE, dtype=TypeAttribute("output_datatype", default=DType.FLOAT32),
     ),
-    "HardSigmoid": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF),
-    "HardSwish": Operator(K.UNARY, P.INT_TO_FLOAT),
+    "HardSigmoid": Operator(
+        K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF,
+        activation=lambda a: ("hardsigmoid", {"alpha": a["alpha"], "beta": a["beta"]}), depth=0,
+    ),
+    "HardSwish": Operator(K.UNARY, P.INT_TO_FLOAT, activation=lambda _: ("hardswish", {})),
     "Hardmax": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape),
-    "Identity": Operator(K.UNARY, P.OPAQUE, T.MOVES, passes=Special.ANY),
+    "Identity": Operator(K.UNARY, P.OPAQUE, T.MOVES, passes=Special.ANY, function=np.positive),
     "If": Operator(K.CONTROL, P.ARGUMENTS),
     "ImageDecoder": Operator(K.OTHER, P.ARGUMENTS),
-    "InstanceNormalization": Operator(K.NORMALIZATION, P.NORMALIZING, T.WEIGHTED | T.FOLDS),
-    "IsInf": Operator(K.UNARY, P.DEFAULT, T.ABSORBS_NAN),
-    "IsNaN": Operator(K.UNARY, P.DEFAULT, T.ABSORBS_NAN),
+    "InstanceNormalization": Operator(
+        K.NORMALIZATION, P.NORMALIZING, T.WEIGHTED | T.FOLDS, ranks={1: _VECTOR, 2: _VECTOR},
+    ),
+    "IsInf": Operator(K.UNARY, P.DEFAULT, T.ABSORBS_NAN, function=np.isinf),
+    "IsNaN": Operator(K.UNARY, P.DEFAULT, T.ABSORBS_NAN, function=np.isnan, depth=0),
     "LRN": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape),
-    "LSTM": Operator(K.HEAVY, P.INT_TO_FLOAT, T.WEIGHTED, shape=compute.recurrent_shape, uses={4: U.LENGTH}),
+    "LSTM": Operator(
+        K.HEAVY, P.INT_TO_FLOAT, T.WEIGHTED, shape=compute.recurrent_shape, uses={4: U.LENGTH},
+        ranks=_RECURRENT,
+    ),
     "LayerNormalization": Operator(
         K.NORMALIZATION, P.NORMALIZING, T.WEIGHTED | T.FOLDS, shape=compute.first_output_shape,
     ),
-    "LeakyRelu": Operator(K.UNARY, P.INT_TO_FLOAT),
-    "Less": Operator(K.COMPARISON, P.DEFAULT),
-    "LessOrEqual": Operator(K.COMPARISON, P.DEFAULT),
+    "LeakyRelu": Operator(
+        K.UNARY, P.INT_TO_FLOAT, activation=lambda a: ("leaky_relu", {"negative_slope": a["alpha"]}),
+    ),
+    "Less": Operator(K.COMPARISON, P.DEFAULT, function=np.less),
+    "LessOrEqual": Operator(K.COMPARISON, P.DEFAULT, function=np.less_equal),
     "LinearAttention": Operator(K.OTHER, P.INT_TO_FLOAT),
-    "Log": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}),
+    "Log": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}, function=np.log),
     "Log1p": Operator(K.UNARY, P.INT_TO_FLOAT),
     "LogCumSumExp": Operator(K.OTHER, P.INT_TO_FLOAT, T.ACCUMULATES),
     "LogSoftmax": Operator(K.NORMALIZATION, P.INT_TO_FLOAT, T.MASKABLE | T.FOLDS),
@@ -153,7 +205,7 @@ RECORDS: dict[str, Operator] = {
     "MatMulInteger": Operator(K.HEAVY, P.ARGUMENTS, shape=compute.matmul_shape),
     "Max": Operator(
         K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.EXACT | T.LIMIT_AT_INF,
-        uses={0: U.CARRIED, 1: U.CARRIED}, on_bool="Or",
+        uses={0: U.CARRIED, 1: U.CARRIED}, on_bool="Or", function=np.maximum,
     ),
     "MaxPool": Operator(
         K.POOL, P.DEFAULT, T.EXACT | T.WINDOWED | T.DROPS_NAN | T.LIMIT_AT_INF | T.FOLDS,
@@ -168,39 +220,48 @@ RECORDS: dict[str, Operator] = {
     ),
     "Min": Operator(
         K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.EXACT | T.LIMIT_AT_INF,
-        uses={0: U.CARRIED, 1: U.CARRIED}, on_bool="And",
+        uses={0: U.CARRIED, 1: U.CARRIED}, on_bool="And", function=np.minimum,
     ),
-    "Mish": Operator(K.UNARY, P.INT_TO_FLOAT),
+    "Mish": Operator(K.UNARY, P.INT_TO_FLOAT, activation=lambda _: ("mish", {})),
     "Mod": Operator(K.BROADCASTING, P.DEFAULT, T.COORDINATES, uses={1: U.POSITIVE}),
-    "Mul": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.SCALES, on_bool="And"),
+    "Mul": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.SCALES, on_bool="And", function=np.multiply),
     "Multinomial": Operator(
         K.RANDOM, P.INT_TO_FLOAT, shape=compute.multinomial_shape,
         dtype=TypeAttribute("dtype", default=DType.INT32),
     ),
-    "Neg": Operator(K.UNARY, P.DEFAULT, T.ADDITIVE | T.EXACT),
+    "Neg": Operator(K.UNARY, P.DEFAULT, T.ADDITIVE | T.EXACT, function=np.negative),
     "NegativeLogLikelihoodLoss": Operator(K.OTHER, P.INT_TO_FLOAT),
     "NonMaxSuppression": Operator(K.OTHER, P.ARGUMENTS, T.STEPPED, shape=layout.non_max_suppression_shape),
     "NonZero": Operator(K.OTHER, P.DEFAULT, shape=layout.non_zero_shape),
-    "Not": Operator(K.UNARY, P.LOGICAL),
+    "Not": Operator(K.UNARY, P.LOGICAL, function=np.logical_not),
     "OneHot": Operator(
-        K.OTHER, P.ARGUMENTS, T.COORDINATES | T.FOLDS, shape=layout.one_hot_shape, uses={1: U.SIZE},
+        K.OTHER, P.ARGUMENTS, T.COORDINATES | T.FOLDS, shape=layout.one_hot_shape,
+        uses={0: U.CLASS, 1: U.SIZE},
     ),
     "Optional": Operator(K.CONTAINER),
     "OptionalGetElement": Operator(K.CONTAINER, uses={0: U.CARRIED}),
     "OptionalHasElement": Operator(K.CONTAINER, shape=layout.scalar_shape),
-    "Or": Operator(K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE),
-    "PRelu": Operator(K.PARAMETRIC, P.DEFAULT, T.WEIGHTED | T.FOLDS, shape=compute.prelu_shape),
+    "Or": Operator(K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE, function=np.logical_or),
+    "PRelu": Operator(
+        K.PARAMETRIC, P.DEFAULT, T.WEIGHTED | T.FOLDS, shape=compute.prelu_shape,
+        activation=lambda _, slope: ("leaky_relu", {"negative_slope": slope}),
+    ),
     "Pack": Operator(K.OTHER, P.ARGUMENTS),
     "Pad": Operator(K.SELECTION, P.FIRST, T.FOLDS, shape=layout.pad_shape, uses={1: U.SIZE}),
-    "Pow": Operator(K.BROADCASTING, P.DEFAULT, T.PROMOTES_ALL),
-    "QLinearConv": Operator(K.HEAVY, P.ARGUMENTS, T.WINDOWED, shape=compute.qlinear_conv_shape),
+    "Pow": Operator(K.BROADCASTING, P.DEFAULT, T.PROMOTES_ALL, function=np.power),
+    "QLinearConv": Operator(
+        K.HEAVY, P.ARGUMENTS, T.WINDOWED, shape=compute.qlinear_conv_shape, ranks={8: _VECTOR},
+    ),
     "QLinearMatMul": Operator(K.HEAVY, P.ARGUMENTS, shape=compute.qlinear_matmul_shape),
     "QuantizeLinear": Operator(
         K.QUANTIZER, P.ARGUMENTS, shape=compute.same_shape,
         dtype=TypeAttribute("output_dtype", like=2, default=DType.UINT8), uses={1: U.POSITIVE},
     ),
     "RMSNormalization": Operator(K.NORMALIZATION, P.INT_TO_FLOAT, T.WEIGHTED | T.PROMOTES_ALL),
-    "RNN": Operator(K.HEAVY, P.INT_TO_FLOAT, T.WEIGHTED, shape=compute.recurrent_shape, uses={4: U.LENGTH}),
+    "RNN": Operator(
+        K.HEAVY, P.INT_TO_FLOAT, T.WEIGHTED, shape=compute.recurrent_shape, uses={4: U.LENGTH},
+        ranks=_RECURRENT,
+    ),
     "RandomNormal": Operator(
         K.RANDOM, shape=layout.stated_shape, dtype=TypeAttribute("dtype", default=DType.FLOAT32),
     ),
@@ -210,9 +271,10 @@ RECORDS: dict[str, Operator] = {
     ),
     "RandomUniformLike": Operator(K.RANDOM, shape=compute.same_shape, dtype=TypeAttribute("dtype", like=0)),
     "Range": Operator(
-        K.OTHER, P.DEFAULT, T.COORDINATES | T.FOLDS, shape=layout.range_shape, uses={1: U.SIZE, 2: U.SIZE},
+        K.OTHER, P.DEFAULT, T.COORDINATES | T.FOLDS | T.COUNTS, shape=layout.range_shape,
+        uses={1: U.SIZE, 2: U.SIZE}, ranks=dict.fromkeys((0, 1, 2), _NUMBER),
     ),
-    "Reciprocal": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}),
+    "Reciprocal": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}, function=np.reciprocal),
     "ReduceL1": Operator(K.REDUCTION, P.ACCUMULATING, T.ACCUMULATES),
     "ReduceL2": Operator(K.REDUCTION, P.INT_TO_FLOAT),
     "ReduceLogSum": Operator(K.REDUCTION, P.INT_TO_FLOAT),
@@ -229,9 +291,14 @@ RECORDS: dict[str, Operator] = {
     "ReduceSum": Operator(K.REDUCTION, P.ACCUMULATING, T.ADDITIVE | T.ACCUMULATES, uses={1: U.START}),
     "ReduceSumSquare": Operator(K.REDUCTION, P.ACCUMULATING, T.ACCUMULATES),
     "RegexFullMatch": Operator(K.OTHER, P.ARGUMENTS),
-    "Relu": Operator(K.UNARY, P.DEFAULT, T.EXACT | T.LIMIT_AT_INF, passes=Special.NAN | Special.POSINF),
-    "Reshape": Operator(K.VIEW, P.DEFAULT, shape=layout.reshape_shape),
-    "Resize": Operator(K.OTHER, P.DEFAULT, T.FOLDS, shape=layout.resize_shape, uses={2: U.SIZE, 3: U.SIZE}),
+    "Relu": Operator(
+        K.UNARY, P.DEFAULT, T.EXACT | T.LIMIT_AT_INF | T.RECTIFIES, passes=Special.NAN | Special.POSINF,
+        activation=lambda _: ("relu", {}), depth=1,
+    ),
+    "Reshape": Operator(K.VIEW, P.DEFAULT, shape=layout.reshape_shape, uses={1: U.SHAPE}, ranks={1: _VECTOR}),
+    "Resize": Operator(
+        K.OTHER, P.DEFAULT, T.FOLDS | T.UPSAMPLES, shape=layout.resize_shape, uses={2: U.SIZE, 3: U.SIZE},
+    ),
     "ReverseSequence": Operator(K.SELECTION, P.DEFAULT, shape=compute.same_shape, uses={1: U.LENGTH}),
     "RoiAlign": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, shape=compute.roi_align_shape),
     "RotaryEmbedding": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape, indices={3: 1}),
@@ -243,7 +310,9 @@ RECORDS: dict[str, Operator] = {
     "ScatterND": Operator(
         K.SELECTION, P.DEFAULT, T.ABSORBS_NAN | T.FOLDS, shape=compute.same_shape, indices={1: 0},
     ),
-    "Selu": Operator(K.UNARY, P.INT_TO_FLOAT),
+    "Selu": Operator(
+        K.UNARY, P.INT_TO_FLOAT, activation=lambda a: ("selu", {"alpha": a["alpha"], "scale": a["gamma"]}),
+    ),
     "SequenceAt": Operator(K.CONTAINER, P.ARGUMENTS, uses={0: U.CARRIED}),
     "SequenceConstruct": Operator(K.CONTAINER, P.DEFAULT),
     "SequenceEmpty": Operator(K.CONTAINER),
@@ -251,56 +320,86 @@ RECORDS: dict[str, Operator] = {
     "SequenceInsert": Operator(K.CONTAINER, P.ARGUMENTS),
     "SequenceLength": Operator(K.CONTAINER, shape=layout.scalar_shape),
     "SequenceMap": Operator(K.CONTAINER),
-    "Shape": Operator(K.OTHER, P.OPAQUE, T.ABSORBS_NAN | T.ANY_TYPE, shape=layout.shape_shape),
-    "Shrink": Operator(K.UNARY, P.INT_TO_FLOAT),
-    "Sigmoid": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, passes=Special.NAN),
+    "Shape": Operator(
+        K.OTHER, P.OPAQUE, T.ABSORBS_NAN | T.ANY_TYPE | T.READS_SHAPE, shape=layout.shape_shape,
+    ),
+    "Shrink": Operator(
+        K.UNARY, P.INT_TO_FLOAT,
+        activation=lambda a: ("softshrink", {"lambd": a["lambd"]}) if a["bias"] == a["lambd"] else None,
+    ),
+    "Sigmoid": Operator(
+        K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, passes=Special.NAN, activation=lambda _: ("sigmoid", {}),
+        depth=0,
+    ),
     "Sign": Operator(K.UNARY, P.DEFAULT, T.EXACT | T.STEPPED),
     "Sin": Operator(K.UNARY, P.INT_TO_FLOAT, T.PERIODIC),
     "Sinh": Operator(K.UNARY, P.INT_TO_FLOAT),
-    "Size": Operator(K.OTHER, P.OPAQUE, T.ABSORBS_NAN | T.ANY_TYPE, shape=layout.scalar_shape),
+    "Size": Operator(
+        K.OTHER, P.OPAQUE, T.ABSORBS_NAN | T.ANY_TYPE | T.READS_SHAPE, shape=layout.scalar_shape,
+    ),
     "Slice": Operator(
         K.SELECTION, P.DEFAULT, T.ABSORBS_NAN, shape=layout.slice_shape, uses={1: U.START, 2: U.LENGTH},
+        ranks=dict.fromkeys((1, 2, 3, 4), _VECTOR),
     ),
     "Softmax": Operator(K.NORMALIZATION, P.INT_TO_FLOAT, T.LIMIT_AT_INF | T.MASKABLE | T.FOLDS),
     "SoftmaxCrossEntropyLoss": Operator(K.OTHER, P.INT_TO_FLOAT),
-    "Softplus": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF),
+    "Softplus": Operator(
+        K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, activation=lambda _: ("softplus", {"threshold": np.inf}),
+        depth=0,
+    ),
     "Softsign": Operator(K.UNARY, P.INT_TO_FLOAT),
     "SpaceToDepth": Operator(K.REARRANGEMENT, P.DEFAULT, T.FOLDS, shape=layout.space_to_depth_shape),
     "Split": Operator(K.SELECTION, P.DEFAULT, T.ABSORBS_NAN, shape=layout.split_shape),
     "SplitToSequence": Operator(K.CONTAINER, P.DEFAULT),
-    "Sqrt": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}),
+    "Sqrt": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}, function=np.sqrt),
     "Squeeze": Operator(K.VIEW, P.DEFAULT, shape=layout.squeeze_shape, uses={1: U.START}),
     "StringConcat": Operator(K.BROADCASTING, P.ARGUMENTS),
     "StringNormalizer": Operator(K.OTHER, P.ARGUMENTS),
     "StringSplit": Operator(K.OTHER, P.ARGUMENTS),
-    "Sub": Operator(K.BROADCASTING, P.DEFAULT, T.ADDITIVE),
+    "Sub": Operator(K.BROADCASTING, P.DEFAULT, T.ADDITIVE, function=np.subtract),
     "Sum": Operator(K.BROADCASTING, P.DEFAULT, T.ADDITIVE),
     "SwiGLU": Operator(K.OTHER, P.INT_TO_FLOAT),
-    "Swish": Operator(K.UNARY, P.INT_TO_FLOAT),
+    "Swish": Operator(
+        K.UNARY, P.INT_TO_FLOAT, activation=lambda a: ("silu", {}) if a["alpha"] == 1 else None,
+    ),
     "Tan": Operator(K.UNARY, P.INT_TO_FLOAT, T.PERIODIC),
-    "Tanh": Operator(K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, passes=Special.NAN),
+    "Tanh": Operator(
+        K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, passes=Special.NAN, activation=lambda _: ("tanh", {}),
+        depth=6,
+    ),
     "TensorScatter": Operator(K.SELECTION, P.DEFAULT, shape=compute.same_shape),
     "TfIdfVectorizer": Operator(K.OTHER, P.ARGUMENTS),
     "ThresholdedRelu": Operator(K.UNARY, P.INT_TO_FLOAT, T.ABSORBS_NAN),
-    "Tile": Operator(K.REARRANGEMENT, P.DEFAULT, shape=layout.tile_shape, uses={1: U.SIZE}),
+    "Tile": Operator(
+        K.REARRANGEMENT, P.DEFAULT, shape=layout.tile_shape, uses={1: U.SIZE}, ranks={1: _VECTOR},
+    ),
     "TopK": Operator(
         K.OTHER, P.DEFAULT, T.STEPPED | T.LIMIT_AT_INF | T.MASKABLE | T.FOLDS, shape=layout.top_k_shape,
-        uses={1: U.SIZE},
+        uses={1: U.SIZE}, ranks={1: _VECTOR},
     ),
     "Transpose": Operator(K.REARRANGEMENT, P.DEFAULT, shape=layout.transpose_shape),
     "Trilu": Operator(K.SELECTION, P.DEFAULT, T.ABSORBS_NAN | T.FOLDS, shape=compute.same_shape),
     "Unique": Operator(K.OTHER, P.DEFAULT),
     "Unpack": Operator(K.OTHER, P.ARGUMENTS),
     "Unsqueeze": Operator(K.VIEW, P.DEFAULT, shape=layout.unsqueeze_shape, uses={1: U.START}),
-    "Upsample": Operator(K.OTHER, P.DEFAULT, shape=layout.resize_shape, uses={1: U.SIZE}),
+    "Upsample": Operator(K.OTHER, P.DEFAULT, T.UPSAMPLES, shape=layout.resize_shape, uses={1: U.SIZE}),
     "Where": Operator(
         K.BROADCASTING, P.DEFAULT, T.MOVES | T.ABSORBS_NAN, uses={0: U.CONDITION, 1: U.CARRIED, 2: U.CARRIED},
+        function=np.where,
     ),
     "Xor": Operator(K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE),
     "com.microsoft.Attention": Operator(K.HEAVY, traits=T.LIMIT_AT_INF),
-    "com.microsoft.EmbedLayerNormalization": Operator(K.OTHER, indices={0: 2, 1: 4}),
+    "com.microsoft.EmbedLayerNormalization": Operator(
+        K.OTHER, indices={0: 2, 1: 4}, ranks={2: (2,), 3: (2,), 4: (2,), 5: _VECTOR, 6: _VECTOR},
+    ),
     "com.microsoft.GatherBlockQuantized": Operator(K.OTHER, indices={1: 0}),
     "com.microsoft.MultiHeadAttention": Operator(K.HEAVY, traits=T.LIMIT_AT_INF),
+    "com.microsoft.Gelu": Operator(K.OTHER, activation=lambda _: ("gelu", {})),
+    "com.microsoft.FastGelu": Operator(K.OTHER, activation=lambda _: ("gelu_tanh", {}), ranks={1: _VECTOR}),
+    "com.microsoft.FusedConv": Operator(K.OTHER, ranks={2: _VECTOR}),
+    "com.microsoft.BiasGelu": Operator(K.OTHER, ranks={1: _VECTOR}),
+    "com.microsoft.SkipLayerNormalization": Operator(K.OTHER, ranks=dict.fromkeys((2, 3, 4), _VECTOR)),
+    "com.microsoft.SkipSimplifiedLayerNormalization": Operator(K.OTHER, ranks={2: _VECTOR, 3: _VECTOR}),
 }  # fmt: skip
 #: The record of an operator that has none: nothing is known of it.
 UNKNOWN = Operator(K.OTHER)
@@ -313,6 +412,8 @@ _SHAPE_BY_KIND: dict[K, ShapeFunction] = {
 
 
 def record_of(node: Node) -> Operator:
+    if node.domain == "aten":
+        return ATEN_RECORDS.get(node.op.partition(".")[0], UNKNOWN)
     return RECORDS.get(f"{node.domain}.{node.op}" if node.domain else node.op, UNKNOWN)
 
 

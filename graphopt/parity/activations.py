@@ -11,17 +11,17 @@ import numpy as np
 from graphopt.errors import CannotVerifyError
 from graphopt.graph.dtypes import Array
 from graphopt.graph.inference import infer
-from graphopt.graph.ir import Model, Port, Value
+from graphopt.graph.ir import Model
 from graphopt.kernels.accuracy import measure
 from graphopt.kernels.backend import Backend
 from graphopt.kernels.choice import on_backend, require_backend
 from graphopt.kernels.report import NO_ACTIVATIONS, KernelReport
 from graphopt.parity.activations_search import Site, find_sites, may_be_activation
 from graphopt.parity.verdict import Feed
+from graphopt.runtimes.executor import executor_for
 from graphopt.runtimes.instrument import all_nodes
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.session import RunError
-from graphopt.runtimes.worker import Worker
 
 SAMPLE_SIZE = 4096
 CAPTURE_BYTES = 256 << 20
@@ -36,8 +36,8 @@ def observed_values(model: Model, feed: Feed | None = None) -> list[str]:
     Give the run's feed if it may be large. Without it, dynamic dimensions are taken to be small.
     """
     model, sites = _search(model, feed)
-    chosen = _affordable(sites)
-    return [*dict.fromkeys(site.input.name for site in chosen)] if _well_named(model, chosen) else []
+    chosen = _within_budget(sites)
+    return [*dict.fromkeys(site.input.name for site in chosen)] if _uniquely_named(model, chosen) else []
 
 
 def sample(values: Array) -> Array:
@@ -61,8 +61,8 @@ def check_activations(
     require_backend(backend)
     model, sites = _search(model, None if captured or not feeds else feeds[0])
     chosen = [site for site in sites if captured and site.input.name in captured]
-    if not chosen or not _well_named(model, chosen):
-        chosen, captured = _affordable(sites), None
+    if not chosen or not _uniquely_named(model, chosen):
+        chosen, captured = _within_budget(sites), None
     left_out = _left_out(model, len(sites) - len(chosen))
     if not chosen:
         return KernelReport("none", note="; ".join(left_out) or NO_ACTIVATIONS)
@@ -71,7 +71,7 @@ def check_activations(
         if captured:
             inputs = [sample(captured[site.input.name]) for site in chosen]
         elif feeds:
-            inputs = _capture(model, chosen, feeds[0], runtime)
+            inputs = executor_for(model, runtime).capture(feeds[0], [site.input for site in chosen], sample)
         else:
             return KernelReport("none", note="there are no inputs that the model runs on")
         return on_backend(backend, lambda device: _compare(device, chosen, inputs, left_out))
@@ -96,8 +96,8 @@ def _search(model: Model, feed: Feed | None) -> tuple[Model, list[Site]]:
     return model, find_sites(model.graph, model.opset)
 
 
-def _affordable(sites: list[Site]) -> list[Site]:
-    """All the sites if their inputs fit the budget. Otherwise one of each kernel first, and small ones."""
+def _within_budget(sites: list[Site]) -> list[Site]:
+    """Return the smallest site of each kernel, and then as many small ones as fit the budget."""
 
     def size(site: Site) -> int:
         shape = site.input.shape if site.input.shape is not None else (None,) * 4
@@ -114,7 +114,7 @@ def _affordable(sites: list[Site]) -> list[Site]:
     return [sites[index] for index in sorted(kept)]
 
 
-def _well_named(model: Model, sites: Sequence[Site]) -> bool:
+def _uniquely_named(model: Model, sites: Sequence[Site]) -> bool:
     """Whether a name picks out each input. A value that a rewrite made has none until it is written."""
     values = {v for node in model.graph.nodes for v in (*node.inputs, *node.outputs) if v}
     names = Counter(value.name for value in values)
@@ -130,28 +130,6 @@ def _left_out(model: Model, too_large: int) -> list[str]:
         "activations in subgraphs and functions are not checked": nested,
     }
     return [note for note, applies in notes.items() if applies]
-
-
-def _capture(model: Model, sites: Sequence[Site], feed: Feed, runtime: Runtime) -> list[Array]:
-    """Run a copy of the model that stops at the activations' inputs."""
-    copies: dict[Value, Value] = {}
-    probe = model.clone(copies)
-    names = [f"graphopt activation {index}" for index in range(len(sites))]
-    values = (copies[site.input] for site in sites)
-    probe.graph.set_outputs([(v, Port(name, v.dtype)) for v, name in zip(values, names, strict=True)])
-    for node in reversed([*probe.graph.nodes]):
-        if not any(value.uses for value in node.outputs):
-            probe.graph.remove(node)
-    try:
-        runtime.load(runtime.compile(probe))
-        return runtime.call(_run_and_sample, dict(feed), names)
-    finally:
-        runtime.unload()
-
-
-def _run_and_sample(worker: Worker, feed: Feed, names: Sequence[str]) -> list[Array]:
-    results = worker.run(feed)
-    return [sample(results[name]) for name in names]
 
 
 def _compare(

@@ -14,16 +14,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from graphopt.errors import UsageError
-from graphopt.graph.dtypes import FLOATS, PRECISION, Array, DType
+from graphopt.graph.dtypes import FLOATS, LARGEST, PRECISION, Array, DType
 from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Graph, Node, Value
+from graphopt.graph.properties import Form, Trait
+from graphopt.graph.records import record_of
 from graphopt.graph.signatures import signature_of
-from graphopt.kernels.reference import erfc, reference
+from graphopt.kernels.reference import reference
 from graphopt.kernels.structured import resolve_parameters
 from graphopt.kernels.table import ACTIVATIONS, FLOAT32, FORMATS, FloatFormat, Kernel
-
-Form = tuple[str, Mapping[str, float]]
-"""An activation's name and its parameters."""
+from graphopt.parity.operands import attributes, operands
 
 
 @dataclass(frozen=True)
@@ -36,59 +36,6 @@ class Site:
     parameters: Mapping[str, float]
 
 
-# Each takes the node's attributes, defaults filled in, and then its other inputs as scalars. An operator
-# for which the call fails, such as a Clip with one bound, or gives None, has no kernel.
-_OPERATORS: Mapping[str, Callable[..., Form | None]] = {
-    "Relu": lambda _: ("relu", {}),
-    "LeakyRelu": lambda a: ("leaky_relu", {"negative_slope": a["alpha"]}),
-    "PRelu": lambda _, slope: ("leaky_relu", {"negative_slope": slope}),
-    "Elu": lambda a: ("elu", {"alpha": a["alpha"]}),
-    "Selu": lambda a: ("selu", {"alpha": a["alpha"], "scale": a["gamma"]}),
-    # With a negative alpha it grows exponentially, and the kernel states no bound.
-    "Celu": lambda a: ("celu", {"alpha": a["alpha"]}) if a["alpha"] > 0 else None,
-    "Softplus": lambda _: ("softplus", {"threshold": np.inf}),
-    "HardSigmoid": lambda a: ("hardsigmoid", {"alpha": a["alpha"], "beta": a["beta"]}),
-    "HardSwish": lambda _: ("hardswish", {}),
-    "Clip": lambda _, low, high: ("hardtanh", {"min_val": low, "max_val": high}),
-    "Shrink": lambda a: ("softshrink", {"lambd": a["lambd"]}) if a["bias"] == a["lambd"] else None,
-    "Swish": lambda a: ("silu", {}) if a["alpha"] == 1 else None,
-    "Mish": lambda _: ("mish", {}),
-    "Sigmoid": lambda _: ("sigmoid", {}),
-    "Tanh": lambda _: ("tanh", {}),
-    "Gelu": lambda a: ({"none": "gelu", "tanh": "gelu_tanh"}[a["approximate"]], {}),
-    "com.microsoft.Gelu": lambda _: ("gelu", {}),
-    "com.microsoft.FastGelu": lambda _: ("gelu_tanh", {}),
-}
-
-# The other steps that a decomposition may take, with their ONNX meanings.
-_STEPS: Mapping[str, Callable[..., Array]] = {
-    "Add": np.add,
-    "Sub": np.subtract,
-    "Mul": np.multiply,
-    "Div": np.divide,
-    "Pow": np.power,
-    "Neg": np.negative,
-    "Sqrt": np.sqrt,
-    "Exp": np.exp,
-    "Log": np.log,
-    "Erf": lambda x: 1 - erfc(x),
-    "Max": lambda *xs: functools.reduce(np.maximum, xs),
-    "Min": lambda *xs: functools.reduce(np.minimum, xs),
-    "Equal": np.equal,
-    "Greater": np.greater,
-    "Less": np.less,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "Not": np.logical_not,
-    "IsNaN": np.isnan,
-    "Where": lambda condition, a, b: np.asarray(np.where(condition, a, b)),
-    "Identity": lambda x: x,
-}
-
-# Where a decomposition has its first nonlinear step, and how many nodes may lie between that and its input.
-_REACH = {"Tanh": 6, "Erf": 2, "Clip": 2, "Relu": 1} | dict.fromkeys(
-    ("Sigmoid", "HardSigmoid", "Softplus", "Exp", "IsNaN"), 0
-)
 _DECOMPOSED = ("silu", "mish", "gelu", "gelu_tanh", "hardswish", "hardsigmoid", "softplus", "relu_nan_to_num")
 _MAX_STEPS = 32
 _MAX_CONSTANT_DEPTH = 4
@@ -100,7 +47,7 @@ _TOLERANCE = 1e-5
 
 def may_be_activation(node: Node) -> bool:
     """A quick test that needs no inferred types."""
-    return (name := _qualified(node)) in _OPERATORS or name in _REACH
+    return (record := record_of(node)).activation is not None or record.depth is not None
 
 
 def find_sites(graph: Graph, opset: int) -> list[Site]:
@@ -119,17 +66,13 @@ def find_sites(graph: Graph, opset: int) -> list[Site]:
     return sites
 
 
-def _qualified(node: Node) -> str:
-    return f"{node.domain}.{node.op}" if node.domain else node.op
-
-
 def _form(node: Node, opset: int, dtype: FloatFormat) -> Form | None:
     """The kernel for a single operator, if it has one that accepts its parameters."""
     schema = signature_of(node, opset)
     defaults = {name: attribute.default for name, attribute in schema.attrs.items()} if schema else {}
     with suppress(UsageError, *MALFORMED):
-        operands = [float(_scalar(value, opset)) for value in node.inputs[1:]]
-        if form := _OPERATORS[_qualified(node)](defaults | node.attrs, *operands):
+        numbers = [float(_scalar(value, opset)) for value in operands(node)[1:]]
+        if (kernel := record_of(node).activation) and (form := kernel(defaults | attributes(node), *numbers)):
             resolve_parameters(ACTIVATIONS[form[0]], dtype, form[1])
             return form
     return None
@@ -137,7 +80,8 @@ def _form(node: Node, opset: int, dtype: FloatFormat) -> Form | None:
 
 def _decomposed(anchor: Node, start: Value, opset: int) -> tuple[Site, set[Node]] | None:
     """The longest activation of several nodes that goes through `anchor`, and those nodes."""
-    for x in _upstream(start, _REACH.get(_qualified(anchor), -1)):
+    depth = record_of(anchor).depth
+    for x in [] if depth is None else _upstream(start, depth):
         dtype = FORMATS[str(x.dtype)]
         # A later step that changes nothing, such as a Relu after a hardsigmoid, is not part of it.
         matches: dict[str, frozenset[Node]] = {}
@@ -157,7 +101,7 @@ def _upstream(value: Value, reach: int) -> list[Value]:
     level = {value: None}
     for _ in range(reach + 1):
         found |= level
-        steps = [v.producer for v in level if v.producer and _qualified(v.producer) in _STEPS]
+        steps = [v.producer for v in level if v.producer and record_of(v.producer).function]
         level = {v: None for node in steps for v in node.inputs if v and v.const is None and v not in found}
     return [v for v in found if str(v.dtype) in FORMATS]
 
@@ -190,19 +134,25 @@ def _downstream(x: Value, opset: int) -> Iterator[tuple[Array, frozenset[Node]]]
 
 def _evaluate(node: Node, opset: int, operand: Callable[[Value | None], Array]) -> Array:
     """An element-wise node in float64. Raises one of MALFORMED for any other node."""
-    name = _qualified(node)
-    if name in _STEPS:
-        return np.asarray(_STEPS[name](*map(operand, node.inputs)), np.float64)
-    if name in ("Cast", "CastLike") and node.output.dtype in FLOATS:
-        return operand(node.input(0))
-    if name == "Cast" and node.output.dtype is DType.BOOL:
-        return np.asarray(operand(node.input(0)) != 0, np.float64)
-    if name == "IsInf":
-        x, wanted = operand(node.input(0)), {"detect_positive": np.inf, "detect_negative": -np.inf}
-        return np.isin(x, [end for key, end in wanted.items() if node.attrs.get(key, 1)]).astype(np.float64)
-    if name in _OPERATORS and (x := operand(node.input(0))).ndim and (form := _form(node, opset, FLOAT32)):
+    record, given = record_of(node), operands(node)
+    if Trait.CONVERTS in record.traits and node.output.dtype in FLOATS | {DType.BOOL}:
+        x = operand(given[0])
+        return x if node.output.dtype in FLOATS else np.asarray(x != 0, np.float64)
+    if record.function is np.isinf:
+        ends = {"detect_positive": np.inf, "detect_negative": -np.inf}
+        wanted = [end for key, end in ends.items() if node.attrs.get(key, 1)]
+        return np.isin(operand(given[0]), wanted).astype(np.float64)
+    if record.function is np.nan_to_num:
+        largest = LARGEST[node.output.dtype]
+        return np.asarray(np.nan_to_num(operand(given[0]), posinf=largest, neginf=-largest))
+    if function := record.function:
+        arrays = [operand(value).copy() for value in given]  # numpy would write to a surplus operand
+        if len(arrays) > 2 and function in (np.maximum, np.minimum):
+            arrays = [arrays[0], functools.reduce(function, arrays[1:])]
+        return np.asarray(function(*arrays), np.float64)
+    if record.activation and (x := operand(given[0])).ndim and (form := _form(node, opset, FLOAT32)):
         return _definition(form[0], FLOAT32, x, form[1])
-    raise LookupError(name)
+    raise LookupError(node.op)
 
 
 def _scalar(value: Value | None, opset: int, depth: int = _MAX_CONSTANT_DEPTH) -> Array:
@@ -220,19 +170,19 @@ def _definition(name: str, dtype: FloatFormat, x: Array, parameters: Mapping[str
 
 
 @functools.cache
-def _signatures(dtype: FloatFormat) -> Array:
+def _definitions(dtype: FloatFormat) -> Array:
     return np.stack([_definition(name, dtype, _PROBES, {}) for name in _DECOMPOSED])
 
 
 def _recognize(values: Array, nodes: frozenset[Node], dtype: FloatFormat) -> str | None:
     """The nearest definition, if the rounding of the nodes' constants explains the distance."""
-    signatures = _signatures(dtype)
-    distances = (np.abs(signatures - values) / np.maximum(np.abs(_PROBES), 1))[:, _FINITE].max(axis=1)
+    known = _definitions(dtype)
+    distances = (np.abs(known - values) / np.maximum(np.abs(_PROBES), 1))[:, _FINITE].max(axis=1)
     best = int(np.argmin(distances))
     digits = min(PRECISION.get(node.output.dtype, 53) for node in nodes)
     if not distances[best] <= max(_TOLERANCE, 2.0**-digits):
         return None
-    # The others differ from their ONNX spellings at an infinity, and this one from relu only there.
-    if _DECOMPOSED[best] == "relu_nan_to_num" and not np.array_equal(values, signatures[best]):
+    # Only NaN and Inf tell this one from relu. The others may differ from their spellings at an infinity.
+    if _DECOMPOSED[best] == "relu_nan_to_num" and not np.array_equal(values, known[best]):
         return None
     return _DECOMPOSED[best]

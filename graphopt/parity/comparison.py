@@ -1,35 +1,33 @@
 """Run two models on the same inputs, and decide what a difference between them means."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
 from typing import Any
 
-from graphopt.errors import CannotVerifyError
-from graphopt.graph.dtypes import HALVES, DType
-from graphopt.graph.ir import Model
+from graphopt.errors import CannotVerifyError, UsageError
+from graphopt.graph.dtypes import HALVES
 from graphopt.parity.activations import sample
-from graphopt.parity.difference import CONVERTED, Difference, Tolerance, difference
+from graphopt.parity.difference import CONVERTED, Difference, Tolerance, difference, differences
+from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs import Inputs, Trial
 from graphopt.parity.inputs.generator import shapes_of
 from graphopt.parity.inputs.probes import Kind
-from graphopt.parity.noise import has_steps, nudged, working_types
-from graphopt.parity.regions import SMALL_REGION, Region, Survey, survey
-from graphopt.parity.verdict import Feed, Settings, Status, Verdict
-from graphopt.runtimes import instrument
-from graphopt.runtimes.runtime import CrashError, HangError, Runtime
+from graphopt.parity.interface import Interface
+from graphopt.parity.noise import has_steps, masks_of, output_types
+from graphopt.parity.regions import NOISE_MARGIN, PERTURBATIONS, SMALL_REGION, Region, RegionResults
+from graphopt.parity.verdict import Feed, Settings, Status, Verdict, cannot_run
+from graphopt.runtimes.executor import Executor, UnavailableError
+from graphopt.runtimes.runtime import CrashError, HangError
 from graphopt.runtimes.session import LoadError, RunError
-from graphopt.runtimes.worker import Worker
 
 #: Regions whose errors are under this share of their tolerance differ by rounding alone.
 _ROUNDING = 0.1
-#: A difference is noise if it is at most this many times what nudging the first model makes.
-_NOISE_MARGIN, _NUDGES = 4, 3
 #: Two ways of rounding one model are about equally far from its exact result.
 _AS_CLOSE = 1.5
-# The operators allow empty tensors; only these kernels do not.
+# ONNX allows these operators empty tensors, but onnxruntime's kernels for them do not.
 _NEVER_EMPTY = {"Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding"}
 
 
@@ -51,110 +49,131 @@ class _Outcome:
 
 @dataclass
 class Comparison:
-    """`a` is the reference. `judge` gives the verdict, and leaves the other fields filled in."""
+    """`first` is the reference. `judge` gives the verdict, and leaves the other fields filled in."""
 
-    a: Model
-    b: Model
+    first: Executor
+    second: Executor
+    interface: Interface
     settings: Settings
-    runtime: Runtime
     #: The kinds of input on which the two must agree.
     kinds: set[Kind]
-    #: Values of `b` to keep from its first run.
+    #: Values of the second model to keep from its first run.
     observe: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
     trials: list[Trial] = field(default_factory=list)
     observed: Feed = field(default_factory=dict)
     #: The inputs that show a mismatch.
     failing: Feed | None = None
-    #: Why `b` does not load.
+    #: Why the second model does not load.
     unloadable: LoadError | None = None
     #: Whether the outputs themselves agree, and not only the regions.
     outputs_agree: bool = False
 
     def judge(self) -> Verdict:
-        first, second = _output_types(self.a), _output_types(self.b)
-        self._tolerances = {n: Tolerance.fit_for(first[n], second[n], self.settings) for n in first}
-        self._halves = {name: dtype for name, dtype in first.items() if dtype in HALVES}
-        if any(tolerance.whole for tolerance in self._tolerances.values()):
-            self.kinds = self.kinds - {Kind.LARGE, Kind.HUGE, Kind.ZEROS}  # a narrower type has other corners
-        inputs = Inputs(self.a, self.settings, self.b.graph.input_ports, self.notes)
+        self._checks, self._runtime = checks_for(self.first.model), self.first.runtime
+        self._is_random = self._checks.is_random(self.first.model)
+        if self._is_random and self.first.name != self.second.name:
+            raise UnavailableError(f"{self.first.name} and {self.second.name} draw different random numbers")
+        self._choose_tolerances()
+        also = [port for _, port in self.interface.inputs]
+        inputs = Inputs(self.first, self.settings, self._checks.generator, also, self.notes)
         try:
             self._run_first(inputs)
         except RunError as error:
             return self._without_reference(inputs, error)
-        usual = [trial.results for trial in self.trials if trial.kind in (Kind.ORDINARY, Kind.UNUSUAL)]
-        self._tolerances = {
-            n: fit.given([results[n] for results in usual]) for n, fit in self._tolerances.items()
-        }
         self.settings.progress(f"Running the {self.settings.second}")
-        program = self.runtime.compile(self.b, self.observe)
         outcomes: list[_Outcome] = []
         for trial in self.trials:
             try:
-                self.runtime.load(program)
-                observe = () if outcomes else self.observe
-                results, seen = self.runtime.call(run_observing, trial.feed, [*self._tolerances], observe)
+                results = self._run_second(trial)
             except RunError as error:
                 if trial.kind is Kind.EMPTY and error.operator in _NEVER_EMPTY:
                     self.notes.append(
-                        f"onnxruntime's {error.operator} refuses the empty batch "
+                        f"{self.second.name}'s {error.operator} refuses the empty batch "
                         f"that the {self.settings.first} takes."
                     )
                     continue
                 return self._second_fails(trial, error)
-            self.observed = self.observed or seen
-            found = {
-                n: difference(trial.results[n], results[n], fit, trial.kind)
-                for n, fit in self._tolerances.items()
-            }
-            outcomes += [
-                _Outcome(trial, name, d, results[name] if d.fault else None) for name, d in found.items()
-            ]
-        self.runtime.unload()
+            found = differences(trial.results, results, self._tolerance, trial.kind)
+            outcomes += [_Outcome(trial, n, d, results.get(n) if d.fault else None) for n, d in found.items()]
+        self._runtime.unload()
         outcomes = self._allowing_for_guards(self._allowing_for_fusion(outcomes))
         if failures := [outcome for outcome in outcomes if outcome.difference.fault]:
             return self._explain(failures)
-        told = {outcome.output for outcome in outcomes if outcome.difference.telling}
-        blind = [name for name in self._tolerances if name not in told and self._varies(name)]
-        if blind or not outcomes:
-            what = f"the output {blind[0]!r} is always empty or not finite" if blind else "there is no output"
+        compared = {outcome.output for outcome in outcomes if outcome.difference.conclusive}
+        blank = [name for name in self._varying_outputs() if name not in compared]
+        if blank or not outcomes:
+            what = f"the output {blank[0]!r} is always empty or not finite" if blank else "there is no output"
             return self._from_regions(
                 f"The comparison could not have failed: {what}. Give --inputs.", self._sets()
             )
         self.outputs_agree = True
         return _verdict("verified", "The outputs agree.", reduce(or_, (o.difference for o in outcomes)))
 
+    def _choose_tolerances(self) -> None:
+        ours, theirs = output_types(self.first), output_types(self.second)
+        # A model that already computes in the narrower type somewhere was not converted to it.
+        may_be_converted = self._checks.has_narrowing or ours[""] is not theirs[""]
+        self._types, self._tolerances = ours, {}
+        for one, other in self.interface.outputs:
+            dtype = theirs[other.name] if may_be_converted else ours[one.name]
+            self._tolerances[one.name] = Tolerance.fit_for(ours[one.name], dtype, self.settings)
+        if self._checks.has_narrowing and any(tolerance.whole for tolerance in self._tolerances.values()):
+            # A narrower type overflows and underflows at other numbers.
+            self.kinds = self.kinds - {Kind.LARGE, Kind.HUGE, Kind.ZEROS}
+
+    def _tolerance(self, name: str) -> Tolerance:
+        dtype = self._types[name]
+        return self._tolerances.get(name) or Tolerance.fit_for(dtype, dtype, self.settings)
+
     def _run_first(self, inputs: Inputs) -> None:
         self.settings.progress(f"Running the {self.settings.first}")
-        program = self.runtime.compile(self.a)
-        runs = self.runtime.runs
-        self.trials = inputs.ordinary(program, self.runtime)
-        self.trials += inputs.probes(self.trials, self.kinds, program, self.runtime)
-        if self.runtime.runs - runs > len(self.trials) and instrument.random_nodes(self.a):
-            self.runtime.unload()  # the attempts that failed drew numbers that the second model will not
-            self.trials = [replace(t, results=self.runtime.run(program, t.feed)) for t in self.trials]
+        runs = self._runtime.runs
+        self.trials = inputs.ordinary()
+        self.trials += inputs.probes(self.trials, self.kinds)
+        if self._is_random and self._runtime.runs - runs > len(self.trials):
+            self._runtime.unload()  # the attempts that failed drew numbers that the second model will not
+            self.trials = [replace(t, results=self.first.run(t.feed)) for t in self.trials]
+        usual = [trial.results for trial in self.trials if trial.kind in (Kind.ORDINARY, Kind.UNUSUAL)]
+        for name, fit in self._tolerances.items() if self._checks.has_narrowing else ():
+            self._tolerances[name] = fit.with_floor([results[name] for results in usual])
+
+    def _run_second(self, trial: Trial) -> Feed:
+        """Return its results under the first model's names."""
+        try:
+            feed = self.interface.feed(trial.feed)
+        except UsageError as error:
+            raise RunError(str(error)) from None
+        if self.observe and trial is self.trials[0]:
+            results, self.observed = self.second.observe(feed, self.observe, sample)
+        else:
+            results = self.second.run(feed)
+        return self.interface.results(results) | {
+            name: trial.results[name] for name in self.interface.dropped
+        }
 
     def _allowing_for_fusion(self, outcomes: list[_Outcome]) -> list[_Outcome]:
         """A fused half-precision node skips the roundings between its steps, and any overflow in them."""
-        failed = [o for o in outcomes if o.difference.fault and self._halves.get(o.output)]
-        if not failed or self.settings.sets_tolerance or instrument.random_nodes(self.a):
+        failed = [o for o in outcomes if o.difference.fault and self._types[o.output] in HALVES]
+        unrounded = self.first.unrounded()
+        if not (failed and unrounded) or self.settings.sets_tolerance or self._is_random:
             return outcomes
-        program, exact, better = self.runtime.compile(self.a, rounded=False), {}, {}
+        exact, better = {}, {}
         for outcome in failed:
             trial, name = outcome.trial, outcome.output
             try:
                 if id(trial) not in exact:
-                    exact[id(trial)] = self.runtime.run(program, trial.feed)
+                    exact[id(trial)] = unrounded.run(trial.feed)
             except RunError:
                 continue
-            fit = Tolerance(CONVERTED[self._halves[name]], whole=True)
+            fit = Tolerance(CONVERTED[self._types[name]], whole=True)
             first, second = (
                 difference(exact[id(trial)][name], x, fit, trial.kind)
                 for x in (trial.results[name], outcome.got)
             )
             if not second.fault and second.error <= _AS_CLOSE * first.error:
                 better[id(outcome)] = replace(outcome, difference=second)
-        self.runtime.unload()
+        self._runtime.unload()
         if better:
             self.notes.append(
                 f"The models round to half precision at different places; the {self.settings.second} is as "
@@ -167,8 +186,8 @@ class Comparison:
         failed = {id(o.trial): o.trial for o in outcomes if o.difference.fault}
         if {trial.kind for trial in failed.values()} != {Kind.NON_FINITE}:
             return outcomes
-        found = self._survey(self._sets([*failed.values()]))
-        if not found or found.culprit or not found.complete:
+        found = self._regions(self._sets([*failed.values()]))
+        if not found or found.first_fault or not found.complete:
             return outcomes
         if not any(region.difference and region.difference.saturated for region in found.regions):
             return outcomes
@@ -178,52 +197,44 @@ class Comparison:
         )
         return [replace(o, difference=Difference()) if o.difference.fault else o for o in outcomes]
 
-    def _varies(self, name: str) -> bool:
-        """Whether other inputs could give an output something to compare."""
-        graph = self.a.graph
-        port, value = next(
-            pair for pair in zip(graph.output_ports, graph.outputs, strict=True) if pair[0].name == name
-        )
-        declared_empty = any(0 in (p.shape or ()) for p in (port, *graph.input_ports))
-        empty = all(getattr(trial.results[name], "size", 1) == 0 for trial in self.trials)
-        return value.const is None and not (declared_empty and empty)
+    def _varying_outputs(self) -> Iterator[str]:
+        """Yield the outputs that other inputs could give something to compare."""
+        for port, value in self.first.outputs:
+            declared_empty = any(0 in (p.shape or ()) for p in (port, *self.first.inputs))
+            empty = all(getattr(trial.results[port.name], "size", 1) == 0 for trial in self.trials)
+            if value and value.const is None and not (declared_empty and empty):
+                yield port.name
 
     def _sets(self, trials: Sequence[Trial] = ()) -> list[tuple[Kind, Feed]]:
         return [(t.kind, t.feed) for t in trials or self.trials if trials or t.kind is Kind.ORDINARY]
 
-    def _survey(self, sets: list[tuple[Kind, Feed]], improvise: bool = False) -> Survey | None:
+    def _regions(self, sets: list[tuple[Kind, Feed]], stub: bool = False) -> RegionResults | None:
+        if self.first.model.format != self.second.model.format:
+            return None
         self.settings.progress("Checking region by region")
         try:
-            return survey(self.a, self.b, sets, self.settings, self.runtime, improvise)
-        except CrashError as error:
+            return self._checks.regions(self.first, self.second, sets, self.settings, stub)
+        except RunError as error:
             self.notes.append(f"The regions could not be checked: {error}.")
             return None
 
     def _without_reference(self, inputs: Inputs, error: RunError) -> Verdict:
-        if isinstance(error, LoadError):
-            reason = f"onnxruntime cannot load the {self.settings.first}: {error}."
-            if "not a registered" in reason or "No Op registered" in reason:
-                reason += " A library of custom operators can be given with --custom-ops."
-        else:
-            advice = "" if self.settings.inputs or isinstance(error, CrashError) else " Give --inputs."
-            reason = f"The {self.settings.first} does not run: {error}.{advice}"
+        reason = cannot_run(error, self.first, self.settings.first, self.settings)
         if isinstance(error, CrashError) or (isinstance(error, LoadError) and error.too_new):
             return Verdict("unverified", reason)
         try:
-            return self._from_regions(
-                reason, [(Kind.ORDINARY, feed) for feed in inputs.untried()], improvise=True
-            )
+            return self._from_regions(reason, [(Kind.ORDINARY, feed) for feed in inputs.untried()], stub=True)
         except CannotVerifyError:
             return Verdict("unverified", reason)
 
-    def _from_regions(self, reason: str, sets: list[tuple[Kind, Feed]], improvise: bool = False) -> Verdict:
+    def _from_regions(self, reason: str, sets: list[tuple[Kind, Feed]], stub: bool = False) -> Verdict:
         """Where the whole cannot be compared, regions can show a fault but cannot prove there is none."""
-        found = self._survey(sets, improvise)
-        if found and (culprit := found.culprit):
+        found = self._regions(sets, stub)
+        if found and found.first_fault:
             self.failing = sets[0][1]
-            return _blaming(culprit, "", None)
+            return _mismatch_at(found.first_fault, "", None)
         if found and found.regions:
-            agree = sum(bool(region.difference and region.difference.telling) for region in found.regions)
+            agree = sum(bool(region.difference and region.difference.conclusive) for region in found.regions)
             self.notes.append(
                 f"Checked by themselves, {agree} of the {len(found.regions)} changed regions agree"
                 + ("." if agree == len(found.regions) else "; the others could not be compared.")
@@ -232,24 +243,24 @@ class Comparison:
 
     def _second_fails(self, trial: Trial, error: RunError) -> Verdict:
         if isinstance(error, LoadError) and error.too_new:
-            reason = f"The {self.settings.second} is too new for this onnxruntime: {error}."
+            reason = f"The {self.settings.second} is too new for this {self.second.name}: {error}."
             return Verdict("unverified", reason)
         self.failing, self.unloadable = trial.feed, error if isinstance(error, LoadError) else None
         how = "does not load" if isinstance(error, LoadError) else f"fails on {trial.kind.value}"
         reason = f"The {self.settings.first} runs, but the {self.settings.second} {how}: {error}."
-        found = None if isinstance(error, HangError) else self._survey(self._sets([trial]))
-        node = found and found.culprit and found.culprit.partner.producer
+        found = None if isinstance(error, HangError) else self._regions(self._sets([trial]))
+        node = found and found.first_fault and found.first_fault.partner.producer
         reason += f" They first part at {node}." if node else ""
         return Verdict("mismatch", reason, node.name if node else None, error=str(error))
 
     def _explain(self, failures: list[_Outcome]) -> Verdict:
         """Tell a fault from amplified rounding, and find where it lies."""
-        # A corner that shows a new NaN or Inf is a fault, whatever else rounding does.
-        first = next((f for f in failures if f.difference.at_edge), failures[0])
+        # A NaN or Inf on one side only is a fault, whatever else rounding does.
+        first = next((f for f in failures if f.difference.inexcusable), failures[0])
         failed = [*{id(f.trial): f.trial for f in (first, *failures)}.values()]
-        found = self._survey(self._sets(failed[:1] if first.difference.at_edge else failed))
-        excusable = not (self.settings.sets_tolerance or first.difference.at_edge)
-        if found and not found.culprit and found.complete and excusable:
+        found = self._regions(self._sets(failed[:1] if first.difference.inexcusable else failed))
+        excusable = not (self.settings.sets_tolerance or first.difference.inexcusable)
+        if found and not found.first_fault and found.complete and excusable:
             worst = reduce(or_, (r.difference for r in found.regions if r.difference), Difference())
             outputs = reduce(or_, (failure.difference for failure in failures))
             if self._is_rounding(failures, worst, bool(found.regions)):
@@ -259,14 +270,14 @@ class Comparison:
                 )
                 verdict = _verdict("verified", "Every changed region agrees.", outputs)
                 return replace(verdict, tolerance=worst.tolerance or None, region_error=worst.error)
-        elif excusable and _is_coarse(found) and self._is_noise(first):
+        elif excusable and _is_coarse(found) and all(map(self._is_noise, [first] if found else failures)):
             reason = (
                 "The two differ by no more than the model amplifies rounding, and have too little in common"
             )
             return _verdict("unverified", f"{reason} to be checked in regions.", first.difference)
         self.failing = first.trial.feed
-        if found and found.culprit:
-            return _blaming(found.culprit, f"{first} ", first.difference)
+        if found and found.first_fault:
+            return _mismatch_at(found.first_fault, f"{first} ", first.difference)
         verdict = _verdict("mismatch", str(first), first.difference)
         checked = [region for region in (found.regions if found else ()) if region.difference]
         nearest = max(checked, key=lambda r: r.difference.error if r.difference else 0, default=None)
@@ -277,11 +288,13 @@ class Comparison:
 
     def _is_rounding(self, failures: list[_Outcome], worst: Difference, changed: bool) -> bool:
         """Every region agrees. Is the difference at the outputs no more than their rounding, amplified?"""
-        slight = worst.error <= _ROUNDING * worst.tolerance and changed and has_steps(self.a)
+        if not self._checks.has_narrowing:
+            return all(map(self._is_noise, failures))
+        slight = worst.error <= _ROUNDING * worst.tolerance and changed and has_steps(self.first.model)
         for failure in {(f.trial.kind, f.output): f for f in reversed(failures)}.values():
             if self._tolerances[failure.output].whole:
                 evident = math.isinf(failure.difference.error)  # an index or a size that a near tie decides
-            else:  # nudging may flip no quantization bucket where the rewrite happened to flip one
+            else:  # a perturbation may flip no quantization bucket where the rewrite happened to flip one
                 evident = slight and failure.trial.kind is not Kind.ZEROS
             if not (evident or self._is_noise(failure)):
                 return False
@@ -289,42 +302,23 @@ class Comparison:
 
     def _is_noise(self, failure: _Outcome) -> bool:
         self.settings.progress(f"Measuring the {self.settings.first}'s rounding noise")
-        trial, name = failure.trial, failure.output
+        trial, masks = failure.trial, masks_of(self.first.model)
         try:
-            still = (
-                self.runtime.run_model(self.a, [trial.feed])[0]
-                if instrument.random_nodes(self.a)
-                else trial.results
-            )
-            for seed in range(_NUDGES):
-                moved = self.runtime.run_model(nudged(self.a, seed), [trial.feed])[0]
-                noise = difference(still[name], moved[name], self._tolerances[name], trial.kind)
-                if not noise.at_edge and failure.difference.error <= _NOISE_MARGIN * noise.error:
+            self._runtime.unload()  # random nodes start afresh, as they do in each perturbed run
+            still = self.first.run(trial.feed) if self._is_random else trial.results
+            for seed in range(PERTURBATIONS):
+                moved = self.first.perturbed(seed, masks).run(trial.feed)
+                noise = differences(still, moved, self._tolerance, trial.kind)[failure.output]
+                if not noise.inexcusable and failure.difference.error <= NOISE_MARGIN * noise.error:
                     return True
         except RunError:
             return False
         return False
 
 
-def run_observing(
-    worker: Worker, feed: Feed, outputs: Sequence[str], observe: Sequence[str]
-) -> tuple[Feed, Feed]:
-    """The outputs, and a sample of each observed value."""
-    results = worker.run(feed, [*outputs, *observe])
-    return {name: results[name] for name in outputs}, {name: sample(results[name]) for name in observe}
-
-
-def _output_types(model: Model) -> dict[str, DType]:
-    found = {}
-    if instrument.types_named(model) & (HALVES | {DType.FLOAT64}):
-        instrument.infer_types(model := model.clone())
-        found = working_types(model)
-    outputs = zip(model.graph.output_ports, model.graph.outputs, strict=True)
-    return {port.name: found.get(value, DType.FLOAT32) for port, value in outputs}
-
-
-def _is_coarse(found: Survey | None) -> bool:
-    return not found or not found.culprit or len(found.culprit.nodes) > SMALL_REGION
+def _is_coarse(found: RegionResults | None) -> bool:
+    """Whether the regions are missing, or too large to tell a fault from amplified rounding."""
+    return not found or not found.first_fault or len(found.first_fault.nodes) > SMALL_REGION
 
 
 def _verdict(status: Status, reason: str, found: Difference | None) -> Verdict:
@@ -333,7 +327,7 @@ def _verdict(status: Status, reason: str, found: Difference | None) -> Verdict:
     return Verdict(status, reason, max_error=found.error, tolerance=found.tolerance)
 
 
-def _blaming(region: Region, lead: str, found: Difference | None) -> Verdict:
+def _mismatch_at(region: Region, lead: str, found: Difference | None) -> Verdict:
     node = region.partner.producer
     if node is None or region.difference is None:
         return _verdict("mismatch", lead.strip() or f"The value {region.partner.name!r} differs.", found)

@@ -1,7 +1,7 @@
 """How far two results are apart, and how far they may be."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from graphopt.graph.dtypes import Array, DType
 from graphopt.parity.inputs.probes import Kind
-from graphopt.parity.verdict import Settings
+from graphopt.parity.verdict import Feed, Settings
 
 #: By the narrowest type that a value was computed in: a share of each element's size plus the typical size.
 ELEMENTWISE = {DType.FLOAT64: 1e-9, DType.FLOAT32: 1e-4, DType.FLOAT16: 4e-3, DType.BFLOAT16: 3.2e-2}
@@ -30,8 +30,8 @@ class Tolerance:
     #: The least that an element counts for in that norm: a lone score may be near 0 by chance.
     floor: float = 0.0
 
-    def given(self, results: Sequence[Any]) -> "Tolerance":
-        """With the floor that an output's values on several input sets suggest."""
+    def with_floor(self, results: Sequence[Any]) -> "Tolerance":
+        """Set `floor` to the root mean square of a small output's values on several input sets."""
         floats = [x.ravel() for x in results if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
         if not (self.whole and floats) or max(x.size for x in floats) > _FEW:
             return self
@@ -59,16 +59,16 @@ class Difference:
     #: What differs, as a phrase. Empty if the results agree.
     fault: str = ""
     #: Whether any number was compared.
-    telling: bool = False
-    #: Whether the fault is a NaN or Inf on one side, which no rounding accounts for.
-    at_edge: bool = False
+    conclusive: bool = False
+    #: Whether no rounding can account for the fault, such as a NaN or Inf on one side only.
+    inexcusable: bool = False
     #: Whether a difference was let pass because a guard had turned Inf into numbers that overflow.
     saturated: bool = False
 
     def __or__(self, other: "Difference") -> "Difference":
         worse = max(self, other, key=lambda d: (bool(d.fault), d.error / (d.tolerance or 1), d.tolerance))
         return replace(
-            worse, telling=self.telling or other.telling, saturated=self.saturated or other.saturated
+            worse, conclusive=self.conclusive or other.conclusive, saturated=self.saturated or other.saturated
         )
 
 
@@ -78,15 +78,19 @@ def difference(want: Any, got: Any, tolerance: Tolerance, kind: Kind = Kind.ORDI
         want, got = np.array([*want.values()]), np.array([got[key] for key in want])
     if isinstance(want, list) and isinstance(got, list):
         if len(want) != len(got):
-            return _unlike(f"it has {len(got)} items instead of {len(want)}", tolerance)
-        total = Difference(telling=not want)
+            return _unmeasurable(f"it has {len(got)} items instead of {len(want)}", tolerance)
+        total = Difference(conclusive=not want)
         for a, b in zip(want, got, strict=True):
             total |= difference(a, b, tolerance, kind)
         return total
     if not (isinstance(want, np.ndarray) and isinstance(got, np.ndarray)):
-        return Difference(telling=True) if want is got else _unlike("it is another kind of value", tolerance)
+        return (
+            Difference(conclusive=True)
+            if want is got
+            else _unmeasurable("it is another kind of value", tolerance)
+        )
     if want.shape != got.shape:
-        return _unlike(f"its shape is {list(got.shape)} instead of {list(want.shape)}", tolerance)
+        return _unmeasurable(f"its shape is {list(got.shape)} instead of {list(want.shape)}", tolerance)
     floats = want.dtype.kind in "fc" and got.dtype.kind in "fc"
     if not want.size or kind is Kind.EMPTY or (kind is Kind.HUGE and floats):
         return Difference()
@@ -96,17 +100,32 @@ def difference(want: Any, got: Any, tolerance: Tolerance, kind: Kind = Kind.ORDI
     if (unequal := np.asarray(want != got)).any():
         share = float(unequal.mean())
         if not (tolerance.whole and share <= tolerance.relative):
-            return _unlike(_example(want, got, int(unequal.argmax())), tolerance)
-    return Difference(telling=True)
+            return _unmeasurable(_example(want, got, int(unequal.argmax())), tolerance)
+    return Difference(conclusive=True)
+
+
+def differences(
+    want: Feed, got: Feed, tolerance: Callable[[str], Tolerance], kind: Kind
+) -> dict[str, Difference]:
+    """Compare two runs' results by name. Only one of them may have changed some state."""
+    return {
+        name: difference(want[name], got[name], tolerance(name), kind)
+        if name in want and name in got
+        else replace(
+            _unmeasurable(f"only the {'first' if name in want else 'second'} gives {name}", tolerance(name)),
+            inexcusable=True,
+        )
+        for name in {**want, **got}
+    }
 
 
 def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind) -> Difference:
     a, b = want.ravel(), got.ravel()
     finite = np.isfinite(a)
     # Infinities of both signs still say something; NaN throughout does not.
-    telling = bool(finite.any() or (kind is not Kind.NON_FINITE and np.inf in a and -np.inf in a))
+    conclusive = bool(finite.any() or (kind is not Kind.NON_FINITE and np.inf in a and -np.inf in a))
     if finite.all() and np.array_equal(a, b):
-        return Difference(0.0, tolerance.relative, telling=True)
+        return Difference(0.0, tolerance.relative, conclusive=True)
     wide = np.promote_types(np.promote_types(a.dtype, b.dtype), np.float32)
     a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
     if tolerance.whole:  # a narrower type has its own lowest number, or an infinity, in a mask
@@ -119,16 +138,16 @@ def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind)
         else:
             odd = ~both & (finite if kind is Kind.LARGE else (a != b) & ~(np.isnan(a) & np.isnan(b)))
         if odd.any():
-            return replace(_unlike(_example(want, got, int(odd.argmax())), tolerance), at_edge=True)
+            return replace(_unmeasurable(_example(want, got, int(odd.argmax())), tolerance), inexcusable=True)
         a, b = np.where(both, a, 0), np.where(both, b, 0)
     gap = abs(a - b)
     errors: Array
     if tolerance.whole:
         error = _norm(gap) / (max(_norm(a), tolerance.floor * math.sqrt(a.size)) or _norm(b) or 1)
         fault = f"its relative L2 error is {error:.2g}" if error > tolerance.relative else ""
-        return Difference(error, tolerance.relative, fault, telling)
+        return Difference(error, tolerance.relative, fault, conclusive)
     if tolerance.absolute is None:
-        # In halves, since the sum of two masks' numbers would overflow and hide any gap.
+        # The terms are halved, since the sum of two mask values would overflow and hide any gap.
         limit, errors = tolerance.relative, gap / (abs(a) / 2 + (typical(a) or typical(b) or 1) / 2) / 2
     elif tolerance.relative:
         limit, errors = tolerance.relative, gap / (abs(a) + tolerance.absolute / tolerance.relative)
@@ -137,7 +156,7 @@ def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind)
     errors = np.where(np.isnan(errors), np.inf, errors)
     worst = int(np.where(gap == 0, 0, errors).argmax())
     error = float(errors[worst]) if gap[worst] else 0.0
-    return Difference(error, limit, _example(want, got, worst) if error > limit else "", telling)
+    return Difference(error, limit, _example(want, got, worst) if error > limit else "", conclusive)
 
 
 def typical(values: Array) -> float:
@@ -153,7 +172,7 @@ def _norm(values: Array) -> float:
     return math.sqrt(np.square(abs(values), dtype=np.float64).sum())
 
 
-def _unlike(fault: str, tolerance: Tolerance) -> Difference:
+def _unmeasurable(fault: str, tolerance: Tolerance) -> Difference:
     return Difference(math.inf, tolerance.relative, fault, True)
 
 

@@ -28,6 +28,7 @@ class Pairing:
 
 
 def cone(value: Value, boundary: Container[Value]) -> list[Node]:
+    """Return the nodes that compute a value from those in `boundary`, in order."""
     found = [value.producer] if value.producer else []
     seen = {*found}
     for node in found:
@@ -39,11 +40,13 @@ def cone(value: Value, boundary: Container[Value]) -> list[Node]:
 
 def pair(a: Model, b: Model, refused: Container[Value] = ()) -> Pairing:
     """Both models are sorted and inferred. No claim is made for the values of `b` in `refused`."""
-    twins = _Twins(a)
+    numbering = _ValueNumbering(a)
     named = {value.name: value for node in a.graph.nodes for value in node.outputs if value.name}
-    proven = twins.match(b, {}).partners
-    # Renumbered values have the old names in the wrong places.
-    votes = Counter(twins.same(named[v.name], u) for v, u in proven.items() if v.producer and v.name in named)
+    proven = numbering.match(b, {}).partners
+    # Names count only if the proven pairs mostly share theirs. Renumbering puts old names in wrong places.
+    votes = Counter(
+        numbering.same(named[v.name], u) for v, u in proven.items() if v.producer and v.name in named
+    )
     guesses = dict(zip(b.graph.outputs, _outputs_like(a, b), strict=True))
     if votes[True] >= 4 * votes[False]:
         guesses |= {v: named[v.name] for node in b.graph.nodes for v in node.outputs if v.name in named}
@@ -51,10 +54,10 @@ def pair(a: Model, b: Model, refused: Container[Value] = ()) -> Pairing:
     for mark, node in _weight_readers(b.graph.nodes).items():
         if mark in readers and node.output not in proven:
             guesses.setdefault(node.output, readers[mark].output)
-    _walk_back(b, guesses, twins.match(b, guesses).partners)
-    pairing = twins.match(b, {v: u for v, u in guesses.items() if v not in refused and _comparable(v, u)})
+    _walk_back(b, guesses, numbering.match(b, guesses).partners)
+    pairing = numbering.match(b, {v: u for v, u in guesses.items() if v not in refused and _comparable(v, u)})
     for value, partner in zip(b.graph.outputs, _outputs_like(a, b), strict=True):
-        if value not in pairing.partners or not twins.same(pairing.partners[value], partner):
+        if value not in pairing.partners or not numbering.same(pairing.partners[value], partner):
             pairing.claims.append((value, partner))
     pairing.claims.sort(key=lambda claim: claim[1].producer.rank if claim[1].producer else -1)
     return pairing
@@ -103,7 +106,7 @@ def _weight_readers(nodes: Iterable[Node]) -> dict[Hashable, Node]:
     return {mark: node for mark, node in marks if counts[mark] == 1}
 
 
-class _Twins:
+class _ValueNumbering:
     """The first model's nodes, by what they compute from what."""
 
     def __init__(self, model: Model) -> None:
@@ -125,11 +128,11 @@ class _Twins:
         claims = []
         describe = _describer(model, partners)
         for node in model.graph.nodes:
-            twin = self.nodes.get(describe(node))
+            equal = self.nodes.get(describe(node))
             for index, value in enumerate(node.outputs):
                 guess = guesses.get(value)
-                if twin and (guess is None or self.same(guess, twin.outputs[index])):
-                    partners[value] = twin.outputs[index]
+                if equal and (guess is None or self.same(guess, equal.outputs[index])):
+                    partners[value] = equal.outputs[index]
                 elif guess is not None and index not in node.omitted:
                     partners[value] = self.first[guess]
                     claims.append((value, guess))

@@ -19,17 +19,21 @@ from graphopt.parity.difference import Difference, Tolerance, difference
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.noise import working_types
 from graphopt.parity.pairing import Pairing, cone, pair
-from graphopt.parity.stepper import Stepper, excerpt, key, prepared
 from graphopt.parity.verdict import Feed, Settings
+from graphopt.runtimes.executor import Executor
 from graphopt.runtimes.runtime import CrashError, Runtime
 from graphopt.runtimes.session import RunError
+from graphopt.runtimes.stepper import Stepper, extract, key, prepared
 from graphopt.runtimes.worker import Worker
 
 #: A region of more nodes than this may amplify rounding so much that a fault could hide in it.
 SMALL_REGION = 64
-#: How far past a failed pair a second look reaches.
-_HEALING_STEPS = 6
-_NUDGE_STEPS, _NUDGES, _NOISE_MARGIN = 4, 3, 4
+#: A difference must last this many nodes past a failed pair to count as a fault.
+_LOOKAHEAD = 6
+#: A difference is noise if it is at most this many times what one of so many perturbed runs makes.
+NOISE_MARGIN, PERTURBATIONS = 4, 3
+#: The most ulps by which a region's operands are perturbed.
+_ULPS = 4
 #: A region with one of these may overflow in other places once it is reordered.
 _ARITHMETIC = HEAVY | {"Add", "Sub", "Mul", "Div", "Pow", "BatchNormalization", "LayerNormalization", "Gelu"}
 
@@ -50,46 +54,42 @@ class Region:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class RegionResults:
     regions: list[Region]
     #: The first region whose difference does not vanish again a few nodes on.
-    culprit: Region | None
+    first_fault: Region | None
 
     @property
     def complete(self) -> bool:
         return all(region.difference is not None for region in self.regions)
 
 
-def survey(
-    a: Model,
-    b: Model,
-    sets: Sequence[tuple[Kind, Feed]],
-    settings: Settings,
-    runtime: Runtime,
-    improvise: bool,
-) -> Survey:
-    """With `improvise`, nodes of `a` that cannot run get made-up results. Raises `CrashError`."""
+def check_regions(
+    first: Executor, second: Executor, sets: Sequence[tuple[Kind, Feed]], settings: Settings, stub: bool
+) -> RegionResults:
+    """With `stub`, nodes of the first model that cannot run get made-up results. Raises `CrashError`."""
+    a, b, runtime = first.model, second.model, first.runtime
     defaults = {port.name for port in a.graph.input_ports if port.default is not None}
     sets = [(kind, feed) for kind, feed in sets if defaults & feed.keys() == defaults & sets[0][1].keys()]
     a, b = prepared(a, sets[0][1]), prepared(b, sets[0][1])
-    walk = _Walk(a, b, sets, settings, runtime, improvise)
-    regions = walk.check(pair(a, b), ())
+    checker = _RegionChecker(a, b, sets, settings, runtime, stub)
+    regions = checker.check(pair(a, b), ())
     if not (failed := [region for region in regions if region.failed]):
-        return Survey(regions, None)
+        return RegionResults(regions, None)
     # Two values may share a name and yet differ, as when a scale has moved past them.
     refused = _downstream({region.value for region in failed})
-    wider = walk.check(pair(a, b, refused), regions)
+    wider = checker.check(pair(a, b, refused), regions)
     if not (lasting := [region for region in wider if region.failed]):
-        # An unchecked region leaves open whether the difference lasts.
-        return Survey(wider, None if Survey(wider, None).complete or improvise else failed[0])
+        # If a wider region could not be checked, the difference may last, so the first failure stands.
+        return RegionResults(wider, None if RegionResults(wider, None).complete or stub else failed[0])
     suspects = {node for region in lasting for node in region.nodes} | {r.value for r in lasting}
-    first = next((r for r in failed if {r.value, r.value.producer} & suspects), failed[0])
-    return Survey(regions, first)
+    earliest = next((r for r in failed if {r.value, r.value.producer} & suspects), failed[0])
+    return RegionResults(regions, earliest)
 
 
 def _downstream(values: set[Value]) -> set[Value]:
     found, front = set(values), values
-    for _ in range(_HEALING_STEPS):
+    for _ in range(_LOOKAHEAD):
         front = {result for value in front for node in value.uses for result in node.outputs} - found
         found |= front
     return found
@@ -107,13 +107,13 @@ class _Check:
 
 
 @dataclass(slots=True)
-class _Walk:
+class _RegionChecker:
     a: Model
     b: Model
     sets: Sequence[tuple[Kind, Feed]]
     settings: Settings
     runtime: Runtime
-    improvise: bool
+    stub: bool
 
     def check(self, pairing: Pairing, earlier: Sequence[Region]) -> list[Region]:
         """Check the claims. A region that is just as it was earlier keeps its result."""
@@ -132,7 +132,7 @@ class _Walk:
             )
         waiting = Counter(value for _, needs in pending for value in needs)
         wanted = set(waiting)
-        stepper = Stepper(self.a, [feed for _, feed in self.sets], self.runtime, self.improvise)
+        stepper = Stepper(self.a, [feed for _, feed in self.sets], self.runtime, self.stub)
         types = working_types(self.a) | working_types(self.b)
         paired = set(pairing.partners.values())
         for nodes in stepper.steps(wanted) if len(done) < len(pending) else ():
@@ -160,7 +160,7 @@ class _Walk:
     def _compare(
         self, regions: list[Region], pairing: Pairing, stepper: Stepper, types: dict[Value, DType]
     ) -> list[Region]:
-        """Run the regions side by side in one excerpt, or apart if that fails."""
+        """Run the regions side by side in one model, or apart if that fails."""
         nodes = sorted({node for region in regions for node in region.nodes}, key=lambda node: node.rank)
         sources, inputs = {}, {}
         for value in (v for node in nodes for v in node.reads() if v in pairing.partners):
@@ -191,7 +191,7 @@ class _Walk:
         ]
         try:
             if results:
-                self.runtime.load(self.runtime.compile(excerpt(self.b, nodes, results, sources)))
+                self.runtime.load(self.runtime.compile(extract(self.b, nodes, results, sources)))
             kinds = [kind for kind, _ in self.sets]
             found = (
                 self.runtime.call(_run_regions, inputs if results else None, checks, kinds) if regions else []
@@ -202,7 +202,7 @@ class _Walk:
             if len(regions) > 1:
                 halves = regions[: len(regions) // 2], regions[len(regions) // 2 :]
                 return [region for half in halves for region in self._compare(half, pairing, stepper, types)]
-            if self.improvise:  # made-up values need not be valid
+            if self.stub:  # made-up values need not be valid
                 return regions
             found = [Difference(math.inf, 0, f"it cannot be computed: {error}", True)]
         return [replace(region, difference=d) for region, d in zip(regions, found, strict=True)]
@@ -232,12 +232,12 @@ def _run_regions(
             found = difference(want, got, check.tolerance, kind)
             if found.fault and kind is Kind.NON_FINITE and _saturated(feed, check.limits):
                 found = Difference(saturated=True)
-            if found.fault and check.excusable and inputs and not found.at_edge:
-                others = others or _nudged_runs(
+            if found.fault and check.excusable and inputs and not found.inexcusable:
+                others = others or _perturbed_runs(
                     worker, feed, {name for name in feed if inputs[name][1] in FLOATS}
                 )
                 if _within_noise(want, got, [other.get(check.got) for other in others]):
-                    found = Difference(0, found.tolerance, telling=True)
+                    found = Difference(0, found.tolerance, conclusive=True)
             totals[index] |= found
     return totals
 
@@ -248,18 +248,19 @@ def _saturated(feed: dict[str, Any], limits: dict[str, float]) -> bool:
     return any(((size > limit) & np.isfinite(size)).any() for size, limit in sizes)
 
 
-def _nudged_runs(worker: Worker, feed: dict[str, Any], floats: set[str]) -> list[dict[str, Any]]:
+def _perturbed_runs(worker: Worker, feed: dict[str, Any], floats: set[str]) -> list[dict[str, Any]]:
     rng = np.random.default_rng(0)
 
-    def nudge(array: Array) -> Array:
-        steps = rng.integers(-_NUDGE_STEPS, _NUDGE_STEPS + 1, array.shape, np.int8)
+    def perturb(array: Array) -> Array:
+        steps = rng.integers(-_ULPS, _ULPS + 1, array.shape, np.int8)
         with np.errstate(all="ignore"):  # whole numbers were never rounded
             moved = np.where(array == np.rint(array), array, array + steps * np.spacing(array))
         return np.asarray(moved, array.dtype)
 
     try:
         return [
-            worker.run(feed | {name: nudge(feed[name]) for name in sorted(floats)}) for _ in range(_NUDGES)
+            worker.run(feed | {name: perturb(feed[name]) for name in sorted(floats)})
+            for _ in range(PERTURBATIONS)
         ]
     except RunError:
         return [{}]
@@ -277,4 +278,4 @@ def _within_noise(want: Any, got: Any, others: list[Any]) -> bool:
             gap = np.nan_to_num(abs(other.astype(np.float64) - got), posinf=0)
         return np.array([gap.max(), np.linalg.norm(gap.ravel())])
 
-    return bool((distances(want) <= _NOISE_MARGIN * np.max([distances(o) for o in others], axis=0)).all())
+    return bool((distances(want) <= NOISE_MARGIN * np.max([distances(o) for o in others], axis=0)).all())

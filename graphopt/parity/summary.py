@@ -1,17 +1,16 @@
-"""The range of every value in a model's main graph, measured without holding the values all at once."""
+"""Summarize a tensor by its range, and trace range and error along a model's main graph."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from graphopt.graph.dtypes import Array
 from graphopt.graph.ir import Model, Value
-from graphopt.parity.stepper import Stepper, key, prepared
-from graphopt.parity.verdict import Feed
-from graphopt.runtimes.runtime import Runtime
-from graphopt.runtimes.worker import Worker
+from graphopt.parity.difference import Tolerance, difference
+from graphopt.parity.verdict import Feed, TracePoint
+from graphopt.runtimes.executor import Executor
 
 _SAMPLE = 256
 
@@ -38,6 +37,7 @@ class Summary:
 def summary_of(array: Array) -> Summary:
     flat = array.ravel()
     flat = flat.astype(np.float32) if flat.dtype == np.float16 or flat.dtype.isbuiltin == 2 else flat
+    # A large prime stride spreads the sample over all axes.
     sample = flat[np.arange(_SAMPLE) * 2654435761 % flat.size] if flat.size > _SAMPLE else flat.copy()
     low, high = (float(flat.min()), float(flat.max())) if flat.size else (math.nan, math.nan)
     if not flat.size or (math.isfinite(low) and math.isfinite(high)):
@@ -48,39 +48,28 @@ def summary_of(array: Array) -> Summary:
     return Summary(array.shape, low, high, nan, plus, minus, sample)
 
 
-def summarize(model: Model, feeds: Sequence[Feed], runtime: Runtime) -> dict[str, list[Summary]]:
-    """By value name, a summary for each feed: of the inputs and of each node's numeric results.
-
-    Half-precision nodes round truly. Raises `RunError` if a node cannot run.
-    """
-    stepper = Stepper(prepared(model, feeds[0]), feeds, runtime)
-    found = summarize_steps(stepper)
-    for error in stepper.broken.values():
-        raise error
-    return {value.name: summaries for value, summaries in found.items()}
-
-
-def summarize_steps(stepper: Stepper) -> dict[Value, list[Summary]]:
-    graph = stepper.model.graph
-    wanted = {*graph.inputs, *(value for node in graph.nodes for value in node.outputs)}
-    found: dict[Value, list[Summary]] = {}
-    fresh = [*graph.inputs]
-    for nodes in stepper.steps(wanted):
-        fresh += [value for node in nodes for value in node.outputs]
-        summaries = stepper.runtime.call(_summarize, [key(value) for value in fresh])
-        found |= {value: summary for value, summary in zip(fresh, summaries, strict=True) if summary}
-        wanted.difference_update(fresh)
-        fresh = []
-    return found
+def trace(
+    first: Executor,
+    second: Executor | None,
+    feed: Feed,
+    partners: Callable[[Model, Model], dict[Value, Value]],
+) -> tuple[TracePoint, ...]:
+    """Each model runs by itself, so errors build up as in use. They are measured on a sample of elements."""
+    a, ours = first.measure([feed], summary_of, partial=True)
+    theirs = {}
+    if second is not None:
+        b, found = second.measure([feed], summary_of, partial=True)
+        theirs = {partner: found[value][0] for value, partner in partners(a, b).items() if value in found}
+    points = []
+    for node in a.graph.nodes:
+        for value in node.outputs[:1]:
+            if value in ours and (own := ours[value][0]).sample.dtype.kind == "f":
+                error = _error(own, theirs[value]) if value in theirs else None
+                points.append(TracePoint(node.name, node.op, own.low, own.high, own.non_finite, error))
+    return tuple(points)
 
 
-def _summarize(worker: Worker, names: list[str]) -> list[list[Summary]]:
-    def numeric(array: object) -> bool:
-        return isinstance(array, np.ndarray) and array.dtype.kind not in "OSUc"
-
-    return [
-        [summary_of(values[name]) for values in worker.values]
-        if all(numeric(values.get(name)) for values in worker.values)
-        else []
-        for name in names
-    ]
+def _error(want: Summary, got: Summary) -> float:
+    if want.shape != got.shape or bool(want.non_finite) != bool(got.non_finite):
+        return math.inf
+    return difference(want.sample, got.sample, Tolerance(0.0, whole=True)).error

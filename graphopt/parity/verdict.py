@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from graphopt.formats.meaning import Meaning
+from graphopt.errors import CannotVerifyError
 from graphopt.graph.ir import Node
+from graphopt.runtimes.executor import Executor, UnavailableError
+from graphopt.runtimes.runtime import CrashError
+from graphopt.runtimes.session import LoadError, RunError
+from graphopt.runtimes.settings import Feed as Feed
+from graphopt.runtimes.settings import RunSettings
 
 Status: TypeAlias = Literal["verified", "unverified", "mismatch"]
-#: Values by name: an array for a tensor, a list for a sequence, None for an empty optional.
-Feed: TypeAlias = Mapping[str, Any]
 
 
 def _quiet(step: str) -> None:
@@ -20,21 +23,16 @@ def _quiet(step: str) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class Settings:
+class Settings(RunSettings):
     #: Input sets, or .npz files of them. With none, inputs are generated.
     inputs: tuple[Path | Feed, ...] = ()
     rtol: float | None = None
     atol: float | None = None
-    seed: int = 0
-    provider: str | None = None
-    custom_ops: tuple[Path, ...] = ()
     #: Where to save the inputs that show a mismatch.
     save_inputs: Path | None = None
     #: Whether to measure error and range at every node.
     trace: bool = False
     progress: Callable[[str], None] = _quiet
-    #: Seconds that onnxruntime may take to load a model or to run it once.
-    time_limit: float = 600.0
     #: What messages call the two models, after "the".
     first: str = "first model"
     second: str = "second model"
@@ -77,15 +75,17 @@ class Verdict:
     trace: tuple[TracePoint, ...] = field(default=(), repr=False)
     #: A sample of each value that the caller asked to observe, on the first input set.
     observed: Feed = field(default_factory=dict, repr=False, compare=False)
-    #: What a mismatch rests on, where that is known: onnxruntime's error, or the nodes whose result is wrong.
+    #: What a mismatch rests on, where that is known: the runtime's error, or the nodes whose result is wrong.
     error: str = field(default="", repr=False, compare=False)
     suspects: tuple[Node, ...] | None = field(default=None, repr=False, compare=False)
 
 
-def meaning_notes(meaning: Meaning, model: str) -> list[str]:
-    """Say that one model's stated change of meaning was made to the other too."""
-    return [
-        f"The {model} was written with --{name.replace('_', '-')}, "
-        "so the check expects that change of behaviour and no other."
-        for name in meaning.names()
-    ]
+def cannot_run(error: CannotVerifyError, executor: Executor, which: str, settings: Settings) -> str:
+    """Return a sentence on why a model could not be run. `which` is what to call it, after "the"."""
+    if isinstance(error, LoadError):
+        unknown = "not a registered" in str(error) or "No Op registered" in str(error)
+        advice = " A library of custom operators can be given with --custom-ops." * unknown
+        return f"{executor.name} cannot load the {which}: {error}.{advice}"
+    advice = "" if settings.inputs or isinstance(error, CrashError | UnavailableError) else " Give --inputs."
+    lead = f"The {which} does not run" if isinstance(error, RunError) else "The check could not be done"
+    return f"{lead}: {error}.{advice}"

@@ -1,20 +1,30 @@
-"""Edits that make a copy of a model fit for checking: true half rounding, seeds, and a plain interface."""
+"""Edits that make a copy of a model fit for checking: half rounding, seeds, noise and a plain interface."""
 
+import random
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from graphopt.graph.dtypes import HALVES, NATIVE, DType
+from graphopt.graph.dtypes import FLOATS, HALVES, NATIVE, PRECISION, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
-from graphopt.graph.records import is_random
+from graphopt.graph.properties import Kind, Promotion, Trait
+from graphopt.graph.records import EXACT, having, is_random, record_of
 from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-# They round by themselves, look only at bits or shapes, or pass values on whole.
-_UNWRAPPED = {"BitCast", "Cast", "CastLike", "If", "Loop", "Scan", "Shape", "Size", "SplitToSequence"}
-_CONTAINERS = ("Sequence", "Optional", "ConcatFromSequence")
+#: The operators that round their results.
+_ROUNDING = (
+    (
+        having(Kind.UNARY, Kind.BROADCASTING, Kind.REDUCTION, Kind.NORMALIZATION, Kind.HEAVY, Kind.POOL)
+        | having(Promotion.NORMALIZING, Trait.ACCUMULATES)
+    )
+    - EXACT
+    - having(Trait.STEPPED, Trait.ANY_TYPE, Trait.DROPS_NAN, Trait.COORDINATES, Trait.ABSORBS_NAN)
+)
+#: A constant of more elements than this is taken for a weight.
+_WEIGHT = 64
 
 
 def all_nodes(model: Model) -> Iterator[Node]:
@@ -81,9 +91,13 @@ def _computes_in_half(node: Node, opset: int) -> bool:
     values = [value for value in (*node.inputs, *node.outputs) if value is not None]
     if not any(value.dtype in HALVES for value in values) or signature_of(node, opset) is None:
         return False
-    if node.op == "Gather" and values[0].const is not None:  # widening a whole table is slow, and idle
+    if node.op == "Gather" and values[0].const is not None:  # widening a table is slow and needless
         return False
-    return node.op not in _UNWRAPPED and not node.op.startswith(_CONTAINERS)
+    # The others round by themselves, look only at bits or shapes, or pass values on whole.
+    record = record_of(node)
+    return not (
+        record.kind in (Kind.CONTROL, Kind.CONTAINER) or record.traits & (Trait.ANY_TYPE | Trait.READS_BITS)
+    )
 
 
 def _cast(graph: Graph, value: Value, to: DType, near: Node | None = None) -> Value:
@@ -102,6 +116,36 @@ def seed_random(model: Model, seed: int) -> None:
     for node in random_nodes(model):
         number = zlib.crc32(f"{seed} {node.name}".encode()) % 2**24  # a float attribute holds 24 bits
         node.attrs.setdefault("seed", number if node.op == "Dropout" else float(number))
+
+
+def perturbed(model: Model, seed: int, exact: Collection[str]) -> Model:
+    """A copy in which each inexact result is an ulp or two off, as another order of operations leaves it."""
+    infer_types(model := model.clone())
+    rng = random.Random(seed)
+    for node in inexact_nodes(model, exact):
+        rounds = node.op in _ROUNDING or node.domain or node.subgraphs()
+        for value in [v for v in node.outputs if rounds and v.dtype in FLOATS]:
+            # The factor is below 1, so that a mask at the lowest number does not overflow.
+            factor = Tensor.of(1 - rng.randint(1, 3) * 2.0 ** -PRECISION[value.dtype], value.dtype)
+            product = model.graph.add("Mul", near=node)
+            value.replace_with(product.output)
+            product.set_inputs([value, constant(factor)])
+    return model
+
+
+def inexact_nodes(model: Model, exact: Collection[str]) -> list[Node]:
+    """The nodes that weights or float inputs flow into. Sizes and the `exact` inputs were never rounded."""
+    inexact = {v for v in model.graph.inputs if v.dtype in FLOATS and v.name not in exact}
+    found = []
+    for node in model.graph.nodes:
+        record = record_of(node)
+        reads = node.reads()[: 1 if Trait.CONVERTS in record.traits else None]
+        if any(v in inexact or (v.const is not None and v.const.size > _WEIGHT) for v in reads):
+            found.append(node)
+            # Integers count too: quantized weights are integers, and become floats a step later.
+            is_exact = Trait.READS_SHAPE in record.traits or record.kind is Kind.COMPARISON
+            inexact.update(() if is_exact else node.outputs)
+    return found
 
 
 def open_interface(graph: Graph) -> None:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 
 from graphopt.formats.onnx.functions import inline_functions
@@ -13,19 +12,10 @@ from graphopt.graph.dtypes import HALVES, NATIVE, DType
 from graphopt.graph.ir import Model, Port
 from graphopt.graph.tensor import LARGE, FileRange, Tensor
 from graphopt.runtimes import instrument
-from graphopt.runtimes.session import LoadError
+from graphopt.runtimes.session import LoadError, Program
 
 #: Weights that lie in no file go into the message up to this many bytes, and past it into a scratch file.
 _EMBEDDED = 256 << 20
-
-
-@dataclass(frozen=True, slots=True, eq=False)
-class Program:
-    message: bytes
-    #: What the locations of the weights are relative to.
-    folder: str
-    #: For each result, the name that the caller knows it by and its name in the message.
-    outputs: dict[str, str]
 
 
 def compile_model(

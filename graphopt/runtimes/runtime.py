@@ -1,4 +1,4 @@
-"""onnxruntime in a process of its own, with one model loaded at a time."""
+"""The parent's side of the worker process, which holds one model at a time."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from graphopt.graph.ir import Model
 from graphopt.graph.tensor import FileRange, Tensor
-from graphopt.parity.verdict import Feed, Settings
-from graphopt.runtimes.program import Program, compile_model
-from graphopt.runtimes.session import RunError
+from graphopt.runtimes.program import compile_model
+from graphopt.runtimes.session import Program, RunError
+from graphopt.runtimes.settings import Feed, RunSettings
 from graphopt.runtimes.worker import Worker, read_messages
 
 # multiprocessing would import the caller's main module again. Ctrl-C is the parent's to handle.
@@ -43,8 +43,8 @@ class HangError(CrashError):
 class Runtime:
     """A context manager. The worker starts on entry, without blocking, and again after a crash."""
 
-    def __init__(self, settings: Settings | None = None) -> None:
-        self.settings = settings or Settings()
+    def __init__(self, settings: RunSettings | None = None) -> None:
+        self.settings = settings or RunSettings()
         #: What runs in the worker, for messages.
         self.engine = "onnxruntime"
         #: How many runs of whole models were started.
@@ -80,16 +80,23 @@ class Runtime:
         finally:
             self.unload()
 
-    def run(self, program: Program, feed: Feed) -> dict[str, Any]:
+    def run(self, program: Program, feed: Feed, names: list[str] | None = None) -> dict[str, Any]:
         self.load(program)
         self.runs += 1
-        return self.call(Worker.run, dict(feed))
+        return self.call(Worker.run, dict(feed), names)
 
     def load(self, program: Program) -> None:
         if self._loaded is not program:
             self._loaded = None
             self.call(Worker.load, program, self.settings.provider, self.settings.custom_ops)
             self._loaded = program
+
+    def loads(self, model: Model) -> bool:
+        try:
+            self.load(self.compile(model))
+        except RunError:
+            return False
+        return True
 
     def unload(self) -> None:
         """Let go of the model's memory and files. Its random nodes start afresh at the next run."""

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from graphopt.errors import CannotVerifyError, UsageError
-from graphopt.parity.verdict import Feed
-
-if TYPE_CHECKING:
-    from graphopt.runtimes.program import Program
+from graphopt.runtimes.settings import Feed, RunSettings
 
 CPU = "CPUExecutionProvider"
 _TOO_NEW = re.compile(r"Unsupported model IR version|official support for domain|under development")
@@ -25,17 +23,17 @@ _CLUTTER = re.compile(
 
 
 class RunError(CannotVerifyError):
-    """onnxruntime could not run a model. The message is a phrase, fit to follow a colon."""
+    """A runtime could not run a model. The message is a phrase, fit to follow a colon."""
 
     @property
     def operator(self) -> str | None:
-        """That of the node that failed. The message first names each If or Loop around that node."""
+        """The operator of the node that failed. The message first names each If or Loop around that node."""
         nodes = re.findall(r"(?:^|': )in the (\w+) node", str(self))
         return nodes[-1] if nodes else None
 
 
 class LoadError(RunError):
-    """onnxruntime could not load a model, so no other inputs will help."""
+    """A runtime could not load a model, so no other inputs will help."""
 
     @property
     def too_new(self) -> bool:
@@ -44,6 +42,17 @@ class LoadError(RunError):
     @property
     def lacks_kernel(self) -> bool:
         return "Could not find an implementation" in str(self)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Program:
+    """A model in the form that onnxruntime loads. `compile_model` makes one."""
+
+    message: bytes
+    #: What the locations of the weights are relative to.
+    folder: str
+    #: For each result, the name that the caller knows it by and its name in the message.
+    outputs: dict[str, str]
 
 
 class Session:
@@ -79,12 +88,17 @@ class Session:
 
 
 def default_session(
-    model: str | bytes, provider: str | None, custom_ops: tuple[Path, ...], threads: int
+    model: str | bytes, settings: RunSettings, threads: int, optimize: bool, config: Mapping[str, str]
 ) -> Any:
     """An `InferenceSession` as a user opens it."""
     import onnxruntime as ort
 
-    return _open(model, ort.SessionOptions(), provider, custom_ops, threads)
+    options = ort.SessionOptions()
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    for entry in config.items():
+        options.add_session_config_entry(*entry)
+    return _open(model, options, settings.provider, settings.custom_ops, threads)
 
 
 def run_session(session: Any, outputs: list[str], feed: Feed) -> list[Any]:

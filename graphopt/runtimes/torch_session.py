@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +19,21 @@ Watcher = Callable[[str, Any], Any]
 _aten = torch.ops.aten
 _NUMPY_TYPES = ("bool", "complex64", "complex128", "float16", "float32", "float64")
 _UPDATED = "the updated {}"
+#: The worker holds one program at a time, under the arguments of its `Session`.
+_loaded: dict[tuple[Any, ...], "Session"] = {}
+#: The values that `Session.keep` leaves for another program's `force`.
+_kept: dict[str, Any] = {}
+
+
+def session_for(arguments: tuple[Any, ...]) -> "Session":
+    if arguments not in _loaded:
+        _loaded.clear()
+        _loaded[arguments] = Session(*arguments)
+    return _loaded[arguments]
 
 
 def phrase(error: BaseException) -> str:
-    """The first line of the error that set the others off."""
+    """Return the first line of an error's root cause."""
     while error.__cause__ is not None:
         error = error.__cause__
     return (str(error).strip().partition("\n")[0] or type(error).__name__)[:300].rstrip(". ")
@@ -51,10 +62,10 @@ def to_numpy(value: Any) -> Any:
 
 class Session:
     def __init__(
-        self, path: Path, meaning: Meaning, written: frozenset[str], libraries: Sequence[Path]
+        self, path: Path, meaning: Meaning, written: frozenset[str], libraries: Sequence[Path], seed: int
     ) -> None:
-        """`written` names the parameters that the program may write to."""
-        self.program, self.written = load_program(path, libraries), written
+        """`TorchExecutor` explains the arguments, and the public methods."""
+        self.program, self.written, self.seed = load_program(path, libraries), written, seed
         self.weights = self.program.state_dict | self.program.constants
         passed = [s.arg for s in self.program.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
         varying = (arg.name for arg in passed if type(arg).__name__ != "ConstantArgument")
@@ -63,7 +74,71 @@ class Session:
             if isinstance(module, torch.fx.GraphModule) and _change_meaning(module.graph, meaning):
                 module.recompile()
 
-    def run(self, arrays: Sequence[Any], seed: int, watch: Watcher | None = None) -> dict[str, Any]:
+    def run(self, arrays: Sequence[Any], noise: int | None) -> dict[str, Any]:
+        given = {spec.arg.name for spec in self.program.graph_signature.input_specs}
+        rng = np.random.default_rng(noise)
+
+        def perturb(name: str, value: Any) -> Any:
+            # A view or an in-place result must stay what it is, and a whole number is no result of rounding.
+            if name in given or not value.is_floating_point() or value._is_view() or value._version:
+                return value
+            steps = torch.from_numpy(np.asarray(rng.integers(-2, 3, value.shape), np.float64))
+            moved = (value.double() * (1 + steps * torch.finfo(value.dtype).eps)).to(value.dtype)
+            return torch.empty_like(value).copy_(torch.where(value == value.round(), value, moved))
+
+        return self._run(arrays, None if noise is None else perturb)
+
+    def observe(self, arrays: Sequence[Any], names: Collection[str], reduce: Callable[[Any], Any]) -> Any:
+        observed = {}
+
+        def watch(name: str, value: Any) -> Any:
+            if name in names and not value.is_complex():
+                observed[name] = reduce(to_numpy(value))
+            return value
+
+        return self._run(arrays, watch), observed
+
+    def keep(self, arrays: Sequence[Any], names: Collection[str]) -> Any:
+        saturated = set()
+
+        def watch(name: str, value: Any) -> Any:
+            if name in names:
+                _kept[name] = value.clone()
+                if value.is_floating_point() and (value == torch.finfo(value.dtype).max).any():
+                    saturated.add(name)
+            return value
+
+        _kept.clear()
+        return self._run(arrays, watch), saturated
+
+    def force(self, arrays: Sequence[Any], compare: Callable[[str, Any, Any], Any]) -> Any:
+        compared = {}
+
+        def watch(name: str, value: Any) -> Any:
+            wanted = _kept.pop(name, None)
+            if wanted is None or (wanted.shape, wanted.dtype) != (value.shape, value.dtype):
+                return value
+            found = compare(name, to_numpy(wanted), to_numpy(value))
+            if not found.error:
+                return value
+            compared[name] = found
+            # Writing to a view could change a weight, and rounding is not worth losing the view for.
+            return (wanted if found.fault else value) if value._is_view() else value.copy_(wanted)
+
+        try:
+            return self._run(arrays, watch), compared
+        finally:
+            _kept.clear()
+
+    def export(self, path: Path) -> None:
+        _loaded.clear()  # the exporter changes the program
+        try:
+            converted = torch.onnx.export(self.program, (), optimize=False, verbose=False, dynamo=True)
+            converted.save(path, external_data=True)
+        except Exception as error:  # torch's errors share no base class
+            raise RunError(phrase(error)) from None
+
+    def _run(self, arrays: Sequence[Any], watch: Watcher | None) -> dict[str, Any]:
         """The outputs, the gradients, and the new value of each input and weight that the run changed.
 
         Each run starts from the weights as they were saved.
@@ -72,7 +147,7 @@ class Session:
             with torch.no_grad():
                 inputs, state = self._inputs(arrays)
                 before = {name: to_numpy(tensor).tobytes() for name, tensor in state.items()}
-                torch.manual_seed(seed)
+                torch.manual_seed(self.seed)
                 outputs = _Interpreter(self.program.graph_module, watch).run(*inputs)
                 results = {name: to_numpy(value) for name, value in (*state.items(), *self._named(outputs))}
         except MemoryError:
@@ -141,7 +216,7 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
 
 
 def _change_meaning(graph: Any, meaning: Meaning) -> bool:
-    """The stated meanings, written apart from the rewrites that are to have them."""
+    """Apply the stated meanings. This shares no code with the rewrites, so that it can check them."""
     changed = False
     for node in graph.nodes:
         if meaning.sanitize_relu and node.target in (_aten.relu.default, _aten.relu_.default):

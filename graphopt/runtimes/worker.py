@@ -1,4 +1,4 @@
-"""The process that onnxruntime runs in, so that its crashes and hangs are ours to report.
+"""The process that the runtimes run in, so that their crashes and hangs are ours to report.
 
 A request is a pickled function and its arguments. The function gets the `Worker` first.
 """
@@ -12,14 +12,11 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 from graphopt.errors import GraphoptError
-from graphopt.parity.verdict import Feed
-from graphopt.runtimes.session import RunError, Session
-
-if TYPE_CHECKING:
-    from graphopt.runtimes.program import Program
+from graphopt.runtimes.session import Program, RunError, Session
+from graphopt.runtimes.settings import Feed
 
 
 @dataclass(slots=True)

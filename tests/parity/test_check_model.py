@@ -1,4 +1,4 @@
-"""`verify MODEL`: validity, and where NaN and Inf are born."""
+"""`verify MODEL`: validity, and where NaN and Inf arise."""
 
 import numpy as np
 import pytest
@@ -61,7 +61,7 @@ def test_an_integer_made_from_infinity_is_a_finding():
     assert found("[log] l = Log(x) i = Cast<to=7>(l) y = Cast<to=1>(i)", [0, 1, 2, 3]).node == "log"
 
 
-def test_what_the_caller_put_in_is_not_born():
+def test_what_the_caller_put_in_is_no_source():
     assert found("y = Sub(x, x)", [np.inf, np.nan, 0, 1]).status == "verified"
 
 
@@ -95,3 +95,8 @@ def test_an_unknown_operator_is_unverified():
 def test_the_trace_counts_what_is_not_finite():
     verdict = check(model(f"{X} {{ y = Log(x) }}"), inputs=({"x": f32([[1, 0, -1, 1]])},), trace=True)
     assert [(p.op, p.low, p.high, p.non_finite) for p in verdict.trace] == [("Log", 0, 0, 2)]
+
+
+def test_an_onnx_node_in_the_domain_aten_is_no_torch_call():
+    built = model("(float[3] x) => (float[3] y) { y = aten.clamp<min=1.0>(x) }", domains=["aten"])
+    assert check(built).status in ("mismatch", "unverified")

@@ -7,7 +7,7 @@ from models import f32, i64, rand
 
 from graphopt.graph.ir import constant
 from graphopt.graph.tensor import Tensor
-from graphopt.parity import stepper
+from graphopt.runtimes import stepper
 
 LAYER = """
     [q#] q# = MatMul(h#, wq#)  [k#] k# = MatMul(h#, wk#)  [t#] t# = Transpose<perm=[0,2,1]>(k#)
@@ -88,8 +88,8 @@ def test_a_planted_fault_is_named(name, plant, shuffled):
     assert (verdict.status, verdict.node) == ("mismatch", name)
 
 
-def test_regions_span_stretches(monkeypatch):
-    monkeypatch.setattr(stepper, "_STRETCH_NODES", 3)
+def test_regions_span_chunks(monkeypatch):
+    monkeypatch.setattr(stepper, "_CHUNK_NODES", 3)
     b = transformer()
     swap(next(node for node in b.graph.nodes if node.name == "z1"))
     assert compare(transformer(), b).node == "z1"

@@ -1,9 +1,12 @@
 """The check of exported programs finds what is wrong, says where, and never calls nothing verified."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from kernel_cache import kernel_cache  # noqa: F401
+from models import f32, parse, rand, write
 from programs import SAMPLES, Net, edited, export, in_process, read  # noqa: F401
 from torch import nn
 from torch.export import Dim
@@ -12,9 +15,14 @@ from torch.export.experimental import _export_forward_backward
 import graphopt
 from graphopt.errors import ModelError, UsageError
 from graphopt.formats.onnx.load import load
-from graphopt.parity.pt2.check import check_program
+from graphopt.parity.activations_search import find_sites
+from graphopt.parity.check import compare_models
+from graphopt.parity.inputs.roles import role_of
+from graphopt.parity.soundness import check_model
 from graphopt.parity.verdict import Settings
+from graphopt.runtimes.ort_executor import OrtExecutor
 from graphopt.runtimes.runtime import Runtime
+from graphopt.runtimes.torch_executor import TorchExecutor
 
 NAN = float("nan")
 
@@ -81,6 +89,80 @@ def test_amplified_rounding_is_checked_region_by_region(saved):
     assert graphopt.verify(a, b).node == "mul_1"
 
 
+@pytest.mark.parametrize(("times", "status"), [(3, "verified"), (6, "mismatch")])
+def test_a_program_gets_the_same_noise_allowance_as_an_onnx_model(
+    saved, tmp_path, monkeypatch, times, status
+):
+    """Thirty errors, each within the tolerance, add up to `times` what a perturbed run is made to give."""
+    factor, steps = 1.00005, 30
+
+    def chain(x, k):
+        for _ in range(steps):
+            x = x * k
+        return x
+
+    def perturbed(self, seed, exact):
+        noise = 1 + (factor**steps - 1) / times
+        return SimpleNamespace(run=lambda feed: {name: y * noise for name, y in self.run(feed).items()})
+
+    for executor in (OrtExecutor, TorchExecutor):
+        monkeypatch.setattr(executor, "perturbed", perturbed)
+    body = "".join(f"t{k + 1} = Mul(t{k}, k) " for k in range(steps))
+    text = f"(float[64] t0) => (float[64] t{steps}) {{ {body} }}"
+    programs = [saved(lambda x, k=k: chain(x, k), torch.rand(64)) for k in (1.0, factor)]
+    models = [write(tmp_path, parse(text, k=f32(k)), f"{k}.onnx") for k in (1.0, factor)]
+    assert [graphopt.verify(*pair, inputs={"t0": rand(64)}).status for pair in (programs, models)] == [
+        status
+    ] * 2
+
+
+def test_one_output_that_is_always_nan_leaves_a_program_unverified(saved):
+    path = saved(lambda x: (x + 1, x * NAN), torch.rand(3))
+    report = graphopt.verify(path, path)
+    assert report.status == "unverified" and "'output 1' is always" in report.reason
+
+
+def test_the_trace_pairs_the_values_of_two_programs(saved):
+    a, b = (read(saved(lambda x, k=k: (x.sin() * k).cos(), torch.rand(5))) for k in (2, 2.01))
+    points = compare_models(a, b, Settings(trace=True), Runtime()).trace
+    assert [(point.node, point.error > 0) for point in points] == [
+        ("sin", False),
+        ("mul", True),
+        ("cos", True),
+    ]
+
+
+def test_the_roles_of_inputs_come_from_the_records_of_aten_operators(saved):
+    def forward(net, ids, keep, scale):
+        return (
+            net.table(ids + 2).sum(-1) * (ids != 0) * (ids == 1) + (1.0 - keep) * -1e9 + scale.clone().rsqrt()
+        )
+
+    ids = torch.zeros(2, 3, dtype=torch.int64)
+    model = read(saved(Net(forward, table=nn.Embedding(9, 2)), ids, torch.ones(2, 3), torch.ones(3)))
+    roles = [role_of(value, model) for value in model.graph.inputs]
+    assert [role.uses for role in roles] == [{"index"}, {"mask"}, {"positive"}]
+    assert (roles[0].tables, roles[0].compared) == ([7], [1])
+
+
+def test_activations_are_found_by_the_records_of_aten_operators(saved):
+    def forward(x):
+        gelu = 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
+        y = x.cos()
+        return gelu, y * y.sigmoid(), x.sin().relu_().nan_to_num(), x.tan().clamp(-2, 3), x.abs().clamp(max=1)
+
+    model = read(saved(forward, torch.rand(3)))
+    found = [(site.kernel.activation, site.parameters) for site in find_sites(model.graph, model.opset)]
+    bounds = {"min_val": -2, "max_val": 3}
+    assert found == [("gelu_tanh", {}), ("silu", {}), ("relu_nan_to_num", {}), ("hardtanh", bounds)]
+
+
+def test_activations_are_captured_on_given_inputs(saved):
+    path = saved(lambda x: x.sin().relu(), torch.rand(3))
+    assert graphopt.rewrite(path, inputs={"x": rand(3)}, backend="host").kernels.checked == 1
+    assert graphopt.verify(path, backend="host").kernels.checked == 1
+
+
 def test_overflow_behind_a_guard_is_excused_but_a_wrong_guard_is_not(saved):
     path = saved(lambda x: ((x.relu() * 4) * 0.125).relu(), torch.randn(9))
     report = graphopt.rewrite(path, sanitize_relu=True)
@@ -99,7 +181,7 @@ def test_generated_inputs_keep_to_tables_and_ranges(saved, tmp_path):
     size = Dim("size", min=17, max=19)
     path = saved(net, torch.zeros(18, dtype=torch.int64), torch.rand(36), dynamic=[{0: size}, {0: 2 * size}])
     path = edited(path, tmp_path / "bare.pt2", lambda entries: entries.update({SAMPLES: b""}))
-    verdict = check_program(read(path), Settings(), Runtime(), trust=False)
+    verdict = check_model(read(path), Settings(), Runtime())
     assert [[a.shape for a in feed.values()] for feed in verdict.feeds] == [[(18,), (36,)], [(19,), (38,)]]
     assert {*verdict.feeds[0]["inputs_0"]} == {0, 1, 2, 3, 4}
 
@@ -117,7 +199,7 @@ def test_given_inputs_go_by_name_or_else_by_position(saved, tmp_path):
     assert graphopt.verify(path, inputs={"inputs_1": [2.0], "inputs_0": [1.0]}).node == "sqrt"
 
 
-def test_the_birth_of_a_nan_is_found_and_a_mask_is_not_one(saved):
+def test_the_source_of_a_nan_is_found_and_a_mask_is_not_one(saved):
     report = graphopt.verify(saved(lambda x: x.sin().log().exp(), torch.rand(9)))
     assert (report.status, report.node) == ("mismatch", "log")
     masked = saved(lambda x: x.masked_fill(torch.arange(4) > 1, float("-inf")).softmax(0), torch.rand(4))

@@ -16,9 +16,10 @@ from graphopt.errors import UsageError
 from graphopt.formats.onnx.load import load
 from graphopt.formats.onnx.read import from_proto
 from graphopt.parity.check import compare_models
-from graphopt.parity.summary import summarize
+from graphopt.parity.summary import summary_of
 from graphopt.parity.verdict import Settings
 from graphopt.runtimes import program
+from graphopt.runtimes.executor import executor_for
 from graphopt.runtimes.program import compile_model
 from graphopt.runtimes.runtime import CrashError, Runtime
 from graphopt.runtimes.session import Session
@@ -78,7 +79,8 @@ def test_intermediate_values_and_their_summaries():
     built = model("(float[3] x) => (float[3] y) { t = Log(x) y = Neg(t) }")
     feeds = [{"x": f32([1, 0, -1])}]
     assert shared_runtime().run_model(built, feeds, ["t"])[0]["t"][1] == -np.inf
-    (t,) = summarize(built, feeds, shared_runtime())["t"]
+    _, found = executor_for(built, shared_runtime()).measure(feeds, summary_of)
+    (t,) = next(summaries for value, summaries in found.items() if value.name == "t")
     assert (t.low, t.high, t.nan, t.plus_inf, t.minus_inf) == (0, 0, 1, 0, 1)
 
 

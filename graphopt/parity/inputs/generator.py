@@ -1,4 +1,4 @@
-"""Propose input sets for a model, the most telling first. Only a run shows which of them are valid."""
+"""Propose input sets for a model, the most revealing first. Only a run shows which of them are valid."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,12 +10,13 @@ from graphopt.errors import CannotVerifyError
 from graphopt.graph.dims import Atom, Sym, atoms
 from graphopt.graph.dtypes import DType
 from graphopt.graph.inference import infer
-from graphopt.graph.ir import Model, Port
+from graphopt.graph.ir import Port
 from graphopt.parity.inputs.given import is_optional
 from graphopt.parity.inputs.roles import Role, role_of
 from graphopt.parity.inputs.sizes import Sizes, dimensions_of
 from graphopt.parity.inputs.values import Draw, values_for
 from graphopt.parity.verdict import Feed
+from graphopt.runtimes.executor import Executor
 
 #: The most bytes in one generated input set.
 MAX_BYTES = 1 << 30
@@ -36,14 +37,17 @@ class Recipe:
     one_step: bool = False
     #: Make a mask as long as the tokens and the cache together.
     long_mask: bool = False
-    timid: bool = False
+    #: Keep to values that nearly any model takes: small, positive and unpadded.
+    conservative: bool = False
     #: The rank of an input that declares none.
     rank: int = 2
     #: Take a declared size of 0 at its word.
     zeros: bool = False
 
 
-#: What to change, in this order, when a model refuses its inputs.
+#: What to change, in this order, when a model refuses its inputs. Many exporters declare a size as dynamic
+#: that the graph then fixes in ways that inference cannot see, so the usual sizes of images, spectrograms and
+#: seconds of audio come last.
 _FALLBACKS: tuple[dict[str, int], ...] = (
     {},
     {"long_mask": True},
@@ -53,20 +57,22 @@ _FALLBACKS: tuple[dict[str, int], ...] = (
     {"zeros": True},
     {"batch": 1},
     {"batch": 1, "one_step": True, "long_mask": True},
-    {"batch": 1, "spread": 0, "timid": True},
+    {"batch": 1, "spread": 0, "conservative": True},
     *({"spread": 0, "length": n, "extent": n} for n in (16, 64, 224, 256, 384, 512)),
     *({"spread": 0, "rank": rank} for rank in (1, 3, 4, 0)),
-    *({"batch": 1, "spread": 0, "length": n, "extent": n, "timid": True} for n in (1, 2, 3, 4, 128, 640)),
+    *(
+        {"batch": 1, "spread": 0, "length": n, "extent": n, "conservative": True}
+        for n in (1, 2, 3, 4, 128, 640)
+    ),
     *({"batch": 1, "extent": n} for n in (1024, 3000, 16000)),
 )
 
 
 class Generator:
-    """`also` are the ports of a second model, whose static sizes the inputs must have too."""
+    """`also` are the same ports in a second model, whose static sizes the inputs must have too."""
 
-    def __init__(self, model: Model, seed: int, also: Sequence[Port] = ()) -> None:
-        model = model.clone()
-        infer(model)
+    def __init__(self, executor: Executor, seed: int, also: Sequence[Port] = ()) -> None:
+        infer(model := executor.model.clone())
         self.seed = seed
         self.ports = dict(zip(model.graph.inputs, model.graph.input_ports, strict=True))
         self.fed = [value for value, port in self.ports.items() if port.default is None]
@@ -85,10 +91,22 @@ class Generator:
         self.large = weights > _SMALL_WEIGHTS or len(model.graph.nodes) > _SMALL_NODES
         self.cheap = not self.large and static <= _SMALL_INPUTS
 
+    def samples(self) -> list[Feed]:
+        """Return the input sets that the file itself holds."""
+        return []
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self.dimensions.kinds.keys() - self.pinned.keys())
+
+    def sizes_of(self, feed: Feed) -> object:
+        """Return something that is equal for two input sets only if they have the same sizes."""
+        return shapes_of(feed)
+
     def attempts(
         self, recipe: Recipe, turn: int, first: Recipe | None = None
     ) -> Iterator[tuple[Recipe, Feed]]:
-        """The recipe and its fallbacks, without repeats; or, given one that has worked, others like that."""
+        """Yield the recipe and its fallbacks, without repeats; or, given a `first` that ran, ones like it."""
         recipes = [replace(recipe, **changes) for changes in _FALLBACKS]  # type: ignore[arg-type]
         if first is not None:
             alike = replace(first, batch=recipe.batch, length=recipe.length)
@@ -102,7 +120,7 @@ class Generator:
                 if index == 0 and first is None:
                     raise
                 continue
-            if (key := (candidate.timid, shapes_of(feed))) not in seen:
+            if (key := (candidate.conservative, shapes_of(feed))) not in seen:
                 seen.add(key)
                 yield candidate, feed
 
@@ -111,7 +129,7 @@ class Generator:
         sizes = self._sizes(recipe, turn, loose)
         lengths = [size for atom, size in sizes.items() if self.dimensions.kinds[atom] != "batch"]
         rng = np.random.default_rng([abs(self.seed), turn])
-        draw = Draw(rng, sizes, turn, recipe.timid, self.large, min(lengths, default=None))
+        draw = Draw(rng, sizes, turn, recipe.conservative, self.large, min(lengths, default=None))
         feed, total = {}, 0
         for value in self.fed:
             port = _held(self.ports[value])

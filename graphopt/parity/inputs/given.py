@@ -33,14 +33,18 @@ def is_optional(port: Port) -> bool:
     return kind is not None and bool(kind.HasField("optional_type"))
 
 
-def given_feed(source: Path | Feed, ports: list[Port]) -> Feed:
-    """Raises `UsageError` for inputs that the model cannot take."""
+def given_feed(source: Path | Feed, ports: list[Port], positional: bool = False) -> Feed:
+    """Raises `UsageError` for inputs that the model cannot take.
+
+    Arrays that were saved without names are taken in order. With `positional`, so are any with other names.
+    """
     where = str(source) if isinstance(source, Path | str) else "the given inputs"
     arrays = _read(Path(source)) if isinstance(source, Path | str) else dict(source)
     by_name = {port.name: port for port in ports}
     required = [port.name for port in ports if port.default is None and not is_optional(port)]
-    if [*arrays] == [f"arr_{k}" for k in range(len(required))] and not arrays.keys() & by_name.keys():
-        arrays = dict(zip(required, arrays.values(), strict=True))  # saved without names
+    in_order = positional or [*arrays] == [f"arr_{k}" for k in range(len(required))]
+    if in_order and len(arrays) == len(required) and not arrays.keys() & by_name.keys():
+        arrays = dict(zip(required, arrays.values(), strict=True))
     for port in ports:
         while port.item and (key := f"{port.name}[{len(arrays.get(port.name, ()))}]") in arrays:
             arrays[port.name] = [*arrays.get(port.name, ()), arrays.pop(key)]
@@ -54,7 +58,7 @@ def given_feed(source: Path | Feed, ports: list[Port]) -> Feed:
     if unknown and by_name.keys() - arrays.keys():
         raise UsageError(f"{where} holds {unknown[0]!r}, which is none of the inputs {_listed([*by_name])}")
     try:
-        return {name: _fitted(value, by_name[name]) for name, value in arrays.items() if name in by_name}
+        return {name: _fitted(arrays[name], port) for name, port in by_name.items() if name in arrays}
     except UsageError as error:
         raise UsageError(f"{where}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Input sets that visit the corners: zeros, NaN and Inf, large values, odd sizes, overridden defaults."""
+"""Input sets that hold edge cases: zeros, NaN and Inf, large values, odd sizes, overridden defaults."""
 
 import math
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Kind(Enum):
 
 
 def probes(generator: Generator, bases: list[Feed], recipe: Recipe) -> Iterator[tuple[Kind, Feed]]:
-    """Variations of input sets that ran; `recipe` made the first. A model that is dear to run gets few."""
+    """Variations of input sets that ran; `recipe` made the first. A model that is costly to run gets few."""
     rng = np.random.default_rng([abs(generator.seed), 1 << 16])
     smallest = min(bases, key=lambda feed: sum(map(math.prod, shapes_of(feed))))
     plain = [name for name, value in smallest.items() if _is_data(generator, name, value)]

@@ -1,10 +1,8 @@
 """Sizes for dynamic dimensions that satisfy what the graph asks of them."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,50 +11,14 @@ from graphopt.graph import dims
 from graphopt.graph.dims import Atom, Dim, Sym
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.properties import Trait
-from graphopt.graph.records import (
-    BROADCASTING,
-    having,
-)
+from graphopt.graph.records import BROADCASTING, having, record_of
+from graphopt.graph.shapes.evaluation import evaluate, symbols
 
 Sizes = dict[Atom, int]
 
 #: The largest size that is tried to satisfy a constraint.
 _SEARCHED = 8192
 _WINDOWS = having(Trait.WINDOWED)
-_OPERATIONS: dict[str, Any] = {
-    "floordiv": lambda a, b: np.floor(a / b),
-    "min": np.minimum,
-    "max": np.maximum,
-    "broadcast": np.maximum,
-}
-
-
-def evaluate(dim: Dim, sizes: Mapping[Atom, Any]) -> Any:
-    """A dimension as a float, or as an array if a size is one. NaN if it depends on data."""
-    if isinstance(dim, int):
-        return float(dim)
-    return sum(c * math.prod(_evaluate(a, sizes) for a in monomial) for monomial, c in dim.terms.items())
-
-
-def _evaluate(atom: Atom, sizes: Mapping[Atom, Any]) -> Any:
-    if atom in sizes:
-        return sizes[atom]
-    if atom.op not in _OPERATIONS:
-        return math.nan
-    with np.errstate(all="ignore"):
-        return reduce(_OPERATIONS[atom.op], [np.float64(evaluate(dim, sizes)) for dim in _arguments(atom)])
-
-
-def _arguments(atom: Atom) -> list[Any]:
-    first = atom.args[0]
-    return [*first] if isinstance(first, frozenset) else [*atom.args]
-
-
-def _symbols(dim: Dim) -> set[Atom]:
-    found = set()
-    for atom in dims.atoms([dim]):
-        found |= set().union(*map(_symbols, _arguments(atom))) if atom.op in _OPERATIONS else {atom}
-    return found
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,16 +43,16 @@ class Dimensions:
     #: The most that windows and pooling shrink an extent.
     stride: int
 
-    def solve(self, wanted: Sizes, fixed: Mapping[Atom, int], pliant: set[Atom]) -> Sizes:
-        """The nearest sizes that satisfy the constraints. Those in `pliant` give way first."""
+    def solve(self, wanted: Sizes, fixed: Mapping[Atom, int], flexible: set[Atom]) -> Sizes:
+        """The nearest sizes that satisfy the constraints. Those in `flexible` give way first."""
         sizes = wanted | dict(fixed)
         moved: dict[Atom, int] = {}
         for _ in range(3):
             broken = [c for c in self.constraints if not c.holds(sizes)]
             for constraint in broken:
                 if not constraint.holds(sizes):
-                    free = (_symbols(constraint.left) | _symbols(constraint.right)) - fixed.keys()
-                    order = sorted(free, key=lambda a: (moved.get(a, 0), a not in pliant, -a.serial))
+                    free = (symbols(constraint.left) | symbols(constraint.right)) - fixed.keys()
+                    order = sorted(free, key=lambda a: (moved.get(a, 0), a not in flexible, -a.serial))
                     change = self._repair(constraint, [a for a in order if a in sizes], sizes)
                     sizes |= change
                     moved |= {atom: moved.get(atom, 0) + 1 for atom in change}
@@ -100,7 +62,9 @@ class Dimensions:
         groups = [[atom] for atom in free]
         extents = [atom for atom in free if self.kinds[atom] == "extent"]
         tried = np.arange(1.0, _SEARCHED + 1)
-        for group in [extents] * (len(extents) > 1) + groups:  # a square image before a thin one
+        for group in [extents] * (
+            len(extents) > 1
+        ) + groups:  # moving all extents together keeps an image square
             good = tried[np.broadcast_to(constraint.holds(sizes | dict.fromkeys(group, tried)), tried.shape)]
             if len(good):
                 return dict.fromkeys(group, int(good[np.argmin(abs(good - sizes[group[0]]))]))
@@ -118,7 +82,7 @@ def dimensions_of(model: Model) -> Dimensions:
                 if "batch" in name or leads:
                     kinds[dim.atom] = "batch"
                 kinds.setdefault(dim.atom, "length")
-    # Nodes in a branch that is not taken ask nothing.
+    # Subgraphs give no constraints, since a branch may not be taken.
     constraints = {*_declared(kinds)}
     strides: dict[Value, int] = {}
     for node in model.graph.nodes:
@@ -126,7 +90,7 @@ def dimensions_of(model: Model) -> Dimensions:
         stride = max((strides.get(value, 1) for value in node.reads()), default=1)
         if node.op in _WINDOWS and isinstance(steps := node.attrs.get("strides"), tuple):
             stride = min(stride * max(steps, default=1), _SEARCHED) if max(steps, default=1) > 0 else stride
-        elif node.op in ("ConvTranspose", "Resize", "Upsample", "DepthToSpace"):
+        elif Trait.UPSAMPLES in record_of(node).traits:
             stride = 1
         strides.update(dict.fromkeys(node.outputs, stride))
     signals = [v for v in model.graph.inputs if v.dtype.name.startswith(("FLOAT", "BFLOAT", "UINT8"))]
@@ -134,13 +98,13 @@ def dimensions_of(model: Model) -> Dimensions:
         for atom in dims.atoms(dim for value in signals for dim in value.shape or ()):
             if kinds.get(atom) == "length":
                 kinds[atom] = "extent"
-    relevant = [c for c in constraints if _symbols(c.left - c.right) & kinds.keys()]
+    relevant = [c for c in constraints if symbols(c.left - c.right) & kinds.keys()]
     # A slice such as [-1:] has a size that is a formula, and yet always 1, which broadcasts with anything.
-    roomy = dict.fromkeys(kinds, _SEARCHED)
+    large = dict.fromkeys(kinds, _SEARCHED)
     relevant = [
         c
         for c in relevant
-        if c.relation != "~" or 1 not in (evaluate(c.left, roomy), evaluate(c.right, roomy))
+        if c.relation != "~" or 1 not in (evaluate(c.left, large), evaluate(c.right, large))
     ]
     return Dimensions(kinds, sorted(relevant, key=repr), stride)
 

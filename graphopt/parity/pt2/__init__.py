@@ -1,1 +1,1 @@
-"""Checks on exported programs, which torch runs in the worker process."""
+"""What the check does only for exported programs."""

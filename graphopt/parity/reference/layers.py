@@ -18,7 +18,7 @@ def is_layer(node: Node) -> bool:
 
 
 class Weights:
-    """Tells the layers that compute in the half type of their weights. The model must be sorted."""
+    """Finds the layers that compute in the half type of their weights. The model must be sorted."""
 
     def __init__(self, model: Model) -> None:
         graph = model.graph

@@ -1,23 +1,25 @@
-"""Whether a model obeys the ONNX specification, and whether two models have one interface."""
+"""Whether a model obeys the ONNX specification."""
 
 import re
+from collections import ChainMap
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from graphopt.formats.onnx.messages import pb
+from graphopt.formats.onnx.prune import defined_names
 from graphopt.formats.onnx.wire import unmark
 from graphopt.formats.onnx.write import embed
 from graphopt.graph.dtypes import DType
-from graphopt.graph.ir import Model, Port
+from graphopt.graph.ir import Model
 from graphopt.graph.signatures import schema
 from graphopt.graph.tensor import Tensor
 from graphopt.runtimes.runtime import CrashError, Runtime
 from graphopt.runtimes.worker import Worker
 
-Weight = Literal["fault", "doubt", "ignorance"]
+Severity = Literal["fault", "doubt", "unsupported"]
 
-# onnx's checker takes a location that starts so for memory, and looks for no file.
+# To onnx's checker a location that starts with this is in memory, so it looks for no file.
 _IN_MEMORY = "#"
 # The checker passes over the operators of a domain that it does not know.
 _CHECKED_DOMAINS, _ELSEWHERE = {"", "ai.onnx.ml"}, "graphopt.unknown"
@@ -30,14 +32,59 @@ _BEYOND_CHECKER = re.compile(r"No Op registered|ir_version \d+ is higher")
 @dataclass(frozen=True, slots=True)
 class Complaint:
     #: A "fault" makes the model invalid. A "doubt" does unless onnxruntime, which is laxer about some
-    #: operators' shapes, runs it. "ignorance" is of an operator, a version or a converter's habit.
-    weight: Weight
+    #: operators' shapes, runs it. "unsupported" means that the checker or the runtime does not know an
+    #: operator, a version or a converter's habit.
+    severity: Severity
     phrase: str
     node: str | None
 
     @property
     def sentence(self) -> str:
         return f"The model is not valid ONNX: {self.phrase}."
+
+
+def structure_fault(proto: pb.ModelProto) -> Complaint | None:
+    """Return the first fault in the order of nodes or the names of values, which reading would tidy away.
+
+    ONNX's checker misses some of them.
+    """
+    return next(_faults(proto.graph, ChainMap()), None)
+
+
+def _faults(graph: pb.GraphProto, outer: ChainMap[str, None]) -> Iterator[Complaint]:
+    scope = outer.new_child()
+    own = scope.maps[0]
+    for info in graph.input:
+        if info.name in own:
+            yield Complaint("fault", f"the input {info.name!r} is declared twice", None)
+        own[info.name] = None
+    own.update(dict.fromkeys(tensor.name for tensor in graph.initializer))
+    own.update(dict.fromkeys(sparse.values.name for sparse in graph.sparse_initializer))
+    names: set[str] = set()
+    for node in graph.node:
+        which = f"{node.op_type} node {node.name!r}" if node.name else f"a nameless {node.op_type} node"
+        problems = [
+            f"the nodes are out of order: {which} reads {name!r} before it is computed"
+            for name in node.input
+            if name and name not in scope
+        ]
+        # onnxruntime takes a Constant for an initializer, and never sees the node's name.
+        if node.name and node.op_type != "Constant":
+            problems += [f"two nodes are called {node.name!r}"] * (node.name in names)
+            names.add(node.name)
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from _faults(attribute.g, scope)
+                inner = defined_names(attribute.g)
+                problems += [
+                    f"the {attribute.name} of {which} returns {info.name!r}, which it does not compute itself"
+                    for info in attribute.g.output
+                    if info.name not in inner
+                ]
+        for name in filter(None, node.output):
+            problems += [f"the value {name!r} is defined twice, the second time by {which}"] * (name in scope)
+            own[name] = None
+        yield from (Complaint("fault", problem, node.name or None) for problem in problems)
 
 
 def checker_complaint(model: Model, runtime: Runtime) -> Complaint | None:
@@ -119,7 +166,7 @@ def run_checker(worker: Worker, message: bytes) -> Complaint | None:
     for info in (*shaped.graph.input, *shaped.graph.output):
         if info.type.HasField("tensor_type"):  # the checker demands a rank, and runtimes do not
             info.type.tensor_type.shape.SetInParent()
-    return _objection(proto, shaped) or replace(first, weight="ignorance")
+    return _objection(proto, shaped) or replace(first, severity="unsupported")
 
 
 def _objection(inferred: pb.ModelProto, checked: pb.ModelProto) -> Complaint | None:
@@ -140,60 +187,6 @@ def _objection(inferred: pb.ModelProto, checked: pb.ModelProto) -> Complaint | N
         if _DECLARED.search(text):
             phrase = f"a type or shape that it declares is not the one that it computes: {phrase}"
         doubt = strict and not _DECLARED.search(text)
-        weight: Weight = "ignorance" if _BEYOND_CHECKER.search(text) else "doubt" if doubt else "fault"
-        return Complaint(weight, phrase, named[1] if named else None)
+        severity: Severity = "unsupported" if _BEYOND_CHECKER.search(text) else "doubt" if doubt else "fault"
+        return Complaint(severity, phrase, named[1] if named else None)
     return None
-
-
-def interface_difference(a: Model, b: Model) -> str:
-    """A sentence on how the second model's inputs and outputs differ; empty if at most by pinned sizes."""
-    for what, first, second in (
-        ("input", a.graph.input_ports, _needed_inputs(a, b)),
-        ("output", a.graph.output_ports, b.graph.output_ports),
-    ):
-        mine, theirs = ({port.name: port for port in ports} for ports in (first, second))
-        for name in (*mine, *theirs):
-            if name not in mine or name not in theirs:
-                return f"Only the {'first' if name in mine else 'second'} model has the {what} {name!r}."
-            if not _compatible(mine[name], theirs[name], what == "input"):
-                one, other = _declaration(mine[name]), _declaration(theirs[name])
-                return f"The {what} {name!r} is {one} in the first model and {other} in the second."
-        if [*mine] != [*theirs]:
-            return f"The {what}s are in different orders: {[*mine]} and {[*theirs]}."
-    return ""
-
-
-def pinned_inputs(a: Model, b: Model) -> list[str]:
-    """The inputs that have a fixed size in the second model where the first leaves it open."""
-    return [
-        f"{one.name!r} is {_declaration(other)}"
-        for one, other in zip(a.graph.input_ports, _needed_inputs(a, b), strict=True)
-        if sum(map(_is_fixed, other.shape or ())) > sum(map(_is_fixed, one.shape or ()))
-    ]
-
-
-def _needed_inputs(a: Model, b: Model) -> list[Port]:
-    """The second model's inputs, less any new ones with defaults, which no caller of the first would miss."""
-    names = {port.name for port in a.graph.input_ports}
-    return [port for port in b.graph.input_ports if port.default is None or port.name in names]
-
-
-def _is_fixed(size: int | str | None) -> bool:
-    return isinstance(size, int) and size > 0
-
-
-def _compatible(one: Port, other: Port, is_input: bool) -> bool:
-    types = [(port.dtype, port.item) for port in (one, other) if port.dtype or port.item]
-    if len(set(types)) > 1 or (one.default is not None and other.default is None):
-        return False
-    # An output's shape shows when it is computed.
-    if not is_input or one.shape is None or other.shape is None:
-        return True
-    fixed = [(m, n) for m, n in zip(one.shape, other.shape, strict=False) if _is_fixed(m) and _is_fixed(n)]
-    return len(one.shape) == len(other.shape) and all(m == n for m, n in fixed)
-
-
-def _declaration(port: Port) -> str:
-    shape = "" if port.shape is None else f"[{', '.join('?' if d is None else str(d) for d in port.shape)}]"
-    kind = f"a sequence of {port.item}" if port.item else f"{port.dtype}{shape}"
-    return kind + " with a default" * (port.default is not None)

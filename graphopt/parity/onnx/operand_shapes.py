@@ -10,36 +10,13 @@ from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Model, Node
-from graphopt.parity.as_file import is_limitation
-from graphopt.parity.stepper import prepared
-from graphopt.parity.validity import Complaint
+from graphopt.graph.records import record_of
+from graphopt.parity.onnx.as_file import is_limitation
+from graphopt.parity.onnx.validity import Complaint
+from graphopt.runtimes.stepper import prepared
 
 _FAILED_NODE = re.compile(r"in the (\w+) node\. Name:'(.*?)':")
 _CONVOLUTIONS = ("Conv", "ConvTranspose", "FusedConv")
-_VECTOR, _NUMBER = (1,), (0, 1)
-#: The ranks that operands may have, by their position.
-_RANKS: dict[str, dict[int, tuple[int, ...]]] = {
-    **{op: {2: _VECTOR} for op in _CONVOLUTIONS},
-    **{op: {0: (3,), 1: (3,), 2: (3,), 3: (2,), 4: _VECTOR, 5: (3,)} for op in ("GRU", "LSTM", "RNN")},
-    "BatchNormalization": dict.fromkeys((1, 2, 3, 4), _VECTOR),
-    "BiasGelu": {1: _VECTOR},
-    "Clip": {1: _NUMBER, 2: _NUMBER},
-    "CumSum": {1: _NUMBER},
-    "DeformConv": {3: _VECTOR},
-    "EmbedLayerNormalization": {2: (2,), 3: (2,), 4: (2,), 5: _VECTOR, 6: _VECTOR},
-    "Expand": {1: _NUMBER},
-    "FastGelu": {1: _VECTOR},
-    "Gemm": {0: (1, 2), 1: (2,), 2: (0, 1, 2)},
-    "InstanceNormalization": {1: _VECTOR, 2: _VECTOR},
-    "QLinearConv": {8: _VECTOR},
-    "Range": dict.fromkeys((0, 1, 2), _NUMBER),
-    "Reshape": {1: _VECTOR},
-    "SkipLayerNormalization": {2: _VECTOR, 3: _VECTOR, 4: _VECTOR},
-    "SkipSimplifiedLayerNormalization": {2: _VECTOR, 3: _VECTOR},
-    "Slice": dict.fromkeys((1, 2, 3, 4), _VECTOR),
-    "Tile": {1: _VECTOR},
-    "TopK": {1: _VECTOR},
-}
 #: Whether these fail can depend on the values of a float operand, and not only on its shape.
 _READ_FLOATS = {"Dropout", "NonMaxSuppression", "OneHot", "Range", "Resize", "RoiAlign", "Upsample"}
 
@@ -60,12 +37,12 @@ def certain_failure(model: Model, error: Exception) -> Complaint | None:
     for node in named or nodes:  # onnxruntime has names of its own for a function's nodes
         if problem := _wrong_rank(node) or _wrong_size(node):
             return Complaint("fault", f"at {node}, {problem}", node.name)
-    if named and _always_alike(named[0]):
+    if named and _is_input_independent(named[0]):
         return Complaint("fault", f"whatever the inputs are, onnxruntime fails {error}", name)
     return None
 
 
-def misfit_convolution(model: Model) -> Complaint | None:
+def misshapen_convolution(model: Model) -> Complaint | None:
     """Before 1.30 onnxruntime runs a convolution whose bias does not fit, and may read past its end."""
     if any(node.op in _CONVOLUTIONS for node in model.graph.nodes):
         for node in prepared(model, {p.name for p in model.graph.input_ports}).graph.nodes:
@@ -78,7 +55,7 @@ def misfit_convolution(model: Model) -> Complaint | None:
 def _wrong_rank(node: Node) -> str:
     if node.op == "BatchNormalization" and node.attrs.get("spatial") == 0:
         return ""
-    for index, ranks in _RANKS.get(node.op, {}).items():
+    for index, ranks in record_of(node).ranks.items():
         if (value := node.input(index)) and value.shape is not None and len(value.shape) not in ranks:
             allowed = " or ".join(map(str, ranks))
             return f"{value.name!r} has {len(value.shape)} dimensions, and must have {allowed}"
@@ -113,8 +90,8 @@ def _wrong_size(node: Node) -> str:
     return ""
 
 
-def _always_alike(node: Node) -> bool:
-    """Whether all that can make the node fail is the same on every run."""
+def _is_input_independent(node: Node) -> bool:
+    """Whether the node fails on every run if it fails on one."""
     if node.domain or node.subgraphs():
         return False
     return all(

@@ -1,26 +1,26 @@
-"""Find the first node that makes NaN or Inf out of good numbers, where that does harm."""
+"""Find the nodes that make NaN or Inf from finite operands, and tell whether that does harm."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.properties import Kind, Operator, Trait
-from graphopt.graph.records import (
-    record_of,
-)
+from graphopt.graph.properties import Kind, Trait, Use
+from graphopt.graph.records import record_of
 from graphopt.parity.summary import Summary, summary_of
 
 
 @dataclass(frozen=True, slots=True)
-class Birth:
+class NanSource:
     node: Node
     harmful: bool
     sentence: str
 
 
-def births(nodes: list[Node], summaries: Mapping[Value, Summary]) -> list[Birth]:
-    """The births on one input set, up to the first that reaches an output or turns into a wrong number."""
+def find_nan_sources(nodes: list[Node], summaries: Mapping[Value, Summary]) -> list[NanSource]:
+    """Return the nodes that make NaN or Inf from finite operands, stopping at the first that does harm."""
     found = []
     #: The values that carry a NaN or Inf which the caller put in.
     given = {value for value, summary in summaries.items() if value.producer is None and summary.non_finite}
@@ -30,19 +30,17 @@ def births(nodes: list[Node], summaries: Mapping[Value, Summary]) -> list[Birth]
             given.update(bad)
             continue
         operands = {value: summary for value in node.reads() if (summary := _summary(value, summaries))}
-        # One NaN or Inf is a fill value; a weight that holds NaN is damaged.
+        # A constant of one NaN is a deliberate fill value, but a weight that holds NaN is damaged.
         inherited = [s for v, s in operands.items() if v.const is None or v.const.size == 1 or not s.nan]
         new_nan = any(summaries[value].nan for value in bad) and not any(s.nan for s in inherited)
         if new_nan or not any(summary.non_finite for summary in inherited):
-            harmful, reached = _fate(node, bad, summaries)
-            found.append(Birth(node, harmful, _describe(node, bad[0], operands, summaries[bad[0]], reached)))
+            harmful, at_relu = _follow(node, bad, summaries)
+            found.append(
+                NanSource(node, harmful, _describe(node, bad[0], operands, summaries[bad[0]], at_relu))
+            )
             if harmful:
                 break
     return found
-
-
-def _absorbs_nan(record: Operator) -> bool:
-    return record.kind is Kind.COMPARISON or Trait.ABSORBS_NAN in record.traits
 
 
 def _summary(value: Value, summaries: Mapping[Value, Summary]) -> Summary | None:
@@ -51,45 +49,51 @@ def _summary(value: Value, summaries: Mapping[Value, Summary]) -> Summary | None
     return summaries.get(value)
 
 
-def _fate(origin: Node, bad: list[Value], summaries: Mapping[Value, Summary]) -> tuple[bool, set[str]]:
-    """Whether the values do harm, and the operators that they reach."""
-    harmful, reached, seen, pending = False, set(), set(bad), [*bad]
+def _follow(origin: Node, bad: list[Value], summaries: Mapping[Value, Summary]) -> tuple[bool, bool]:
+    """Return whether the values reach an output or become a wrong number, and whether they reach a relu."""
+    harmful, at_relu, seen, pending = False, False, set(bad), [*bad]
+    from_exp = record_of(origin).function is np.exp
     while pending:
         value = pending.pop()
         for node in value.uses:
-            reached.add(node.op)
+            record = record_of(node)
+            at_relu |= Trait.RECTIFIES in record.traits
             onward = [v for v in node.outputs if v in summaries and summaries[v].non_finite]
+            converted = node.outputs if Trait.CONVERTS in record.traits else []
             if node is node.graph.sink:
                 harmful |= value in node.graph.outputs
-            elif value.dtype in INTEGERS or (node.op == "Cast" and node.output.dtype in INTEGERS):
+            elif any(v.dtype in INTEGERS for v in (value, *converted)):
                 # An integer made from Inf is garbage that cannot be seen, until a Where picks another.
-                onward = [] if node.op in ("Shape", "Size", "Where") else node.outputs
-            elif not onward and not _absorbs_nan(record_of(node)):
+                discards = Trait.READS_SHAPE in record.traits or record.use(0) is Use.CONDITION
+                onward = [] if discards else node.outputs
+            elif not onward and record.kind is not Kind.COMPARISON and Trait.ABSORBS_NAN not in record.traits:
                 # 1 / (1 + exp(-x)) has the right limit too; x / sqrt(mean(x * x)) does not.
-                limit = Trait.LIMIT_AT_INF in record_of(node).traits or (
-                    origin.op == "Exp" and node.op in ("Div", "Reciprocal")
-                )
-                harmful |= not limit or bool(summaries[value].nan)
+                divides = record.function in (np.divide, np.reciprocal)
+                has_limit = Trait.LIMIT_AT_INF in record.traits or (from_exp and divides)
+                harmful |= not has_limit or bool(summaries[value].nan)
             pending += [v for v in onward if v not in seen]
             seen.update(onward)
-    return harmful, reached
+    return harmful, at_relu
 
 
 def _describe(
-    node: Node, value: Value, operands: dict[Value, Summary], result: Summary, reached: set[str]
+    node: Node, value: Value, operands: dict[Value, Summary], result: Summary, at_relu: bool
 ) -> str:
     what = "NaN" if result.nan else "Inf" if result.plus_inf else "-Inf"
     ranges = "; ".join(f"{v.name or 'a constant'!r} {_range(s)}" for v, s in [*operands.items()][:4])
-    sentence = f"{what} is born at {node}, in {result.non_finite:,} of its {value.dtype} results"
+    sentence = f"{what} arises at {node}, in {result.non_finite:,} of its {value.dtype} results"
     sentence += f" ({ranges})." if ranges else "."
-    singular = node.op in ("Div", "Log", "Reciprocal", "Sqrt") and any(s.low <= 0 for s in operands.values())
+    # An Inf from a pole, such as a division by 0, is no overflow.
+    record = record_of(node)
+    has_pole = record.kind in (Kind.UNARY, Kind.BROADCASTING) and Use.POSITIVE in record.uses.values()
+    singular = has_pole and any(s.low <= 0 for s in operands.values())
     if value.dtype in HALVES and not result.nan and not singular:
         sentence += (
             f" The results pass {LARGEST[value.dtype]:.5g}, which onnxruntime's CPU provider may hide."
         )
     if value.dtype in HALVES:
         return f"{sentence} Try `graphopt rewrite --compute-at-float`."
-    return f"{sentence} Try `graphopt rewrite --sanitize-relu`." if "Relu" in reached else sentence
+    return f"{sentence} Try `graphopt rewrite --sanitize-relu`." if at_relu else sentence
 
 
 def _range(summary: Summary) -> str:

@@ -1,0 +1,113 @@
+"""The steps of the check that depend on a model's file format. Each format's folder fills them in."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import ClassVar
+
+from graphopt.errors import CannotVerifyError
+from graphopt.formats.files import Source
+from graphopt.formats.format import Stored
+from graphopt.formats.meaning import Meaning
+from graphopt.graph.ir import Model, Value
+from graphopt.parity.inputs import Inputs, Trial
+from graphopt.parity.inputs.generator import Generator
+from graphopt.parity.inputs.probes import Kind
+from graphopt.parity.regions import RegionResults
+from graphopt.parity.verdict import Feed, Settings, Verdict, cannot_run
+from graphopt.runtimes.executor import Executor
+from graphopt.runtimes.runtime import Runtime
+
+
+@dataclass(frozen=True, slots=True)
+class Examination:
+    """Whether one file is valid, and the inputs that it runs on."""
+
+    #: It runs the model, or an equivalent that the runtime has kernels for.
+    executor: Executor
+    #: A sentence on why the file is not valid, the node at fault, and the casts that would mend it.
+    fault: str = ""
+    node: str | None = None
+    remedy: str | None = None
+    #: A phrase on how the runtime's release may have caused that fault.
+    excuse: str | None = None
+    #: A sentence on why the model could not be run, if that is no proof of a fault.
+    obstacle: str = ""
+    feeds: tuple[Feed, ...] = ()
+    notes: tuple[str, ...] = ()
+    #: Whether the format's own checker and the runtime both accept the file as it is.
+    valid: bool = False
+
+
+class FormatChecks(ABC):
+    #: Whether graphopt converts such models to narrower types. Only then does the check make its allowances
+    #: for conversions and quantizers.
+    has_narrowing: ClassVar[bool] = False
+    generator: ClassVar[type[Generator]] = Generator
+
+    @abstractmethod
+    def executor(self, model: Model, meaning: Meaning | None, runtime: Runtime) -> Executor:
+        """Run what the model means after these changes of meaning. With None, run it as it is."""
+
+    @abstractmethod
+    def is_random(self, model: Model) -> bool: ...
+
+    @abstractmethod
+    def partners(self, first: Model, second: Model) -> dict[Value, Value]:
+        """For each value of the second model that has one, the value of the first that it should equal."""
+
+    @abstractmethod
+    def regions(
+        self,
+        first: Executor,
+        second: Executor,
+        sets: Sequence[tuple[Kind, Feed]],
+        settings: Settings,
+        stub: bool,
+    ) -> RegionResults | None:
+        """Check each region where the models differ by itself. With `stub`, the first does not run whole."""
+
+    def share_seeds(self, first: Executor, second: Executor) -> tuple[Executor, Executor]:
+        """Make the two draw the same random numbers, where one seed does not."""
+        return first, second
+
+    def loads_as_it_is(self, model: Model, runtime: Runtime) -> bool:
+        """Whether a model whose reference has run would load without the repairs that the reference has."""
+        return True
+
+    def examine(
+        self, model: Model, settings: Settings, runtime: Runtime, source: Source | None
+    ) -> Examination:
+        """A format without a checker of its own can only be run."""
+        settings.progress("Running the model")
+        executor = self.executor(model, Meaning(), runtime)
+        inputs = Inputs(executor, settings, self.generator)
+        try:
+            feeds = tuple(trial.feed for trial in inputs.ordinary())
+        except CannotVerifyError as error:
+            return Examination(executor, obstacle=cannot_run(error, executor, "model", settings))
+        return Examination(executor, feeds=feeds, notes=tuple(inputs.notes))
+
+    def try_files(
+        self,
+        verdict: Verdict,
+        models: tuple[Model, Model],
+        stored: tuple[Stored, Stored],
+        trials: Sequence[Trial],
+        settings: Settings,
+        runtime: Runtime,
+    ) -> tuple[Verdict, Feed | None]:
+        """Open the second model's file as its user would. Return the new verdict, and inputs that fail."""
+        return verdict, None
+
+    def excuse(
+        self, verdict: Verdict, models: Sequence[Model], feed: Feed | None, runtime: Runtime
+    ) -> str | None:
+        """Return a phrase on how a known fault of the installed runtime may have caused a mismatch."""
+        return None
+
+
+def checks_for(model: Model) -> FormatChecks:
+    found: FormatChecks = import_module(f"graphopt.parity.{model.format}.checks").CHECKS
+    return found

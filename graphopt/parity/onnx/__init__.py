@@ -1,0 +1,1 @@
+"""What the check does only for ONNX files."""

@@ -1,0 +1,112 @@
+"""The steps of the check for ONNX models."""
+
+from dataclasses import replace
+
+from graphopt.errors import CannotVerifyError, UsageError
+from graphopt.formats.files import Source
+from graphopt.formats.meaning import Meaning
+from graphopt.formats.onnx.functions import inline_functions
+from graphopt.formats.onnx.read import name_nodes
+from graphopt.graph.ir import Model, Value
+from graphopt.parity import releases
+from graphopt.parity.formats import Examination, FormatChecks
+from graphopt.parity.inputs import Inputs
+from graphopt.parity.onnx.as_file import compare_files, is_limitation, runtime_complaint
+from graphopt.parity.onnx.operand_shapes import certain_failure, misshapen_convolution
+from graphopt.parity.onnx.validity import Complaint, checker_complaint, structure_fault
+from graphopt.parity.pairing import pair
+from graphopt.parity.reference import reference_model
+from graphopt.parity.regions import check_regions
+from graphopt.parity.verdict import Feed, Settings, Verdict, cannot_run
+from graphopt.rewrites.promotion.mend import type_faults
+from graphopt.runtimes.executor import Executor, executor_for
+from graphopt.runtimes.instrument import random_nodes
+from graphopt.runtimes.runtime import CrashError, Runtime
+from graphopt.runtimes.session import RunError
+
+
+class OnnxChecks(FormatChecks):
+    has_narrowing = True
+    regions = staticmethod(check_regions)
+    try_files = staticmethod(compare_files)
+    excuse = staticmethod(releases.excuse)
+
+    def executor(self, model: Model, meaning: Meaning | None, runtime: Runtime) -> Executor:
+        return executor_for(model if meaning is None else reference_model(model, meaning), runtime)
+
+    def is_random(self, model: Model) -> bool:
+        return bool(random_nodes(model))
+
+    def loads_as_it_is(self, model: Model, runtime: Runtime) -> bool:
+        return runtime.loads(model)
+
+    def partners(self, first: Model, second: Model) -> dict[Value, Value]:
+        pairing = pair(first, second)
+        return pairing.partners | dict(pairing.claims)
+
+    def share_seeds(self, first: Executor, second: Executor) -> tuple[Executor, Executor]:
+        """Seeds follow from node names, so each random node of the second takes its counterpart's name."""
+        if not random_nodes(first.model):
+            return first, second
+        a, b = first.model.clone(), second.model.clone()
+        for model in (a, b):
+            inline_functions(model)
+            model.functions = {key: replace(f, body=f.body.clone()) for key, f in model.functions.items()}
+            name_nodes(model.graph)
+        shared = {node.name for node in random_nodes(a)} & {node.name for node in random_nodes(b)}
+        ours, theirs = ([node for node in random_nodes(m) if node.name not in shared] for m in (a, b))
+        for node, counterpart in zip(theirs, ours, strict=False):
+            node.name = counterpart.name
+        return replace(first, model=a), replace(second, model=b)
+
+    def examine(
+        self, model: Model, settings: Settings, runtime: Runtime, source: Source | None
+    ) -> Examination:
+        """Look for what makes a file invalid as it stands, with the cheapest tests first."""
+
+        def invalid(complaint: Complaint) -> Examination:
+            fault = complaint.sentence
+            refusal = Verdict("mismatch", fault, error=fault)
+            excuse = self.excuse(refusal, [model], None, runtime) if releases.is_known_error(fault) else None
+            return Examination(executor, fault, complaint.node, excuse=excuse)
+
+        settings.progress("Checking the model's structure and types")
+        executor = executor_for(model, runtime)
+        for fault in type_faults(model):
+            return Examination(executor, f"The model is ill typed: {fault}.", fault.node, fault.remedy)
+        complaint = structure_fault(model.source) or checker_complaint(model, runtime)
+        if complaint and complaint.severity == "fault":
+            return invalid(complaint)
+        settings.progress("Running the model")
+        executor, obstacle = self.executor(model, Meaning(), runtime), ""
+        feeds: tuple[Feed, ...] = ()
+        try:
+            feeds = tuple(trial.feed for trial in Inputs(executor, settings).ordinary())
+        except (CannotVerifyError, UsageError) as error:  # the latter, if the user's inputs do not run
+            if certain := certain_failure(executor.model, error):
+                return invalid(certain)
+            if isinstance(error, UsageError):
+                raise
+            refused = isinstance(error, RunError) and not is_limitation(str(error))
+            if refused and complaint and complaint.severity == "doubt":
+                return invalid(complaint)
+            obstacle = cannot_run(error, executor, "model", settings)
+            if isinstance(error, CrashError):
+                return Examination(executor, obstacle=obstacle)
+        if feeds and (misshapen := misshapen_convolution(executor.model)):
+            return invalid(misshapen)
+        settings.progress("Opening the file as it is in onnxruntime")
+        refusal = runtime_complaint(model, source, feeds, runtime)
+        if refusal and refusal.severity == "fault":
+            return invalid(refusal)
+        notes = []
+        if complaint:
+            notes.append(f"onnxruntime runs the model, though ONNX's checker objects: {complaint.phrase}.")
+        # Another provider may have the kernels that the CPU's lacks.
+        if refusal and not (settings.provider and refusal.severity == "unsupported"):
+            notes.append(f"An equivalent of the model was run, because {refusal.phrase}.")
+        valid = not (complaint or (refusal and refusal.severity == "doubt"))
+        return Examination(executor, obstacle=obstacle, feeds=feeds, notes=tuple(notes), valid=valid)
+
+
+CHECKS = OnnxChecks()
