@@ -1,8 +1,8 @@
 """Find the float arithmetic whose last digit decides a size, an index or a comparison.
 
 `ceil(n * 3 / 5)` and `ceil(n * 0.6)` differ for many whole `n`, because such arithmetic lands exactly on the
-step. So no rule that rounds differently may touch it. What has passed through a layer's weights is not meant:
-it lands on a step only by chance, and its last digits already depend on the runtime.
+step. So no rule that rounds differently may touch it. Values that have passed through a layer's weights
+are left out: they land on a step only by chance, and their last digits already depend on the runtime.
 """
 
 import math
@@ -12,14 +12,10 @@ from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.properties import Trait
-from graphopt.graph.records import (
-    COMPARISONS,
-    HEAVY,
-    having,
-)
+from graphopt.graph.records import COMPARISONS, HEAVY, having
 from graphopt.graph.tensor import LARGE
 
-#: A constant of more elements than a 4 by 4 transform is taken for weights, if a layer reads it.
+#: Geometry is done with matrices of up to 4 by 4. A larger constant that a layer reads is taken for weights.
 _SMALL = 16
 _DECODING_STEPS = 5
 _ALL = slice(None)
@@ -43,7 +39,7 @@ def bookkeeping(graph: Graph) -> set[Value]:
     """The values, in nested graphs too, that must keep their last digit."""
     nodes = [*graph.walk()]
     deciding = [value for node in nodes for value in _deciding_operands(node)]
-    # An operator of another domain may hold a step.
+    # An operator of another domain may round or compare inside.
     for_counts = [v for n in nodes if n.domain or n.op in _DECIDING_FOR_COUNTS for v in n.inputs if v]
     if not any(value.const is None and may_round(value) for value in (*deciding, *for_counts)):
         return set()
@@ -53,9 +49,11 @@ def bookkeeping(graph: Graph) -> set[Value]:
         for source, result in _flows(node):
             forward.setdefault(source, []).append(result)
             backward.setdefault(result, []).append(source)
-    learned = _reach((v for node in nodes if _is_layer(node) for v in node.outputs), forward, _is_no_count)
+    learned = _reach(
+        (v for node in nodes if _is_layer(node) for v in node.outputs), forward, _carries_rounding
+    )
     inputs = (v for v in forward if v.producer is None and v.const is None and v not in backward)
-    data = _reach(filter(may_round, inputs), forward, _is_no_count)
+    data = _reach(filter(may_round, inputs), forward, _carries_rounding)
     seeds = (*deciding, *(value for value in for_counts if value not in data))
     return _reach(filter(may_round, seeds), backward, lambda value: value not in learned)
 
@@ -64,10 +62,10 @@ def may_round(value: Value) -> bool:
     return value.dtype in FLOATS or not value.dtype
 
 
-def _is_no_count(value: Value) -> bool:
-    """A whole number or a truth value is exact again, whatever decided it.
+def _carries_rounding(value: Value) -> bool:
+    """False for a whole number or a truth value, which is exact whatever it was computed from.
 
-    Types do not tell: the model may not be inferred yet, and a quantized layer gives integers too.
+    The operator decides, since types may not be inferred yet, and a quantized layer gives integers too.
     """
     node = value.producer
     if node is None or node.domain:
@@ -98,7 +96,7 @@ def _is_layer(node: Node) -> bool:
 
 
 def _is_embedding(table: Value) -> bool:
-    """A table of sizes has short rows, or holds whole numbers."""
+    """Whether a gathered table holds learned vectors. A table of sizes has short rows or whole numbers."""
     if len(shape := table.shape or ()) < 2 or shape[-1] in (1, 2):
         return False
     if table.const is not None and table.dtype in FLOATS and table.const.nbytes < LARGE:
@@ -118,7 +116,7 @@ def _holds_weights(value: Value, as_input: bool) -> bool:
 
 
 def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
-    """Each value, with one that takes its digits from it."""
+    """Pairs of an operand and a result that the operand's rounding error can reach."""
     if node.op in ("Shape", "Size"):
         return
     if not (bodies := node.subgraphs()):

@@ -9,17 +9,19 @@ from graphopt.graph.attributes import is_default
 from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
 from graphopt.graph.inference import infer_node
 from graphopt.graph.ir import Node, Value, constant
-from graphopt.graph.shapes.facts import UnknownError, rank_of
+from graphopt.graph.shapes.facts import UnknownError, rank_of, require
+from graphopt.graph.shapes.types import infer_vendor_types
 from graphopt.graph.signatures import MOVED, Schema, signature, versions
 from graphopt.graph.tensor import Tensor
+from graphopt.graph.vendors import vendor_schema
 from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.language import values
 
 #: Before this opset, arithmetic did not broadcast.
 OLDEST_OPSET = 7
 _NEGATIVE_AXES_FROM = 11
-#: Rules use these to merge two constants. If that fails, as for shapes that do not fit, the node that is left
-#: would match the rule again or be taken apart by another.
+#: Rules merge two constants with these. If the result cannot be computed, as for shapes that do not fit, the
+#: rule must not fire: the node that stayed would match it again, or be taken apart by another rule.
 _MERGING = frozenset({"Add", "Concat", "Max", "Min", "Mul", "Sub"})
 
 
@@ -42,8 +44,9 @@ class Draft:
         names an attribute or an input.
         """
         outputs = len(values.items(operands[1])) if op == "Split" and len(operands) > 1 else 1
+        require(outputs)
         node = self.add_node(op, operands, keywords, outputs)
-        if all(v is None or v.const is not None for v in node.inputs):
+        if all(v is None or v.const is not None for v in node.inputs) and versions(op):
             if folded := evaluate(node, self.opset):
                 self.nodes.pop().graph.remove(node)
                 return self.constant(folded[0])
@@ -59,7 +62,10 @@ class Draft:
         return schema
 
     def add_node(self, op: str, operands: Sequence[Any], keywords: dict[str, Any], outputs: int = 1) -> Node:
+        if not versions(op):
+            return self._add_foreign(op, list(operands), keywords, outputs)
         schema, operands, attrs = self.schema(op), list(operands), {}
+        require(outputs <= len(schema.outputs) or schema.outputs[-1].option == "*")
         places = {formal.name: k for k, formal in enumerate(schema.inputs)}
         for name, given in keywords.items():
             if given is None:
@@ -87,7 +93,28 @@ class Draft:
         is_early = self.opset < _NEGATIVE_AXES_FROM and op not in ("OneHot", "TopK")  # their default was -1
         if is_early and attrs.get("axis", 0) < 0:
             attrs["axis"] += rank_of(inputs[0])
-        node = self.root.graph.add(op, inputs, attrs, outputs=outputs, near=self.root)
+        return self._place(op, inputs, attrs, outputs)
+
+    def _add_foreign(self, op: str, operands: list[Any], keywords: dict[str, Any], outputs: int) -> Node:
+        """An operator of another domain, or a standard one that only a record knows."""
+        while operands and operands[-1] is None:
+            operands.pop()
+        domain, _, name = op.rpartition(".")
+        if schema := vendor_schema(domain, name):
+            inputs = self._typed(schema, operands)
+        else:
+            dtype = next((v for v in operands if isinstance(v, Value)), self.root.output).dtype
+            inputs = [v if isinstance(v, Value | None) else self.constant(v, dtype) for v in operands]
+        attrs = {key: _untyped_attribute(given) for key, given in keywords.items() if given is not None}
+        node = self._place(name, inputs, attrs, outputs, domain)
+        if schema:
+            infer_vendor_types(node, schema)
+        return node
+
+    def _place(
+        self, op: str, inputs: list[Value | None], attrs: dict[str, Any], outputs: int, domain: str = ""
+    ) -> Node:
+        node = self.root.graph.add(op, inputs, attrs, outputs=outputs, domain=domain, near=self.root)
         self.nodes.append(node)
         infer_node(node, self.opset)
         return node
@@ -128,6 +155,7 @@ class Draft:
                     raise UnknownError  # it must have the type of a value whose type is unknown
                 result = (self.root.output.dtype,) if formal.type == schema.outputs[0].type else ()
                 first = tuple(v.dtype for v in inputs[:1] if v) if allowed & FLOATS else ()
+                require(allowed)  # only a sequence or an optional will do
                 bound[formal.type] = next(
                     t for t in (*result, *first, DType.INT64, *sorted(allowed)) if t in allowed
                 )
@@ -139,28 +167,37 @@ def _tensor(given: Any, dtype: DType) -> Tensor:
     numbers = tuple(map(values.number, given)) if isinstance(given, tuple) else given
     if isinstance(numbers, str) or (wide := np.array(numbers)).dtype.kind not in "biuf":
         raise UnknownError
+    require(dtype in FLOATS | INTEGERS | {DType.BOOL})
     with np.errstate(all="ignore"):
         array = wide.astype(dtype.numpy)
         kept = np.isfinite(array) == np.isfinite(wide) if dtype in FLOATS else array == wide
-    if dtype not in FLOATS | INTEGERS | {DType.BOOL} or not kept.all():
+    if not kept.all():
         raise UnknownError
     return Tensor(dtype, array.shape, array)
 
 
 def _attribute(kind: str, given: Any) -> Any:
-    if kind == "INTS":
-        return tuple(_attribute("INT", item) for item in values.items(given))
-    if kind == "FLOATS":
-        return tuple(_attribute("FLOAT", item) for item in values.items(given))
+    if kind in ("INTS", "FLOATS", "STRINGS"):
+        return tuple(_attribute(kind[:-1], item) for item in values.items(given))
     if kind == "INT" and isinstance(number := values.number(given), int) and -(2**63) <= number < 2**63:
         return int(number)
     if kind == "FLOAT":
         return float(_tensor(values.number(given), DType.FLOAT32).array())
     if kind == "TENSOR" and isinstance(given, Value) and given.const is not None:
         return given.const
-    if (kind, type(given)) in (("STRING", str), ("STRINGS", tuple), ("TENSOR", Tensor)):
+    if (kind, type(given)) in (("STRING", str), ("TENSOR", Tensor)):
         return given
     raise UnknownError
+
+
+def _untyped_attribute(given: Any) -> Any:
+    """Without a signature the value decides the kind: 2 is an INT, 2.0 a FLOAT, and so is a constant's."""
+    if isinstance(given, Value) and given.const is not None and len(given.const.shape) < 2:
+        given = values.items(given) if given.const.shape else values.items(given)[0]
+    kinds = {type(item) for item in (given if isinstance(given, tuple) else [given])}
+    kind = "STRING" if str in kinds else "FLOAT" if float in kinds else "INT"
+    is_tensor = isinstance(given, Value | Tensor)
+    return _attribute("TENSOR" if is_tensor else kind + "S" * isinstance(given, tuple), given)
 
 
 def runs_on_cpu(node: Node, opset: int) -> bool:

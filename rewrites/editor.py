@@ -1,14 +1,15 @@
-"""The one place where a graph is changed. It keeps what no rewrite may lose, and logs what was done."""
+"""Judge and commit a replacement: keep names, outputs and captured values, and log what was done."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from graphopt.graph.dims import Sym
 from graphopt.graph.ir import Model, Node, Value, constant
-from graphopt.graph.records import HEAVY, is_random
-from graphopt.graph.signatures import signature_of
+from graphopt.graph.records import HEAVY, UNKNOWN, is_random, record_of
+from graphopt.graph.signatures import NEWEST_OPSET, signature_of, versions
 from graphopt.graph.tensor import LARGE, Deferred, Tensor
+from graphopt.graph.vendors import lacks_vendor_kernel
 from graphopt.rewrites.bookkeeping import may_round
 from graphopt.rewrites.draft import Draft, runs_on_cpu
 
@@ -71,7 +72,7 @@ class Editor:
 
     def is_pure(self, node: Node) -> bool:
         """Whether running the node twice, or not at all, would go unnoticed."""
-        if signature_of(node, self.opset) is None:
+        if signature_of(node, self.opset) is None and not _is_only_recorded(node):
             return not node.pinned and self.target.pure(node)
         inner = (n for graph in node.subgraphs() for n in graph.nodes)
         return not node.pinned and not is_random(node) and all(map(self.is_pure, inner))
@@ -98,15 +99,17 @@ class Editor:
             self._canonical[value] = found
         return found
 
-    def allows(self, draft: Draft, matched: Sequence[Node], old: Value, new: Value, same_shape: bool) -> bool:
-        """Whether `new` may take the place of `old`, with no more work and no much larger file."""
-        if new is old or old.pinned or (old.dtype and new.dtype and old.dtype is not new.dtype):
-            return False
-        if not _shapes_agree(old, new, same_shape) or (
-            draft.root.op == "Identity" and needs_identity(old, new)
-        ):
-            return False
-        dead = _dying(matched, old, new)
+    def allows(
+        self, draft: Draft, matched: Sequence[Node], pairs: dict[Value, Value], same_shape: bool
+    ) -> bool:
+        """Whether each new value may replace its old one, with no more work and no much larger file."""
+        for old, new in pairs.items():
+            if new in pairs or old.pinned or (old.dtype and new.dtype and old.dtype is not new.dtype):
+                return False
+            is_needed = draft.root.qualified == "Identity" and needs_identity(old, new)
+            if is_needed or not _shapes_agree(old, new, same_shape):
+                return False
+        dead, news = _dying(matched, pairs), set(pairs.values())
         if not self.can_build(draft.nodes, matched):
             return False
         if len(dead) < len(set(matched)):
@@ -114,10 +117,10 @@ class Editor:
             if heavier or len(draft.nodes) > len(dead):
                 self.postponed = True
                 return False
-        return self.affords([v.const for v in draft.constants if v.const and (v.uses or v is new)], dead)
+        return self.affords([v.const for v in draft.constants if v.const and (v.uses or v in news)], dead)
 
     def must_stay_exact(self, nodes: Iterable[Node]) -> bool:
-        """Whether these nodes do bookkeeping in floats, which no rule may round differently."""
+        """Whether these nodes compute a size or an index in floats, which no rule may round differently."""
         return any(v in self.exact and may_round(v) for node in nodes for v in node.outputs)
 
     def affords(self, added: Iterable[Tensor], dead: Iterable[Node]) -> bool:
@@ -136,6 +139,10 @@ class Editor:
         return all(self._buildable(node, replaced) for node in nodes)
 
     def _buildable(self, node: Node, matched: Sequence[Node]) -> bool:
+        if node.domain or not versions(node.op):
+            # Nothing says which opset brought a standard operator that the signature table lacks.
+            exists = node.domain or self.opset > NEWEST_OPSET or any(m.op == node.op for m in matched)
+            return bool(exists) and self.target.buildable is None and not lacks_vendor_kernel(node)
         if self.target.buildable is not None:
             return self.target.buildable(node)
         types = [v and v.dtype for v in node.inputs[:1]], node.output.dtype
@@ -160,6 +167,8 @@ class Editor:
         fresh = set(added)
         for node in added:
             node.set_inputs([v and self._adopt(v) for v in node.inputs])
+            if node.domain:
+                self.model.opsets.setdefault(node.domain, 1)
         for old, new in pairs:
             olds.append(old)
             if new.const is not None and not new.name and not new.uses:
@@ -172,11 +181,11 @@ class Editor:
             added += self._redirect(old, new)
         for node in added:
             node.name = node.name or f"{root.name.removesuffix('/' + node.op)}/{node.op}"
-        # A copied subgraph may bring bookkeeping of its own, which the next sweep will tell from the rest.
+        # A copied subgraph may compute sizes in floats. All of it stays exact until the next sweep looks.
         if self.exact and (root.subgraphs() or any(v in self.exact for n in matched for v in n.outputs)):
             inner = (n for node in added for graph in node.subgraphs() for n in graph.walk())
             self.exact.update(value for node in (*added, *inner) for value in node.outputs)
-        removed = self.release([*olds, *(node.output for node in added)])
+        removed = self.release([*olds, *(v for node in added for v in node.outputs[:1])], matched)
         self.created += [node for node in added if node.alive]
         self.log.add(rule, matched, removed - len(added))
 
@@ -188,7 +197,7 @@ class Editor:
         return value
 
     def _redirect(self, old: Value, new: Value) -> list[Node]:
-        """An output needs a value of its own to carry its name."""
+        """Make the readers of `old` read `new`. Return the Identity that a graph output needs, if it does."""
         node = old.producer
         assert node is not None
         sink, extra = node.graph.sink, []
@@ -196,31 +205,27 @@ class Editor:
             needs_identity(old, new) or (new.const is not None and new.const.nbytes < LARGE)
         ):
             if new.const is not None and new.const.nbytes < LARGE:
-                stand_in = constant(new.const, old.name)
+                output = constant(new.const, old.name)
             else:
                 extra = [node.graph.add("Identity", [new], near=node)]
-                stand_in = extra[0].output
-                extra[0].name, stand_in.name, stand_in.dtype, stand_in.shape = (
-                    node.name,
-                    old.name,
-                    old.dtype,
-                    old.shape,
-                )
-            sink.replace_input(old, stand_in)
+                output = extra[0].output
+                extra[0].name, output.name = node.name, old.name
+                output.dtype, output.shape = old.dtype, old.shape
+            sink.replace_input(old, output)
         old.replace_with(new)
         return extra
 
-    def release(self, values: Iterable[Value]) -> int:
-        """Remove the nodes that only these values kept alive, and return how many."""
+    def release(self, values: Iterable[Value], matched: Collection[Node] = ()) -> int:
+        """Remove the nodes that only these values kept alive, and return how many.
+
+        An unknown operator may have effects, so it stays unless it is among those that a rule has `matched`.
+        """
         pending, count = list(values), 0
         while pending:
             node = pending.pop().producer
-            if (
-                node is None
-                or any(v.uses for v in node.outputs)
-                or not node.alive
-                or not self._removable(node)
-            ):
+            if node is None or any(v.uses for v in node.outputs) or not node.alive:
+                continue
+            if not self._removable(node) and not (node.domain and node in matched):
                 continue
             reads = node.reads()
             node.graph.remove(node)
@@ -233,6 +238,11 @@ class Editor:
         if signature_of(node, self.opset) is None:
             return self.is_pure(node)
         return not node.pinned and all(self._removable(n) for graph in node.subgraphs() for n in graph.nodes)
+
+
+def _is_only_recorded(node: Node) -> bool:
+    """Whether the operator has a record, and no signature in any opset."""
+    return record_of(node) is not UNKNOWN and not versions(node.qualified)
 
 
 def _sharing_scope(value: Value, readers: Iterable[Node]) -> object:
@@ -267,14 +277,14 @@ def _shapes_agree(old: Value, new: Value, proven: bool) -> bool:
     )
 
 
-def _dying(matched: Sequence[Node], old: Value, new: Value) -> set[Node]:
-    """The matched nodes that nothing reads once `new` has replaced `old`."""
-    dead: set[Node] = set()
+def _dying(matched: Sequence[Node], pairs: dict[Value, Value]) -> set[Node]:
+    """The matched nodes that nothing reads once the old values are replaced."""
+    dead, news = set[Node](), set(pairs.values())
     while more := [
         node
         for node in matched
         if node not in dead
-        and all(v is old or (v is not new and dead.issuperset(v.uses)) for v in node.outputs)
+        and all(v in pairs or (v not in news and dead.issuperset(v.uses)) for v in node.outputs)
     ]:
         dead.update(more)
     return dead

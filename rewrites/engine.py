@@ -1,13 +1,16 @@
 """Apply rules at one node."""
 
 from collections.abc import Iterable
+from typing import Any
 
-from graphopt.graph import dims
-from graphopt.graph.inference import MALFORMED, infer
+from graphopt.errors import RuleError
+from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.shapes.facts import UnknownError, at, numbers, require, shape_of
+from graphopt.graph.signatures import versions
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.language.interpreter import holds, value_of
 from graphopt.rewrites.language.syntax import (
     Bindings,
     Constant,
@@ -37,12 +40,12 @@ class RuleIndex:
 
     def candidates(self, node: Node) -> list[tuple[Rule, int]]:
         """The rules that may match, in the order of their files, each with the output that it replaces."""
-        if node.op not in self._by_op or node.domain:
+        if (op := node.qualified) not in self._by_op:
             return []
-        kinds = frozenset([v.producer.op if v.producer else _CONSTANT for v in node.inputs if v])
-        if (found := self._cache.get((node.op, kinds))) is None:
-            fitting = ((r, k) for r, k, needs in self._by_op[node.op] if all(kinds & need for need in needs))
-            found = self._cache[node.op, kinds] = [*dict.fromkeys(fitting)]
+        kinds = frozenset([v.producer.qualified if v.producer else _CONSTANT for v in node.inputs if v])
+        if (found := self._cache.get((op, kinds))) is None:
+            fitting = ((r, k) for r, k, needs in self._by_op[op] if all(kinds & need for need in needs))
+            found = self._cache[op, kinds] = [*dict.fromkeys(fitting)]
         return found
 
 
@@ -60,53 +63,84 @@ def _kinds(pattern: Pattern) -> frozenset[str]:
 
 
 def try_rule(editor: Editor, rule: Rule, node: Node, output: int, fire: bool = True) -> bool:
-    """Replace one output of `node` at the first match that the rule's guards and the editor allow."""
-    if output >= len(node.outputs) or not (old := node.outputs[output]).uses:
+    """Replace one output of `node`, or all, at the first match that the guards and the editor allow."""
+    olds = node.outputs if rule.replaces_all else node.outputs[output : output + 1]
+    if not any(old.uses for old in olds):
         return False
+    if rule.fault and (note := _fault_note(rule)) not in editor.log.notes:
+        editor.log.notes.append(note)
     draft = Draft(node, editor.opset)
-    for bound in Matcher(draft).value(rule.pattern, old, node, {}):
+    try:
+        found = _first_match(editor, rule, draft, olds)
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+        failure = f"the rule {rule.name} failed at {node} ({error!r}); --ignore {rule.name} skips it"
+        raise RuleError(f"{rule.location}: {failure}") from error
+    if found and fire:
+        editor.commit(rule.name, found[0], found[1].items(), draft)
+    else:
+        draft.discard()
+    return found is not None
+
+
+def _fault_note(rule: Rule) -> str:
+    outcome = "can never fire" if rule.is_dead else "has a branch that can never hold"
+    return f"The rule {rule.name} {outcome}: {rule.fault.splitlines()[0]}."
+
+
+def _first_match(
+    editor: Editor, rule: Rule, draft: Draft, olds: list[Value]
+) -> tuple[tuple[Node, ...], dict[Value, Value]] | None:
+    """The matched nodes, and the new value for each old one."""
+    for bound in Matcher(draft, rule.replaces_all).value(rule.pattern, olds[0], draft.root, {}):
         matched = bound.get(NODES, ())
         barred = "rounding" in rule.tags and editor.must_stay_exact(matched)
-        new = _build(rule, dict(bound), draft, old) if matched and not barred else None
-        if new is not None and editor.allows(draft, matched, old, new, rule.drops_operand):
-            if fire:
-                editor.commit(rule.name, matched, [(old, new)], draft)
-            else:
-                draft.discard()
-            return True
+        try:
+            pairs = _build(rule, dict(bound), draft, olds) if matched and not barred else None
+        except UnknownError:
+            pairs = None
+        if pairs and editor.allows(draft, matched, pairs, rule.drops_operand):
+            if any(value in pairs for node in draft.nodes for value in node.inputs):
+                raise RuleError(
+                    f"{rule.location}: the right side of {rule.name} reads the value that it replaces"
+                )
+            return matched, pairs
         draft.discard()
         if draft.later_opset:
             editor.log.later[rule.name] = draft.later_opset
-    draft.discard()
-    return False
+    return None
 
 
-def _build(rule: Rule, bound: Bindings, draft: Draft, old: Value) -> Value | None:
-    try:
-        for name, expression in rule.clauses:
-            result = expression(bound, draft)
-            if name is not None:
-                bound[name] = result
-            elif not result:
-                return None
-        new = rule.replacement(bound, draft)
-        if not isinstance(new, Value):  # a bare number fills the root's shape
-            if (shape := dims.static(old.shape)) is None or not isinstance(new, int | float):
-                raise UnknownError
-            new = (
-                draft.add("Expand", draft.constant(new, old.dtype), shape)
-                if shape
-                else draft.constant(new, old.dtype)
-            )
-    except MALFORMED:
-        return None
+def _build(rule: Rule, bound: Bindings, draft: Draft, olds: list[Value]) -> dict[Value, Value] | None:
+    for name, term in rule.clauses:
+        if name is not None:
+            bound[name] = value_of(term, bound, draft)
+        elif not holds(term, bound, draft):
+            return None
+    result = value_of(rule.replacement, bound, draft)
+    results = result if rule.replaces_all else [_as_value(result, olds[0], draft)]
+    pairs = {old: at(results, k) for k, old in enumerate(olds) if old.uses}
+    require(all(isinstance(new, Value) for new in pairs.values()))
+    for old, new in pairs.items():
+        if (node := new.producer) and not versions(node.qualified) and node in draft.nodes:
+            new.dtype = new.dtype or old.dtype
+            if new.shape is None:
+                new.shape = new.stated_shape = old.shape
     # A `let` that the right side did not use is no cost.
+    news = set(pairs.values())
     for node in reversed(draft.nodes.copy()):
-        if not any(value is new or value.uses for value in node.outputs):
+        if not any(value in news or value.uses for value in node.outputs):
             draft.nodes.remove(node)
             node.graph.remove(node)
-    assert isinstance(new, Value)
-    return new
+    return pairs
+
+
+def _as_value(result: Any, old: Value, draft: Draft) -> Value:
+    """A bare number fills the shape of the value that it replaces."""
+    if isinstance(result, Value):
+        return result
+    require(isinstance(result, int | float))
+    shape, fill = numbers(shape_of(old)), draft.constant(result, old.dtype)
+    return draft.add("Expand", fill, shape) if shape else fill
 
 
 def apply_once(model: Model, rules: Iterable[Rule], log: Log, target: Target | None = None) -> None:

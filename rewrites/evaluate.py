@@ -10,7 +10,6 @@ from graphopt.errors import ModelError
 from graphopt.formats.onnx.write import to_proto
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, NATIVE, Array, DType
-from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Graph, Model, Node, Port, constant
 from graphopt.graph.properties import Trait
 from graphopt.graph.records import (
@@ -21,7 +20,7 @@ from graphopt.graph.records import (
     VIEWS,
     having,
 )
-from graphopt.graph.shapes.facts import UnknownError, axis_of, numbers, shape_of
+from graphopt.graph.shapes.facts import UndefinedError, UnknownError, axis_of, numbers, require, shape_of
 from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.graph.signatures import schema
 from graphopt.graph.tensor import Deferred, Tensor
@@ -41,6 +40,7 @@ Kernel = Callable[..., Any]
 def evaluate(node: Node, opset: int) -> list[Tensor] | None:
     """The outputs of an inferred node, or None if they cannot be had safely. Large ones are deferred."""
     try:
+        require(not node.malformed and node.input(0))
         inputs = [v.const for v in node.inputs if v is not None and v.const is not None]
         if node.op == "NonZero" and inputs[0].shape and inputs[0].size <= _DEFER_FROM:
             return [Tensor.of(np.nonzero(inputs[0].array()), DType.INT64)]
@@ -55,7 +55,7 @@ def evaluate(node: Node, opset: int) -> list[Tensor] | None:
         if kernels is None:
             return _with_runtime(node, opset, wanted)
         return [_apply(kernel, inputs, like, str(node)) for kernel, like in zip(kernels, wanted, strict=True)]
-    except MALFORMED:
+    except UnknownError:
         return None
 
 
@@ -68,16 +68,20 @@ def _view(tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _apply(kernel: Kernel, inputs: Sequence[Tensor], like: Tensor, name: str) -> Tensor:
     def compute() -> Array:
-        with np.errstate(all="ignore"):
-            result = np.asarray(kernel(*[tensor.array() for tensor in inputs]), like.dtype.numpy)
+        arrays = [tensor.array() for tensor in inputs]
+        try:
+            with np.errstate(all="ignore"):
+                result = np.asarray(kernel(*arrays), like.dtype.numpy)
+        except (IndexError, TypeError, ValueError) as error:  # numpy refuses the operands
+            raise UndefinedError(error) from None
         if result.shape != like.shape:
-            raise ValueError("its operands' shapes do not fit")
+            raise UndefinedError("its operands' shapes do not fit")
         return result
 
     def compute_late() -> Array:
         try:
             return compute()
-        except MALFORMED as error:
+        except UndefinedError as error:
             raise ModelError(f"the model is invalid: {name} cannot be computed: {error}") from None
 
     steps = 1 + sum(t.data.steps for t in inputs if isinstance(t.data, Deferred))
@@ -88,7 +92,7 @@ def _apply(kernel: Kernel, inputs: Sequence[Tensor], like: Tensor, name: str) ->
 
 
 def _kernels(node: Node) -> list[Kernel] | None:
-    """They hold on to no part of the graph, which changes before a deferred one runs."""
+    """One kernel for each output. None refers to the graph, which may change before a deferred one runs."""
     op, first, result = node.op, node.inputs[0], node.output
     assert first is not None
     shape = numbers(shape_of(result))
@@ -104,8 +108,8 @@ def _kernels(node: Node) -> list[Kernel] | None:
             axis = axis_of(node)
             return [lambda *arrays: np.concatenate(arrays, axis)]
         case "ConstantOfShape":
-            fill = node.attrs["value"].array().reshape(()) if "value" in node.attrs else 0
-            return [lambda _: np.broadcast_to(fill, shape)]
+            fill = node.attrs["value"].array() if "value" in node.attrs else np.zeros(())
+            return [lambda _: np.broadcast_to(fill.reshape(()), shape)]
         case "Div" if first.dtype in FLOATS:
             return [np.divide]
         case "Div" | "Mod" if first.dtype in INTEGERS:

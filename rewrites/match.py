@@ -8,14 +8,15 @@ import numpy as np
 
 from graphopt.graph.attributes import default_of, is_default
 from graphopt.graph.dtypes import FLOATS, PRECISION, DType
-from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Node, Value, constant
-from graphopt.graph.records import BROADCASTING, COMMUTATIVE
-from graphopt.graph.shapes.facts import FLAGS, broadcast
-from graphopt.graph.signatures import Schema, signature_of
+from graphopt.graph.properties import Trait
+from graphopt.graph.records import BROADCASTING, COMMUTATIVE, record_of
+from graphopt.graph.shapes.facts import FLAGS, UnknownError, broadcast
+from graphopt.graph.signatures import Schema, signature_of, versions
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
+from graphopt.rewrites.language.interpreter import holds
 from graphopt.rewrites.language.syntax import (
     Bindings,
     Constant,
@@ -40,8 +41,10 @@ _FROM_SHAPE = {"Transpose": "perm", "Squeeze": "axes"}
 class Matcher:
     """Matches patterns at one root. Bindings are never changed, only extended into new ones."""
 
-    def __init__(self, draft: Draft) -> None:
+    def __init__(self, draft: Draft, any_outputs: bool) -> None:
         self.draft, self.root, self.opset, self.steps = draft, draft.root, draft.opset, 0
+        #: Whether the root may have any number of outputs.
+        self.any_outputs = any_outputs
 
     def value(self, pattern: Pattern, value: Value | None, user: Node, bound: Bindings) -> Iterator[Bindings]:
         """Match an input of `user`."""
@@ -56,7 +59,7 @@ class Matcher:
                     yield from self.value(option, value, user, bound)
         elif type(pattern) is Operator:
             node = value.producer
-            if node is not None and node.op in pattern.ops:
+            if node is not None and node.qualified in pattern.ops:
                 yield from self._node(pattern, node, value, bound)
         elif type(pattern) is Name:
             if pattern.name in bound and pattern.name is not None:
@@ -79,9 +82,8 @@ class Matcher:
         elif type(pattern) is Constant and not pattern.scalar:
             yield from self.value(pattern.inner, value, user, bound)
         elif type(pattern) is Literal and isinstance(pattern.value, tuple):
-            if value.const.size == len(pattern.value) and _is_literal(
-                pattern, values.items(value), value.dtype
-            ):
+            fits = value.const.size == len(pattern.value) <= values.MAX_LIST
+            if fits and _is_literal(pattern, values.items(value), value.dtype):
                 yield bound
         elif (scalar := _scalar(value, user)) is not None:
             if type(pattern) is Constant:
@@ -91,26 +93,28 @@ class Matcher:
 
     def _holds(self, pattern: Guarded, bound: Bindings) -> bool:
         try:
-            return bool(pattern.guard(bound, self.draft))
-        except MALFORMED:
+            return holds(pattern.guard, bound, self.draft)
+        except UnknownError:
             return False
 
     def _node(self, pattern: Operator, node: Node, value: Value, bound: Bindings) -> Iterator[Bindings]:
-        schema = signature_of(node, self.opset)
-        if schema is None or node.pinned or node.graph is not self.root.graph:
+        schema, op = signature_of(node, self.opset), node.qualified
+        if node.pinned or node.malformed or node.graph is not self.root.graph:
             return
-        if pattern.output is None:
+        if schema is None and (versions(op) or "." in node.op):  # the opset lacks it, or its name is false
+            return
+        if pattern.output is None and not (self.any_outputs and node is self.root):
             # A piece of a Split that is left out still takes its share of the input.
-            omitted = 0 if node.omitted and schema.outputs[-1].option == "*" else len(node.omitted)
+            omitted = 0 if node.omitted and schema and schema.outputs[-1].option == "*" else len(node.omitted)
             if value is not node.outputs[0] or len(node.outputs) - omitted > 1:
                 return
-        elif node.outputs[pattern.output : pattern.output + 1] != [value]:
+        elif pattern.output is not None and node.outputs[pattern.output : pattern.output + 1] != [value]:
             return
-        if pattern.variable and bound.get(pattern.variable, node.op) != node.op:
+        if pattern.variable and bound.get(pattern.variable, op) != op:
             return
         bound = {**bound, NODES: (*bound.get(NODES, ()), node)}
         if pattern.variable:
-            bound[pattern.variable] = node.op
+            bound[pattern.variable] = op
         inputs: Sequence[Value | None] = node.inputs
         if pattern.keywords or pattern.rest or node.attrs:
             if (named := _attributes(pattern, node, schema, bound)) is None:
@@ -120,7 +124,8 @@ class Matcher:
         while inputs and inputs[-1] is None:
             inputs = inputs[:-1]
         yield from self._inputs(pattern.inputs, inputs, 0, node, bound)
-        if node.op in COMMUTATIVE and len(inputs) == 2 and inputs[0] is not inputs[1]:
+        commutes = op in COMMUTATIVE if schema else Trait.COMMUTATIVE in record_of(node).traits
+        if commutes and len(inputs) == 2 and inputs[0] is not inputs[1]:
             yield from self._inputs(pattern.inputs, inputs[::-1], 0, node, bound)
 
     def _inputs(
@@ -185,7 +190,7 @@ def _scalar(value: Value, user: Node) -> Value | None:
         return value
     if (tensor := values.uniform(value.const)) is None:
         return None
-    if user.op in BROADCASTING:
+    if user.op in BROADCASTING or user.domain:
         others = [v.shape for v in user.inputs if v and (v.const is None or not values.uniform(v.const))]
         known = [shape for shape in others if shape is not None]
         if not known or broadcast(*known, value.shape) != broadcast(*known):
@@ -213,22 +218,24 @@ def _is_literal(pattern: Literal, found: Any, dtype: DType) -> bool:
         return found == float(np.array(wanted, np.float64).astype(dtype.numpy)) and 0 < abs(found) < math.inf
 
 
-def _attributes(pattern: Operator, node: Node, schema: Schema, bound: Bindings) -> list[int] | None:
+def _attributes(pattern: Operator, node: Node, schema: Schema | None, bound: Bindings) -> list[int] | None:
     """Match keywords into `bound`. Return the places of the inputs that they name, or None for no match."""
     others = {name: given for name, given in node.attrs.items() if name not in pattern.keywords}
-    from_shape = _FROM_SHAPE.get(node.op)
+    from_shape = _FROM_SHAPE.get(node.qualified)
     if not pattern.rest:
-        if not all(is_default(schema, name, given) for name, given in others.items()):
+        if not all(schema and is_default(schema, name, given) for name, given in others.items()):
             return None
     elif pattern.rest != "_":
-        if from_shape in schema.attrs and from_shape not in pattern.keywords:
+        if schema and from_shape in schema.attrs and from_shape not in pattern.keywords:
             others.setdefault(from_shape, values.Unstated(node.input(0)))
         if bound.setdefault(pattern.rest, others) != others:
             return None
     named = []
     for name, wanted in pattern.keywords.items():
         found, dtype = node.attrs.get(name), DType.FLOAT32
-        index = next((k for k, formal in enumerate(schema.inputs) if formal.name == name), None)
+        index = next(
+            (k for k, formal in enumerate(schema.inputs if schema else ()) if formal.name == name), None
+        )
         if index is not None and (value := node.input(index)) is not None:
             if value.const is None or value.const.size > values.MAX_LIST:
                 return None
@@ -237,7 +244,7 @@ def _attributes(pattern: Operator, node: Node, schema: Schema, bound: Bindings) 
             named.append(index)
         elif found is None:
             found = values.Unstated(node.input(0)) if name == from_shape else default_of(schema, name)
-        elif name in FLAGS and found not in (0, 1):
+        elif schema and name in FLAGS and found not in (0, 1):
             return None
         if not _attribute(wanted, found, dtype, _axis_rank(node, name, found), bound):
             return None
@@ -247,7 +254,7 @@ def _attributes(pattern: Operator, node: Node, schema: Schema, bound: Bindings) 
 def _axis_rank(node: Node, name: str, found: Any) -> int | None:
     """The rank that an axis counts back from, if this attribute is one. A new axis counts in the result."""
     first = node.input(0)
-    if name not in ("axis", "axes") or first is None or first.shape is None:
+    if name not in ("axis", "axes") or node.domain or first is None or first.shape is None:
         return None
     added = len(found) if isinstance(found, tuple) else 1
     return len(first.shape) + (added if node.op in ("OneHot", "Unsqueeze") else 0)

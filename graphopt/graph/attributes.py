@@ -8,10 +8,10 @@ from graphopt.graph.signatures import Schema, versions
 _ALL = {"strides": 1, "dilations": 1, "pads": 0, "output_padding": 0}
 
 
-def default_of(schema: Schema, name: str) -> Any:
+def default_of(schema: Schema | None, name: str) -> Any:
     """An attribute that only a later opset has, such as `allowzero`, has its default in earlier ones."""
-    for version in (schema, *versions(schema.op)):
-        if name in version.attrs and version.since >= schema.since:
+    for version in (schema, *(v for v in versions(schema.op) if v.since > schema.since)) if schema else ():
+        if name in version.attrs:
             return version.attrs[name].default
     return None
 

@@ -2,25 +2,24 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim, Shape
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value
 from graphopt.graph.properties import Kind
-from graphopt.graph.records import (
-    record_of,
-    shape_function,
-)
+from graphopt.graph.records import record_of, shape_function
 from graphopt.graph.shapes import compute
 from graphopt.graph.shapes.contents import CONTENTS
-from graphopt.graph.shapes.facts import MAX_ELEMENTS, TRACKED, UnknownError
+from graphopt.graph.shapes.facts import MAX_ELEMENTS, TRACKED, UnknownError, paired, require
 from graphopt.graph.shapes.normal_form import normalize
-from graphopt.graph.shapes.types import infer_types
+from graphopt.graph.shapes.types import infer_recorded_types, infer_types
+from graphopt.graph.shapes.validation import is_well_formed
 from graphopt.graph.shapes.wrapping import wrapped
-from graphopt.graph.signatures import signature_of
+from graphopt.graph.signatures import Schema, signature_of, versions
 
-#: A model is untrusted, so a node may have any inputs and attributes. Of a malformed one nothing is known.
+#: Only for `rewrites/opsets` and `parity/activations_search.py`, until they catch `UnknownError` alone.
 MALFORMED = (
     UnknownError,
     ArithmeticError,
@@ -76,27 +75,34 @@ def infer_node(node: Node, opset: int) -> None:
     """Infer one node's outputs from its inputs, and from its subgraphs' outputs."""
     if node.domain == "aten":  # an exported program states every shape, and its reader has set them
         return
-    outputs = node.outputs
-    for value in outputs:
-        value.shape = value.elements = None
+    for value in node.outputs:
+        value.shape, value.elements = value.stated_shape, None
     if (schema := signature_of(node, opset)) is not None:
-        try:
-            normalize(node, opset)
-            infer_types(node, schema, opset)
-            if (record := record_of(node)).kind is Kind.CONTROL:
-                _leave(node)
-            elif function := shape_function(record):
-                found = compute.VERSIONED.get((node.op, schema.since), function)(node)
-                shapes = found if isinstance(found, list) else [found] * len(outputs)
-                for value, shape in zip(outputs, shapes, strict=False):
-                    if all(isinstance(d, dims.Sym) or d >= 0 for d in shape):
-                        value.shape = shape
-                _track(node)
-        except MALFORMED:
-            pass
-    for value in outputs:
+        normalize(node, opset)
+        infer_types(node, schema, opset)
+    else:
+        infer_recorded_types(node)
+    is_well = is_well_formed(node, schema, opset)
+    node.malformed = schema is not None and not is_well
+    if is_well and (schema or node.domain or not versions(node.op)):  # else the opset lacks the operator
+        with suppress(UnknownError):
+            _infer_shapes(node, schema)
+    for value in node.outputs:
         if not value.dtype and value.source:  # a stored type is far less likely to be stale than a shape
             value.dtype, value.item = value.source.dtype, value.item or value.source.item
+
+
+def _infer_shapes(node: Node, schema: Schema | None) -> None:
+    if (record := record_of(node)).kind is Kind.CONTROL and schema:
+        _leave(node)
+    elif function := shape_function(record):
+        found = compute.VERSIONED.get((node.op, schema.since if schema else 0), function)(node)
+        shapes = found if isinstance(found, list) else [found] * len(node.outputs)
+        for value, shape in zip(node.outputs, shapes, strict=False):
+            if all(isinstance(d, dims.Sym) or d >= 0 for d in shape):
+                value.shape = shape
+        if schema:
+            _track(node)
 
 
 def _size(value: Value) -> float:
@@ -115,11 +121,12 @@ def _track(node: Node) -> None:
     if (size := _size(result)) > MAX_ELEMENTS:
         return
     try:
+        require(node.op in CONTENTS)
         contents = CONTENTS[node.op](node)
         limit = 2 ** (result.dtype.bits - 1)
         if len(contents) == size and all(isinstance(d, dims.Sym) or -limit <= d < limit for d in contents):
             result.elements = wrapped(contents, node)
-    except MALFORMED:
+    except UnknownError:
         result.elements = _data(result)
 
 
@@ -140,11 +147,11 @@ def _enter(node: Node, body: Graph) -> None:
 def _leave(node: Node) -> None:
     if node.op != "If":
         results = node.attrs["body"].outputs[node.op == "Loop" :]
-        for value, inner in zip(node.outputs, results, strict=True):
+        for value, inner in zip(node.outputs, results, strict=False):
             value.dtype, value.item = inner.dtype, inner.item
         return
     branches = node.attrs["then_branch"].outputs, node.attrs["else_branch"].outputs
-    for value, a, b in zip(node.outputs, *branches, strict=True):
+    for value, a, b in paired(node.outputs, *branches):
         value.dtype, value.item = a.dtype or b.dtype, a.item or b.item
         if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
             value.shape = tuple(m if m == n else dims.fresh() for m, n in zip(a.shape, b.shape, strict=True))

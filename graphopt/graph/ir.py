@@ -33,6 +33,7 @@ class Value:
         "producer",
         "shape",
         "source",
+        "stated_shape",
         "uses",
     )
 
@@ -44,6 +45,8 @@ class Value:
         # What shape inference found. `dtype` is UNKNOWN for a sequence, whose tensors have type `item`.
         self.dtype = self.item = DType.UNKNOWN
         self.shape: Shape | None = None
+        #: For the result of an unknown operator that a rule made: the shape of the value that it replaced.
+        self.stated_shape: Shape | None = None
         #: The flattened contents of a small integer or bool tensor that is computed from shapes.
         self.elements: Shape | None = None
         #: Whether the value must survive under its name.
@@ -75,8 +78,8 @@ class Node:
     """
 
     __slots__ = (
-        "_places", "attrs", "domain", "graph", "inputs", "memo", "name", "omitted", "op", "outputs", "pinned",
-        "rank", "source",
+        "_places", "attrs", "domain", "graph", "inputs", "malformed", "memo", "name", "omitted", "op",
+        "outputs", "pinned", "rank", "source",
     )  # fmt: skip
 
     def __init__(self, graph: Graph, op: str, domain: str, attrs: dict[str, Any], rank: float) -> None:
@@ -89,6 +92,8 @@ class Node:
         self.omitted: tuple[int, ...] = ()
         #: Whether rewrites must leave the node alone.
         self.pinned = False
+        #: Whether inference found that the node does not fit its signature.
+        self.malformed = False
         #: The node as the file had it: doc string, metadata, and whatever else this class does not model.
         self.source: Any = None
         #: What the rule matcher has derived from the inputs. It is dropped when they change.
@@ -97,6 +102,11 @@ class Node:
 
     def __repr__(self) -> str:
         return f"{self.op} node {self.name!r}"
+
+    @property
+    def qualified(self) -> str:
+        """The operator as rules and records name it: "Relu", or "com.microsoft.Gelu"."""
+        return f"{self.domain}.{self.op}" if self.domain else self.op
 
     @property
     def output(self) -> Value:
@@ -385,7 +395,7 @@ class Model:
                     if self.functions and (function := self.function_of(node)):
                         counts.update(tally(function.body))
                     elif node.op != "Constant":
-                        counts[f"{node.domain}.{node.op}" if node.domain else node.op] += 1
+                        counts[node.qualified] += 1
             return bodies[graph]
 
         return tally(self.graph)

@@ -2,30 +2,32 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from graphopt.errors import CannotVerifyError
+from graphopt.errors import CannotVerifyError, RuleError
 from graphopt.formats.meaning import Meaning
 from graphopt.graph import dims
 from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import DType
-from graphopt.graph.inference import MALFORMED, infer
+from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Node, Port
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.signatures import schema
 from graphopt.parity.reference import reference_model
 from graphopt.parity.releases import installed
 from graphopt.proofs.instances import Instance, Slot
-from graphopt.proofs.judging import OUTPUT, Pair
+from graphopt.proofs.judging import Pair, foreign_refusal
 from graphopt.proofs.operands import DTYPES
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.runtimes.session import LoadError, RunError
 
-# These topics' left sides are not what their right sides should equal, or cannot run: they have a reference.
+# These topics change the meaning, or mend what cannot run. Their right sides are compared with a reference.
 _MEANINGS = {
     "sanitize-relu": Meaning(sanitize_relu=True),
     "propagate-nan": Meaning(propagate_nan=True),
@@ -67,26 +69,32 @@ def _searches(rule: Rule) -> Iterator[_Search]:
         yield _Search(example, 100, 6)
     yield _Search({}, 60 if rule.examples else 600, 8 if rule.examples else 14)
     for example in (*rule.examples[:1], {}):
-        # An example's shapes give way to one that holds every float16.
+        # The example's input shapes are dropped, so that an input can hold every float16.
         open_example = {k: v for k, v in example.items() if getattr(v, "values", True) is not None}
         yield _Search(open_example, 12, 1, exhaustive=True)
 
 
-def check_rule(rule: Rule, seed: int = 0, empty: bool = True) -> str | None:
+def check_rule(
+    rule: Rule, seed: int = 0, empty: bool = True, custom_ops: tuple[Path, ...] = ()
+) -> str | None:
     """Why the rule fails its test, with a counterexample where there is one; None if it passes.
 
     With `empty`, dynamic dimensions are 0 in some input sets. Raises `UntestedError`.
     """
+    if rule.is_dead:
+        return f"the rule can never fire: {rule.fault}"
     rng = Random(f"{seed} {rule.name}")
     generator = np.random.default_rng(rng.getrandbits(32))
     total = 0
-    doubts: list[str] = []
+    suspected_faults: list[str] = []
     obstacles: list[str] = []
     for number, search in enumerate(_searches(rule)):
         fired, earlier = 0, len(obstacles)
         for attempt in range(search.attempts):
             try:
-                pair = _attempt(rule, search, attempt, rng)
+                pair = _attempt(rule, search, attempt, rng, custom_ops)
+            except RuleError as error:
+                return str(error).removeprefix(f"{rule.location}: ")
             except UntestedError as error:
                 obstacles.append(str(error))
                 continue
@@ -94,7 +102,7 @@ def check_rule(rule: Rule, seed: int = 0, empty: bool = True) -> str | None:
                 continue
             if found := pair.counterexample(generator, empty):
                 return found
-            doubts += filter(None, [pair.doubt])
+            suspected_faults += filter(None, [pair.suspected_fault])
             obstacles += filter(None, [pair.obstacle])
             if (fired := fired + bool(pair.compared)) == search.wanted:
                 break
@@ -103,16 +111,18 @@ def check_rule(rule: Rule, seed: int = 0, empty: bool = True) -> str | None:
                 return (
                     f"the rule does not fire on `given` example {number + 1}, or onnxruntime cannot run that"
                 )
-            doubts.append(obstacles[earlier])
+            suspected_faults.append(obstacles[earlier])
         total += fired
-    if reasons := doubts or ([] if total else obstacles):
+    if reasons := suspected_faults or ([] if total else obstacles):
         raise UntestedError(reasons[0])
     return (
         None if total else "the rule never fires on a model built from its left side; add a `given` example"
     )
 
 
-def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | None:
+def _attempt(
+    rule: Rule, search: _Search, attempt: int, rng: Random, custom_ops: tuple[Path, ...]
+) -> Pair | None:
     """One random model on which the rule fires, if this attempt finds one. Raises `UntestedError`."""
     plain = attempt < 2 or search.exhaustive
     float_type = DType.FLOAT16 if search.exhaustive or (attempt % 4 == 3) else DType.FLOAT32
@@ -121,18 +131,22 @@ def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | N
     opset = search.given.get("opset") or (_OPSETS[0] if plain else rng.choice(_OPSETS))
     graph = Graph()
     try:
-        result = Instance(graph, opset, rng, search.given, float_type).root(rule.pattern, Slot(dtype, shape))
-        graph.add_output(result, Port(OUTPUT, result.dtype, item=result.item))
-        left = Model(graph, {"": opset})
-        Editor(left, Target(), Log()).release([v for node in graph.nodes for v in node.outputs])
+        instance = Instance(graph, opset, rng, search.given, float_type)
+        result = instance.root(rule.pattern, Slot(dtype, shape), rule.replaces_all)
+        assert result.producer is not None
+        for k, value in enumerate(result.producer.outputs if rule.replaces_all else [result]):
+            graph.add_output(value, Port(f"result{k}", value.dtype, item=value.item))
+        left = Model(graph, {"": opset} | {node.domain: 1 for node in graph.nodes if node.domain})
+        Editor(left, Target(), Log()).release([v for n in graph.nodes for v in n.outputs], [*graph.nodes])
         right = left.clone()
         infer(right)
-    except MALFORMED:
+    except UnknownError:
         return None
     old = right.graph.outputs[0]
     assert old.producer is not None
-    if old.dtype:  # a reader after the root, since a node that writes a graph's output cannot simply go
-        right.graph.sink.set_inputs([right.graph.add("Identity", [old]).output])
+    # Readers after the root, since a node that writes a graph's output cannot simply go.
+    outputs = [right.graph.add("Identity", [v]).output if v.dtype else v for v in right.graph.outputs]
+    right.graph.sink.set_inputs(outputs)
     if not try_rule(Editor(right, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)):
         return None
     release, nodes = installed(), [*left.graph.walk()]
@@ -140,17 +154,17 @@ def _attempt(rule: Rule, search: _Search, attempt: int, rng: Random) -> Pair | N
         raise UntestedError(release.phrase(fault))
     try:
         reference = reference_model(left, _MEANINGS[rule.topic]) if rule.topic in _MEANINGS else left
-        return _loaded(rule, left, reference, right)
+        return _loaded(rule, left, reference, right, custom_ops)
     except RunError as error:
-        if phrase := release.explain_error(str(error), nodes, opset, {}):
+        if phrase := release.explain_error(str(error), nodes, opset, {}) or foreign_refusal(error, left):
             raise UntestedError(phrase) from None
         return None
 
 
-def _loaded(rule: Rule, left: Model, reference: Model, right: Model) -> Pair:
+def _loaded(rule: Rule, left: Model, reference: Model, right: Model, custom_ops: tuple[Path, ...]) -> Pair:
     """In a release that lacks their opset, the models run in the one before, if that has their operators."""
     try:
-        return Pair(left, reference, right, rule.tags)
+        return Pair(left, reference, right, rule.tags, custom_ops)
     except LoadError as error:
         if not error.too_new:
             raise
@@ -159,11 +173,11 @@ def _loaded(rule: Rule, left: Model, reference: Model, right: Model) -> Pair:
         raise UntestedError(f"{installed()} does not know opset {opset}")
     for model in models:
         model.opsets[""] = opset - 1
-    return Pair(left, reference, right, rule.tags)
+    return Pair(left, reference, right, rule.tags, custom_ops)
 
 
 def _fits(node: Node, opset: int) -> bool:
     found = schema(node.op, opset)
-    if found is None or not node.attrs.keys() <= found.attrs.keys():
-        return False
+    if node.domain or found is None or not node.attrs.keys() <= found.attrs.keys():
+        return bool(node.domain)
     return all(found.formal(k) for k, value in enumerate(node.inputs) if value)

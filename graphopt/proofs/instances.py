@@ -11,11 +11,22 @@ from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.ir import Graph, Port, Value
 from graphopt.graph.records import BROADCASTING
-from graphopt.graph.shapes.facts import UnknownError, axis_of, numbers, shape_of, with_dim
-from graphopt.graph.signatures import Formal, Schema
+from graphopt.graph.shapes.facts import (
+    UndefinedError,
+    UnknownError,
+    at,
+    axis_of,
+    numbers,
+    require,
+    shape_of,
+    with_dim,
+)
+from graphopt.graph.signatures import Formal, Schema, versions
 from graphopt.graph.tensor import Tensor
+from graphopt.graph.vendors import vendor_schema
 from graphopt.proofs.operands import PROPOSALS, companion
 from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.language.interpreter import value_of
 from graphopt.rewrites.language.syntax import (
     RANDOM,
     Constant,
@@ -28,10 +39,14 @@ from graphopt.rewrites.language.syntax import (
     Pattern,
     TensorExample,
     Variadic,
+    roots,
 )
-from graphopt.rewrites.language.values import items
+from graphopt.rewrites.language.terms import Term
+from graphopt.rewrites.language.values import MAX_LIST, items
 
 _ANY = Name(None)
+#: For an operator without a signature: any number of inputs, all of one type.
+_UNKNOWN = Schema("", 1, (Formal("", "T", "*"),), (Formal("", "T", "*"),), {}, {"T": frozenset()}, {})
 _NUMBERS = (-2, -1, 0, 1, 2, 3, 0.5, -0.25, 0.1, 6)
 
 
@@ -49,7 +64,7 @@ class Slot:
 
 @dataclass
 class Instance:
-    """Adds one random instance of a pattern to a graph. What cannot be built raises one of `MALFORMED`."""
+    """Adds one random instance of a pattern to a graph. What cannot be built raises `UnknownError`."""
 
     graph: Graph
     opset: int
@@ -66,9 +81,11 @@ class Instance:
         root.output.dtype = self.float_type
         self.draft = Draft(root, self.opset)
         self.base_type = self.float_type
+        #: The operators that are built with any number of outputs.
+        self.roots: list[Pattern] = []
 
-    def root(self, pattern: Pattern, slot: Slot) -> Value:
-        self.base_type = slot.dtype
+    def root(self, pattern: Pattern, slot: Slot, all_outputs: bool = False) -> Value:
+        self.base_type, self.roots = slot.dtype, roots(pattern) if all_outputs else []
         value = self.get("left") if "left" in self.given else self.build(pattern, slot)
         if not isinstance(value, Value) or value.producer is None:
             raise UnknownError
@@ -79,7 +96,7 @@ class Instance:
         if name not in self.bound:
             self.bound[name] = None  # so that a name which refers to itself ends
             given = self.given[name]
-            plain = not callable(given) and not isinstance(given, TensorExample)
+            plain = not isinstance(given, Term | TensorExample)
             self.bound[name] = given if plain else self._leaf(name, Slot(self.float_type, (2, 3)))
         return self.bound[name]
 
@@ -88,11 +105,7 @@ class Instance:
             case Name(name, inner):
                 if name is not None and name in self.bound:
                     known = self.bound[name]
-                    return (
-                        known
-                        if known is None or isinstance(known, Value)
-                        else self._numbers(known, slot.dtype)
-                    )
+                    return known if isinstance(known, Value | None) else self._numbers(known, slot.dtype)
                 value = (
                     self.build(inner, slot) if inner and name not in self.given else self._leaf(name, slot)
                 )
@@ -138,15 +151,15 @@ class Instance:
         label = (name or "").partition(".")[0]
         given = self.given.get(label, self.given.get(slot.formal, slot.numbers))
         dtype, shape = slot.dtype, slot.shape
-        if callable(given):
-            given = given(self, self.draft)
+        if isinstance(given, Term):
+            given = value_of(given, self, self.draft)
         if isinstance(given, TensorExample):
             dtype = self.float_type if given.dtype is DType.FLOAT32 else given.dtype or dtype
             if given.shape is not None:
                 shape = tuple(dims.symbol("named", d) if isinstance(d, str) else d for d in given.shape)
             given = given.values
             if given is not None and given is not RANDOM:
-                return self._numbers(np.broadcast_to(given, numbers(shape)), dtype)
+                return self._numbers(given, dtype, numbers(shape))
         if isinstance(given, Value):
             return given
         if given is not None and given is not RANDOM:
@@ -164,8 +177,11 @@ class Instance:
             generator.choice(choices, sizes) if plain else generator.standard_normal(sizes), dtype
         )
 
-    def _numbers(self, given: Any, dtype: DType) -> Value:
-        array = np.asarray(given)
+    def _numbers(self, given: Any, dtype: DType, shape: tuple[int, ...] | None = None) -> Value:
+        try:
+            array = np.asarray(given) if shape is None else np.broadcast_to(given, shape)
+        except ValueError:  # an example's numbers do not fit its shape
+            raise UndefinedError from None
         flat = self.draft.constant(tuple(array.ravel().tolist()), dtype).const
         assert flat is not None
         return self.draft.constant(Tensor.of(flat.array().reshape(array.shape)))
@@ -174,7 +190,9 @@ class Instance:
         op = self.rng.choice(sorted(pattern.ops))
         if pattern.variable:
             op = self.bound.setdefault(pattern.variable, self.given.get(pattern.variable, op))
-        schema = self.draft.schema(op)
+        require(isinstance(op, str))
+        domain, _, name = op.rpartition(".")
+        schema = self.draft.schema(op) if versions(op) else vendor_schema(domain, name) or _UNKNOWN
         operands: list[Value | None] = []
         proposal: dict[str, Any] = {}
         for part in self._spread(pattern, schema):
@@ -188,17 +206,23 @@ class Instance:
             operands.append(self.build(part, wanted))
             if len(operands) == 1 and op in PROPOSALS and (first := operands[0]) is not None:
                 proposal = PROPOSALS[op](first.shape or (), self.rng)
+        if not versions(op):  # most such attributes are factors, and an example can say otherwise
+            proposal = {keyword: self.rng.choice((0.5, 2.0)) for keyword in pattern.keywords}
         keywords = self._keywords(pattern, schema, proposal)
         if op == "Split":
             sizes = keywords.get("split") or (operands[1] if len(operands) > 1 else None)
             count = len(items(sizes)) if sizes else (pattern.output or 0) + 1
             keywords |= {} if sizes or self.opset < 18 else {"num_outputs": count}
+        elif pattern in self.roots:
+            fewest = sum(formal.option != "?" for formal in schema.outputs) or 1
+            count = self.given.get("outputs") or self.rng.choice((fewest, len(schema.outputs)))
         else:
             count = (pattern.output or 0) + 1
+        require(isinstance(count, int) and 0 < count <= MAX_LIST)
         node = self.draft.add_node(op, operands, keywords, count)
         if op == "Concat" and len({with_dim(shape_of(v), axis_of(node)) for v in operands}) > 1:
             raise UnknownError  # invalid, though onnxruntime runs it when an operand is empty
-        return node.outputs[pattern.output or 0]
+        return at(node.outputs, pattern.output or 0)
 
     def _spread(self, pattern: Operator, schema: Schema) -> list[Pattern]:
         """The input patterns, with each `*xs` as some number of wildcards."""
@@ -249,10 +273,8 @@ class Instance:
         )
 
     def _keywords(self, pattern: Operator, schema: Schema, proposal: dict[str, Any]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        if pattern.rest or any(a.required for a in schema.attrs.values()):
-            names = [n for n, a in schema.attrs.items() if pattern.rest or a.required]
-            found = {name: self.given.get(name, proposal.get(name)) for name in names}
+        names = [n for n, a in schema.attrs.items() if pattern.rest or a.required]
+        found = {name: self.given.get(name, proposal.get(name)) for name in names}
         for name, part in pattern.keywords.items():
             found[name] = self._keyword(part, self.given.get(name, proposal.get(name)))
         return {name: self.float_type if given is DType.FLOAT32 else given for name, given in found.items()}

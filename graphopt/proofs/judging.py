@@ -1,6 +1,8 @@
 """Compare the two sides of a rule as its tags say, and word a counterexample."""
 
+import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,48 +10,66 @@ import numpy as np
 from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.ir import Model, Value
 from graphopt.graph.records import BROADCASTING, UNARY
+from graphopt.graph.signatures import versions
 from graphopt.parity.difference import ELEMENTWISE
 from graphopt.parity.releases import installed
 from graphopt.proofs import samples
 from graphopt.runtimes.program import compile_model
-from graphopt.runtimes.session import RunError, Session
+from graphopt.runtimes.session import LoadError, RunError, Session
 
-OUTPUT = "result"
 _SMALLEST_HALF = 2.0**-14
+_UNREGISTERED = re.compile("is not a registered|No Op registered|Could not find an implementation")
+
+
+def foreign_refusal(error: RunError, model: Model) -> str | None:
+    """Why the model is untested, if onnxruntime refuses it and it has operators without a signature."""
+    names = sorted({node.qualified for node in model.graph.walk() if not versions(node.qualified)})
+    if not names or not isinstance(error, LoadError):
+        return None
+    hint = "; name its library with --custom-ops" if _UNREGISTERED.search(str(error)) else ""
+    return f"{installed()} cannot load {', '.join(names)} ({error}){hint}"
 
 
 class Pair:
     """A left side and what the rule made of it. Raises `RunError` if the left side cannot be loaded."""
 
-    def __init__(self, left: Model, reference: Model, right: Model, tags: frozenset[str]) -> None:
-        self.left, self.right, self.tags = left, right, tags
+    def __init__(
+        self,
+        left: Model,
+        reference: Model,
+        right: Model,
+        tags: frozenset[str],
+        custom_ops: tuple[Path, ...] = (),
+    ) -> None:
+        self.left, self.right, self.tags, self.custom_ops = left, right, tags, custom_ops
         nodes = [*left.graph.nodes]
         types = {v.dtype for node in nodes for v in (*node.inputs, *node.outputs) if v}
-        #: The model check's own: a share of an element's size plus the largest element's.
+        #: As in the check of a model, this is relative to an element's size plus the largest element's.
         self.tolerance = max(ELEMENTWISE.get(dtype, 0.0) for dtype in types)
-        self.elementwise = all(node.op in UNARY | BROADCASTING | {"Clip"} for node in nodes)
-        self.want = Session(compile_model(reference))
+        self.elementwise = all(node.qualified in UNARY | BROADCASTING | {"Clip"} for node in nodes)
+        self.want = Session(compile_model(reference), custom_ops=custom_ops)
         self.got: Session | None = None
         #: How many input sets the left side ran on.
         self.compared = 0
         #: How the installed release may have caused a difference, and why it could not run the right side.
-        self.doubt: str | None = None
+        self.suspected_fault: str | None = None
         self.obstacle: str | None = None
 
     def counterexample(self, rng: np.random.Generator, empty: bool) -> str | None:
         for feed, closeness in self._feeds(rng, empty):
             try:
-                want = self.want.run(feed)[OUTPUT]
+                want = [*self.want.run(feed).values()]
             except RunError:
                 continue
             self.compared += 1
             release, nodes = installed(), [*self.left.graph.walk(), *self.right.graph.walk()]
             try:
-                self.got = self.got or Session(compile_model(self.right))
-                got = self.got.run(feed)[OUTPUT]
+                self.got = self.got or Session(compile_model(self.right), custom_ops=self.custom_ops)
+                got = [*self.got.run(feed).values()]
             except RunError as error:
-                if phrase := release.explain_error(
-                    str(error), [*self.right.graph.walk()], self.right.opset, feed
+                phrase = release.explain_error(str(error), [*self.right.graph.walk()], self.right.opset, feed)
+                if phrase := phrase or (
+                    _UNREGISTERED.search(str(error)) and foreign_refusal(error, self.right)
                 ):
                     self.obstacle, self.compared = phrase, 0
                     return None
@@ -59,7 +79,7 @@ class Pair:
             if found := self._difference(feed, want, got, closeness):
                 if (phrase := release.explain_difference(nodes, feed)) is None:
                     return f"{self._heading()}\n  {found}"
-                self.doubt = phrase
+                self.suspected_fault = phrase
         return None
 
     def _feeds(self, rng: np.random.Generator, empty: bool) -> Iterator[tuple[dict[str, Array], str]]:
@@ -165,4 +185,4 @@ def _text(value: Value | None, depth: int = 0) -> str:
         f"{k}={DType.from_code(a) if k == 'to' else list(a) if isinstance(a, tuple) else a}"
         for k, a in node.attrs.items()
     ]
-    return f"{node.op}({', '.join([*(_text(v, depth + 1) for v in node.inputs), *attrs])})"
+    return f"{node.qualified}({', '.join([*(_text(v, depth + 1) for v in node.inputs), *attrs])})"

@@ -8,6 +8,7 @@ from typing import Any
 from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import DType
 from graphopt.graph.records import REDUCTIONS
+from graphopt.graph.shapes.facts import at, require
 from graphopt.rewrites.language.syntax import TensorExample
 
 END = 2**63 - 1
@@ -36,10 +37,12 @@ def companion(shape: Shape, rng: Random) -> Shape:
 
 
 def _axis(rank: int, rng: Random) -> int:
+    require(rank)
     return rng.randrange(-rank, rank)
 
 
 def _axes(candidates: list[int], rank: int, rng: Random) -> tuple[int, ...]:
+    require(candidates)
     chosen = rng.sample(candidates, rng.randint(1, min(len(candidates), 2)))
     return tuple(axis - rank * (rng.random() < 0.3) for axis in chosen)
 
@@ -78,18 +81,20 @@ def _slice(shape: Shape, rng: Random) -> dict[str, Any]:
 
 def _gather(shape: Shape, rng: Random) -> dict[str, Any]:
     axis = _axis(len(shape), rng)
-    size = _size(shape[axis])
+    require(size := _size(shape[axis]))
     picks = tuple(rng.randrange(-size, size) for _ in range(rng.randint(1, 3)))
     return {"axis": axis, "indices": rng.choice((picks[0], picks, tuple(range(min(size, 16)))))}
 
 
 def _split(shape: Shape, rng: Random) -> dict[str, Any]:
-    axis = rng.choice([k for k, d in enumerate(shape) if isinstance(d, int) and d > 1])
+    require(axes := [k for k, d in enumerate(shape) if isinstance(d, int) and d > 1])
+    axis = rng.choice(axes)
     first = rng.randrange(1, _size(shape[axis]))
     return {"axis": axis, "split": (first, _size(shape[axis]) - first)}
 
 
 def _window(shape: Shape, rng: Random) -> dict[str, Any]:
+    require(0 not in shape[2:])
     kernel = tuple(rng.randint(1, min(_size(d), 2)) for d in shape[2:])
     return {
         "kernel_shape": kernel,
@@ -100,7 +105,8 @@ def _window(shape: Shape, rng: Random) -> dict[str, Any]:
 
 
 def _conv(shape: Shape, rng: Random, transposed: bool = False) -> dict[str, Any]:
-    window, channels = _window(shape, rng), _size(shape[1])
+    window, channels = _window(shape, rng), _size(at(shape, 1))
+    require(channels)
     group = rng.choice((1, 1, channels))
     width = group * rng.randint(1, 3)
     lead = (channels, width // group) if transposed else (width, channels // group)
@@ -109,15 +115,14 @@ def _conv(shape: Shape, rng: Random, transposed: bool = False) -> dict[str, Any]
 
 def _gemm(shape: Shape, rng: Random) -> dict[str, Any]:
     flip_a, flip_b, width = rng.randint(0, 1), rng.randint(0, 1), rng.randint(1, 4)
-    sizes = (shape[1 - flip_a], width)[:: -1 if flip_b else 1]
+    sizes = (at(shape, 1 - flip_a), width)[:: -1 if flip_b else 1]
     scales = {name: rng.choice((1.0, 1.0, 0.5)) for name in ("alpha", "beta")}
     return scales | {"transA": flip_a, "transB": flip_b, "B": shaped(*sizes), "C": shaped(width)}
 
 
 def _channel_norm(shape: Shape, rng: Random) -> dict[str, Any]:
-    variance = TensorExample(
-        DType.UNKNOWN, (_size(shape[1]),), [rng.uniform(0.5, 2) for _ in range(_size(shape[1]))]
-    )
+    channels = _size(at(shape, 1))
+    variance = TensorExample(DType.UNKNOWN, (channels,), [rng.uniform(0.5, 2) for _ in range(channels)])
     others = dict.fromkeys(("scale", "B", "mean", "input_mean"), shaped(shape[1]))
     return others | {"var": variance, "input_var": variance, "epsilon": rng.choice((1e-5, 0.1))}
 
@@ -153,7 +158,7 @@ PROPOSALS: dict[str, Proposal] = {
     "Expand": lambda s, r: {"shape": tuple(map(_size, companion(s, r)))},
     "Gather": _gather,
     "Gemm": _gemm,
-    "MatMul": lambda s, r: {"B": shaped(s[-1], r.randint(1, 4))},
+    "MatMul": lambda s, r: {"B": shaped(at(s, -1), r.randint(1, 4))},
     "Pad": lambda s, r: {
         "pads": tuple(r.choice((0, 1, 2)) * (k % len(s) > 1 or r.random() < 0.2) for k in range(2 * len(s))),
         "constant_value": r.choice((None, None, 0, 1)),
@@ -164,6 +169,7 @@ PROPOSALS: dict[str, Proposal] = {
     "Split": _split,
     "Squeeze": lambda s, r: {"axes": _axes([k for k, d in enumerate(s) if d == 1], len(s), r)},
     "Tile": lambda s, r: {"repeats": tuple(r.choice((1, 1, 2)) for _ in s)},
+    "TopK": lambda s, r: {"axis": (axis := _axis(len(s), r)), "K": (min(_size(s[axis]), 2),)},
     "Transpose": lambda s, r: {"perm": tuple(r.sample(range(len(s)), len(s)))},
     "Unsqueeze": lambda s, r: {"axes": (_axis(len(s) + 1, r),)},
 }

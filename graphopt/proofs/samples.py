@@ -34,17 +34,8 @@ def edges(dtype: DType, shape: tuple[int, ...], rng: Generator) -> Array:
     values = ordinary(dtype, shape, rng)
     if dtype in FLOATS:
         smallest = 2.0 ** (2 - np.frexp(LARGEST[dtype])[1])
-        special = [
-            0,
-            1,
-            0.5,
-            6,
-            100,
-            LARGEST[dtype],
-            smallest,
-            smallest * 2.0 ** (1 - PRECISION[dtype]),
-            np.inf,
-        ]
+        subnormal = smallest * 2.0 ** (1 - PRECISION[dtype])
+        special = [0, 1, 0.5, 6, 100, LARGEST[dtype], smallest, subnormal, np.inf]
         pool = np.array([*special, *(-np.array(special)), np.nan]).astype(dtype.numpy)
     elif dtype is DType.BOOL:
         return values

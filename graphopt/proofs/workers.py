@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache
+from pathlib import Path
 from queue import SimpleQueue
 
 from graphopt.proofs import UntestedError, check_rule
@@ -20,7 +21,7 @@ _RULES_EACH = 8
 
 
 def check_rules(
-    rules: Sequence[Rule], seed: int, progress: Callable[[str], None]
+    rules: Sequence[Rule], seed: int, progress: Callable[[str], None], custom_ops: tuple[Path, ...] = ()
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Why each rule that fails does, and why each that the installed onnxruntime cannot test is untested."""
     idle: SimpleQueue[Runtime] = SimpleQueue()
@@ -30,9 +31,9 @@ def check_rules(
         runtime = idle.get()
         try:
             try:
-                return runtime.call(_check, rule.file_text, rule.name, rule.topic, seed, True)
+                return runtime.call(_check, rule.file_text, rule.name, rule.topic, seed, True, custom_ops)
             except CrashError:  # some kernels crash on an empty tensor, whatever the rule did
-                return runtime.call(_check, rule.file_text, rule.name, rule.topic, seed, False)
+                return runtime.call(_check, rule.file_text, rule.name, rule.topic, seed, False, custom_ops)
         except CrashError as error:
             return str(error)
         except UntestedError as error:
@@ -60,6 +61,8 @@ def _parsed(text: str) -> dict[str, Rule]:
     return {rule.name: rule for rule in parse_rules(text)}
 
 
-def _check(worker: Worker, text: str, name: str, topic: str, seed: int, empty: bool) -> str | None:
-    """A rule holds closures, so it travels as text."""
-    return check_rule(replace(_parsed(text)[name], topic=topic), seed, empty)
+def _check(
+    worker: Worker, text: str, name: str, topic: str, seed: int, empty: bool, custom_ops: tuple[Path, ...]
+) -> str | None:
+    """A rule travels as text, since a deep tree would overflow pickle's stack."""
+    return check_rule(replace(_parsed(text)[name], topic=topic), seed, empty, custom_ops)

@@ -1,7 +1,7 @@
 """The ways in which an ATen argument stands for an input or an attribute of a rule-language operator.
 
 Each has an `up`, which enters the argument into a `Form`, and a `down`, which reads it off a node. Either
-raises `UnfitError` where the two sides would not mean the same.
+raises `UndefinedError` where the two sides would not mean the same.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from graphopt.formats.pt2.calls import is_tensor
 from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
 from graphopt.graph.ir import Node, Value
+from graphopt.graph.shapes.facts import UndefinedError, at, only, paired, require
 from graphopt.graph.signatures import NEWEST_OPSET, signature
 from graphopt.graph.tensor import Tensor
 
@@ -22,19 +23,22 @@ SIZE_LIST = "::size_list"
 _T = TypeVar("_T")
 
 
-class UnfitError(ValueError):
-    """The row does not describe this call, or this node."""
-
-
 def need(given: _T | None, condition: object = True) -> _T:
     if given is None or not condition:
-        raise UnfitError
+        raise UndefinedError
     return given
+
+
+def list_of(given: Any, kind: Any = int) -> list[Any]:
+    """A list argument. A file is untrusted, so an argument may be anything."""
+    require(isinstance(given, list) and all(isinstance(n, kind) for n in given))
+    require(all(type(n) is not bool and (type(n) is not int or -(2**63) <= n < 2**63) for n in given))
+    return [*given]
 
 
 @dataclass(slots=True)
 class Form:
-    """A call on its way up."""
+    """The inputs and attributes that a call's arguments have been read into so far."""
 
     arguments: dict[str, Any]
     result: Value
@@ -45,7 +49,7 @@ class Form:
     @property
     def shape(self) -> Shape:
         """That of the first input."""
-        first = self.inputs[0]
+        first = self.inputs.get(0)
         return need(first.shape if isinstance(first, Value) else None)
 
 
@@ -83,7 +87,7 @@ def integers_of(node: Node, index: int) -> list[int]:
 
 
 def refuse(_: Node) -> Any:
-    raise UnfitError
+    raise UndefinedError
 
 
 def tensor(index: int, rank: int | None = None, optional: bool = False) -> Codec:
@@ -101,7 +105,9 @@ def tensor(index: int, rank: int | None = None, optional: bool = False) -> Codec
 
 def tensors() -> Codec:
     def up(form: Form, given: Any) -> None:
-        ranks = {len(need(value.shape)) for value in given}  # torch skips an empty vector among matrices
+        ranks = {
+            len(need(value.shape)) for value in list_of(given, Value)
+        }  # torch skips an empty vector among matrices
         form.inputs |= dict(enumerate(need(given, len(ranks) == 1)))
 
     return Codec(up, lambda node: [*node.inputs], tuple(range(1024)))
@@ -110,6 +116,7 @@ def tensors() -> Codec:
 def exact(number: Any, dtype: DType) -> Tensor:
     """The constant that torch computes with, when it is given this Python number."""
     need(number, type(number) in (bool, int, float) and dtype in FLOATS | INTEGERS | {DType.BOOL})
+    require(type(number) is float or -(2**63) <= number < 2**64)
     with np.errstate(all="ignore"):
         array = np.array(number).astype(dtype.numpy)
     # Beside half-precision tensors a number may keep float precision.
@@ -121,7 +128,7 @@ def number(index: int, like: int | None = None, default: Any = None) -> Codec:
     """A Python number, with the type of the argument at `like`, or else of the result."""
 
     def up(form: Form, given: Any) -> None:
-        model = form.result if like is None else form.inputs[like]
+        model = form.result if like is None else form.inputs.get(like)
         form.inputs[index] = exact(given, need(model if isinstance(model, Value) else None).dtype)
 
     def down(node: Node) -> Any:
@@ -137,7 +144,7 @@ def sizes(index: int) -> Codec:
     """The target shape of a Reshape or an Expand."""
 
     def up(form: Form, given: Any) -> None:
-        form.inputs[index] = [need(size, size != 0 and isinstance(size, int | Value)) for size in given]
+        form.inputs[index] = [need(size, size != 0) for size in list_of(given, int | Value)]
 
     def down(node: Node) -> list[int | Value | SizeOf]:
         source, target = need(node.input(0)), need(node.input(index))
@@ -150,11 +157,15 @@ def sizes(index: int) -> Codec:
         if node.op == "Expand":  # it broadcasts both ways, and torch's only one
             listed = [1] * (len(shape) - len(listed)) + listed
             added = len(listed) - len(shape)
-            pairs = zip(listed[added:], shape, need(node.output.shape)[added:], strict=True)
+            pairs = paired(listed[added:], shape, need(node.output.shape)[added:])
             return listed[:added] + [-1 if old == new != 1 else need(n, old == 1) for n, old, new in pairs]
         copies = not attribute_of(node, "allowzero")
         return [
-            n if n != 0 or not copies else size if isinstance(size := shape[k], int) else SizeOf(source, k)
+            n
+            if n != 0 or not copies
+            else size
+            if isinstance(size := at(shape, k), int)
+            else SizeOf(source, k)
             for k, n in enumerate(listed)
         ]
 
@@ -165,13 +176,13 @@ def integers(index: int, single: bool = False) -> Codec:
     """Axes. To torch and to ONNX an empty list means different things."""
 
     def up(form: Form, given: Any) -> None:
-        listed = [given] if single else given
-        whole = listed and all(type(n) is int for n in listed) and (form.shape or form.result.shape)
-        form.inputs[index] = Tensor.of(need(listed, whole), DType.INT64)
+        listed = list_of([given] if single else given)
+        require(listed and (form.shape or form.result.shape))
+        form.inputs[index] = Tensor.of(listed, DType.INT64)
 
     def down(node: Node) -> Any:
         listed = integers_of(node, index)
-        return need(listed[0], len(listed) == 1) if single else need(listed, listed)
+        return only(listed) if single else need(listed, listed)
 
     return Codec(up, down, (index,))
 
@@ -196,10 +207,8 @@ def window(name: str, default: int) -> Codec:
 
     def up(form: Form, given: Any) -> None:
         count = len(form.shape) - 2
-        listed = given * count if len(given) == 1 else given
-        form.attrs[name] = (
-            tuple(need(listed, len(listed) == count and {*map(type, listed)} == {int})) * repeats
-        )
+        listed = given * count if len(list_of(given)) == 1 else given
+        form.attrs[name] = tuple(need(listed, len(listed) == count > 0)) * repeats
 
     def down(node: Node) -> list[int]:
         count = len(shape_of(node)) - 2
@@ -211,13 +220,13 @@ def window(name: str, default: int) -> Codec:
 
 def fixed(value: Any) -> Codec:
     """An argument that must have this value."""
-    return Codec(lambda _, given: _require(given == value), lambda _: value)
+    return Codec(lambda _, given: require(given == value), lambda _: value)
 
 
 def absent(*values: Any) -> Codec:
     """An optional argument that must have its default, which comes first, or a value as harmless."""
     values = values or (None,)
-    return Codec(lambda _, given: _require(given in values), None, default=values[0])
+    return Codec(lambda _, given: require(given in values), None, default=values[0])
 
 
 def ignored(value: Any = None) -> Codec:
@@ -228,7 +237,3 @@ def ignored(value: Any = None) -> Codec:
 def derived(enter: Callable[[Form], None]) -> Codec:
     """For a row that only goes up: `enter` completes the form from all of the call."""
     return Codec(lambda form, _: enter(form), refuse)
-
-
-def _require(condition: bool) -> None:
-    need(True, condition)

@@ -16,8 +16,9 @@ from graphopt.formats.pt2.save import contiguous_strides, tensor_meta
 from graphopt.formats.pt2.schema import CPU, Json
 from graphopt.formats.pt2.symbols import InexpressibleError, declared
 from graphopt.graph.dims import Dim, Shape
-from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Graph, Node, Port, Value
+from graphopt.graph.shapes.facts import UnknownError, at, require
+from graphopt.rewrites.aten.codecs import list_of
 from graphopt.rewrites.aten.memory import Memory, family
 from graphopt.rewrites.aten.promotion import KINDS
 from graphopt.rewrites.aten.table import PRESERVE_FORMAT, ROWS
@@ -27,17 +28,15 @@ _READS_STRIDES = ("as_strided", "view", "sym_stride", "sym_is_contiguous", "is_c
 _KEEPS_ORDER = {"to", "_to_copy", "clone", "nan_to_num", "isnan", "relu"}
 _CONTIGUOUS_FORMAT = Tagged("as_memory_format", 1)
 _CHANGES_LAYOUT = ("as_strided", "resize", "set_", "swap", "t_", "transpose_")
-_ALWAYS_CONTIGUOUS = {
-    "addmm",
-    "bmm",
-    "contiguous",
-    "embedding",
+_ALWAYS_CONTIGUOUS = {"addmm", "bmm", "contiguous", "embedding", "linear", "mm"}
+_ALWAYS_CONTIGUOUS |= {
     "layer_norm",
-    "linear",
-    "mm",
     "native_layer_norm",
+    "_log_softmax",
+    "_softmax",
+    "log_softmax",
+    "softmax",
 }
-_ALWAYS_CONTIGUOUS |= {"_log_softmax", "_softmax", "log_softmax", "softmax"}
 #: From contiguous operands they make a contiguous result.
 _KEEPS_CONTIGUITY = (
     {row.aten.partition(".")[0] for row in ROWS}
@@ -59,10 +58,10 @@ class Layout:
 def survey(graph: Graph, program: Program) -> Layout:
     memory = Memory(graph, program)
     storages = [None if s in memory.external else s for s in map(memory.storage, graph.outputs)]
-    return Layout({n: (n.op, [*map(_frozen, n.inputs)]) for n in (*graph.nodes, graph.sink)}, storages)
+    return Layout({n: (n.op, [*map(_snapshot, n.inputs)]) for n in (*graph.nodes, graph.sink)}, storages)
 
 
-def _frozen(value: Value | None) -> Value | None:
+def _snapshot(value: Value | None) -> Value | None:
     if value is None:
         return None
     twin = Value()
@@ -71,7 +70,7 @@ def _frozen(value: Value | None) -> Value | None:
 
 
 def _layout(value: Value | None) -> tuple[Shape, Shape] | None:
-    """The sizes and strides, where they are known. An axis of one element has no stride to speak of."""
+    """The sizes and strides, where they are known. An axis of size 1 gets stride 0, as any will do."""
     found = described(value) if value else None
     if found is None or found.shape is None or found.strides is None:
         return None
@@ -115,7 +114,7 @@ def _strides_of(node: Node, result: Value) -> Shape | None:
         return contiguous_strides(result.shape) if wanted == _CONTIGUOUS_FORMAT and name == "clone" else None
     if first := _layout(operands[0]) if operands else None:
         if name in _REORDERS:
-            with suppress(*MALFORMED):
+            with suppress(UnknownError):
                 return _REORDERS[name]([*first[1]], given, result.shape)
         in_place = (
             effects is not None and effects.writes == ("self",) and not name.startswith(_CHANGES_LAYOUT)
@@ -128,18 +127,19 @@ def _strides_of(node: Node, result: Value) -> Shape | None:
 
 
 def _transposed(strides: list[Dim], given: dict[str, Any], _: Shape) -> Shape:
-    a, b = given.get("dim0", 0), given.get("dim1", -1)
-    strides[a], strides[b] = strides[b], strides[a]
+    a, b = list_of([given.get("dim0", 0), given.get("dim1", -1)])
+    strides[a], strides[b] = at(strides, b), at(strides, a)
     return tuple(strides)
 
 
 def _unsqueezed(strides: list[Dim], given: dict[str, Any], shape: Shape) -> Shape:
+    require(shape and list_of([given.get("dim")]))
     strides.insert(given["dim"] % len(shape), 1)
     return tuple(strides)
 
 
 _REORDERS: dict[str, Callable[[list[Dim], dict[str, Any], Shape], Shape]] = {
-    "permute": lambda strides, given, _: tuple(strides[axis] for axis in given["dims"]),
+    "permute": lambda strides, given, _: tuple(at(strides, axis) for axis in list_of(given.get("dims"))),
     "transpose": _transposed,
     "t": _transposed,
     "unsqueeze": _unsqueezed,

@@ -14,7 +14,8 @@ from graphopt.formats.pt2.calls import Tagged
 from graphopt.formats.pt2.schema import STRIDED
 from graphopt.graph import dims
 from graphopt.graph.dtypes import DType
-from graphopt.graph.ir import Node
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.shapes.facts import at, only, require
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten.codecs import (
     Codec,
@@ -29,6 +30,7 @@ from graphopt.rewrites.aten.codecs import (
     ignored,
     integers,
     integers_of,
+    list_of,
     need,
     number,
     refuse,
@@ -56,13 +58,13 @@ def row(op: str, aten: str, attrs: Any = (), /, **arguments: Codec) -> Row:
 
 def _swap_axes(form: Form) -> None:
     order = [*range(len(form.shape))]
-    a, b = form.arguments.get("dim0", 0), form.arguments.get("dim1", -1)
+    a, b = (at(order, k) for k in list_of([form.arguments.get("dim0", 0), form.arguments.get("dim1", -1)]))
     order[a], order[b] = order[b], order[a]
     form.attrs["perm"] = tuple(order)
 
 
 def _permutation(form: Form, given: list[int]) -> None:
-    form.attrs["perm"] = tuple(range(len(form.shape))[k] for k in need(given, given))
+    form.attrs["perm"] = tuple(at(range(len(form.shape)), k) for k in need(given, list_of(given)))
 
 
 def _result_shape(form: Form) -> None:
@@ -76,9 +78,9 @@ def _result_type(form: Form) -> None:
 
 def _squeezed(form: Form) -> None:
     """torch leaves an axis alone unless its size is 1."""
-    given = form.arguments["dim"]
-    axes = [given] if isinstance(given, int) else given
-    form.inputs[1] = Tensor.of(need(axes, axes and all(form.shape[k] == 1 for k in axes)), DType.INT64)
+    given = form.arguments.get("dim")
+    axes = list_of([given] if isinstance(given, int) else given)
+    form.inputs[1] = Tensor.of(need(axes, axes and all(at(form.shape, k) == 1 for k in axes)), DType.INT64)
 
 
 def _bound(index: int, default: int) -> Codec:
@@ -86,11 +88,11 @@ def _bound(index: int, default: int) -> Codec:
 
     def up(form: Form, given: Any) -> None:
         given = default if given is None else given
-        form.inputs[index] = Tensor.of([need(given, type(given) is int)], DType.INT64)
+        form.inputs[index] = Tensor.of(list_of([given]), DType.INT64)
 
     def down(node: Node) -> int:
         listed = integers_of(node, index) if node.input(index) else [default]
-        return need(listed[0], len(listed) == 1 and (index != 4 or listed[0] > 0))
+        return need(only(listed), index != 4 or only(listed) > 0)
 
     return Codec(up, down, (index,))
 
@@ -102,13 +104,15 @@ def _statistic(index: int, fill: float | None) -> Codec:
     def up(form: Form, value: Any) -> None:
         if value is not None or fill is None:
             return given.up(form, value)
-        shape = form.arguments.get("normalized_shape") or need(dims.static(form.shape[1:2]))
-        need(shape, np.prod(shape, dtype=float) <= 1 << 20)
+        shape = form.arguments.get("normalized_shape") or [*need(dims.static(form.shape[1:2]))]
+        require(
+            all(0 <= size <= 1 << 20 for size in list_of(shape)) and np.prod(shape, dtype=float) <= 1 << 20
+        )
         form.inputs[index] = Tensor.of(np.full(shape, fill), form.result.dtype)
 
     def down(node: Node) -> Any:
         if node.op != "BatchNormalization" and node.input(index):  # only ONNX broadcasts them
-            need(True, shape_of(node, index) == shape_of(node)[attribute_of(node, "axis") :])
+            require(shape_of(node, index) == shape_of(node)[attribute_of(node, "axis") :])
         return node.input(index)
 
     return Codec(up, down, (index,))
@@ -116,18 +120,18 @@ def _statistic(index: int, fill: float | None) -> Codec:
 
 def _pads_up(form: Form, given: list[int]) -> None:
     """torch lists both ends of each axis from the last; ONNX lists all beginnings, then all ends."""
-    need(given, {*map(type, given)} == {int} and len(given) % 2 == 0 and len(given) <= 2 * len(form.shape))
+    require(list_of(given) and len(given) % 2 == 0 and len(given) <= 2 * len(form.shape))
     whole = given + [0] * (2 * len(form.shape) - len(given))
     form.inputs[1] = Tensor.of(whole[-2::-2] + whole[::-2], DType.INT64)
 
 
 def _pads_down(node: Node) -> list[int]:
     listed, rank = integers_of(node, 1), len(shape_of(node))
-    return [listed[end * rank + axis] for axis in reversed(range(rank)) for end in (0, 1)]
+    return [at(listed, end * rank + axis) for axis in reversed(range(rank)) for end in (0, 1)]
 
 
 def _last_axes(form: Form, given: list[int]) -> None:
-    form.attrs["axis"] = -len(need(given, given))
+    form.attrs["axis"] = -len(need(given, list_of(given, int | Value)))
 
 
 def _fill(value: float | None) -> Codec:
@@ -140,8 +144,8 @@ def _fill(value: float | None) -> Codec:
 
 
 def _count(form: Form) -> None:
-    bounds = form.arguments.get("start", 0), form.arguments["end"], form.arguments.get("step", 1)
-    need(bounds, {*map(type, bounds)} == {int} and form.result.dtype is DType.INT64)
+    bounds = form.arguments.get("start", 0), form.arguments.get("end"), form.arguments.get("step", 1)
+    require(list_of([*bounds]) and form.result.dtype is DType.INT64)
     form.inputs |= {k: Tensor.of(bound, DType.INT64) for k, bound in enumerate(bounds)}
 
 
@@ -256,7 +260,7 @@ ROWS = (
     row("Unsqueeze", "unsqueeze", self=X, dim=integers(1, single=True)),
     row("Squeeze", "squeeze.dims", self=X, dim=Codec(lambda f, _: _squeezed(f), integers(1).down, (1,))),
     row("Squeeze", "squeeze.dim", self=X, dim=derived(_squeezed)),
-    row("Transpose", "permute", self=X, dims=Codec(_permutation, lambda n: [*n.attrs["perm"]], ("perm",))),
+    row("Transpose", "permute", self=X, dims=Codec(_permutation, lambda n: [*need(n.attrs.get("perm"))], ("perm",))),
     row("Transpose", "transpose.int", self=X, dim0=derived(_swap_axes), dim1=ignored()),
     row("Transpose", "t", self=X, _=derived(_swap_axes)),
     row("Pad", "constant_pad_nd", self=X, pad=_PADS, value=_PAD_VALUE),

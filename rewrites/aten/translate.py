@@ -20,8 +20,8 @@ from graphopt.formats.pt2.symbols import InexpressibleError, Symbols
 from graphopt.graph.attributes import is_default
 from graphopt.graph.dims import Dim
 from graphopt.graph.dtypes import FLOATS, DType
-from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Graph, Node, Port, Value, constant
+from graphopt.graph.shapes.facts import UnknownError, require
 from graphopt.graph.signatures import NEWEST_OPSET, signature
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten.codecs import SIZE_LIST, Form, SizeOf, attribute_of, need
@@ -48,7 +48,7 @@ class _State:
 
 
 class Translation:
-    """One graph's way up and down. A call that no rule touched comes back as it was."""
+    """Raises and lowers one graph. A call that no rule touched comes back as it was."""
 
     def __init__(self, graph: Graph, symbols: Symbols, device: Json) -> None:
         self.graph, self.symbols, self.device = graph, symbols, device
@@ -65,7 +65,7 @@ class Translation:
         for row in _UP.get("reciprocal.default" if node.op == _RSQRT else node.op, ()):
             try:
                 form = _form(row, node)
-            except MALFORMED:
+            except UnknownError:
                 continue
             call = _State.of(node)
             inputs = [self._value(form.inputs.get(k), node) for k in range(max(form.inputs) + 1)]
@@ -106,7 +106,7 @@ class Translation:
     def is_buildable(self, node: Node) -> bool:
         try:
             [*map(self.symbols.write, need(node.output.shape))]
-        except (InexpressibleError, *MALFORMED):
+        except (InexpressibleError, UnknownError):
             return False
         return self._call_for(node) is not None
 
@@ -161,7 +161,7 @@ class Translation:
         for row in _DOWN.get(node.op, ()):
             try:
                 fitting.append((row, _arguments(row, node)))
-            except MALFORMED:
+            except UnknownError:
                 continue
 
         def cost(found: tuple[Row, dict[str, Any]]) -> tuple[int, bool, bool]:
@@ -209,13 +209,13 @@ def filled(value: Value, near: Node, device: Json) -> Value:
 
 def _form(row: Row, node: Node) -> Form:
     form = Form(arguments(node), node.output, attrs=dict(row.attrs))
-    need(form, form.arguments.keys() <= row.arguments.keys())
+    require(form.arguments.keys() <= row.arguments.keys())
     for name, codec in row.arguments.items():
         codec.up(form, form.arguments.get(name, codec.default))
     types = {k: DType.INT64 if isinstance(v, list) else v.dtype for k, v in form.inputs.items()}
     _check_types(row, types, node.output.dtype)
     sizes = (v for given in form.inputs.values() if isinstance(given, list) for v in given)
-    need(form, all(type(v) is int or need(described(v)).table == "sym_int_values" for v in sizes))  # type: ignore[arg-type]
+    require(all(type(v) is int or need(described(v)).table == "sym_int_values" for v in sizes))  # type: ignore[arg-type]
     return form
 
 
@@ -223,9 +223,9 @@ def _arguments(row: Row, node: Node) -> dict[str, Any]:
     schema = need(signature(node.op, NEWEST_OPSET))
     _check_types(row, {k: v.dtype for k, v in enumerate(node.inputs) if v}, node.output.dtype)
     covered = {part for codec in row.arguments.values() for part in codec.covers} | row.attrs.keys()
-    need(node, len(node.outputs) == 1 and all(k in covered for k, v in enumerate(node.inputs) if v))
-    need(node, all(name in covered or is_default(schema, name, a) for name, a in node.attrs.items()))
-    need(node, all(np.float32(attribute_of(node, name)) == np.float32(a) for name, a in row.attrs.items()))
+    require(len(node.outputs) == 1 and all(k in covered for k, v in enumerate(node.inputs) if v))
+    require(all(name in covered or is_default(schema, name, a) for name, a in node.attrs.items()))
+    require(all(np.float32(attribute_of(node, name)) == np.float32(a) for name, a in row.attrs.items()))
     return {name: codec.down(node) for name, codec in row.arguments.items() if codec.down}
 
 
@@ -234,9 +234,9 @@ def _check_types(row: Row, inputs: dict[int, DType], result: DType) -> None:
     schema = need(signature(row.op, NEWEST_OPSET))
     bound = {schema.outputs[0].type: result}
     for index, dtype in inputs.items():
-        need(row, bound.setdefault(need(schema.formal(index)).type, dtype) is dtype)
-    need(row, all(dtype in schema.types[name] for name, dtype in bound.items()))
-    need(row, row.op == "Cast" or len({*bound.values()} & FLOATS) <= 1)
-    need(row, row.op not in FLOATS_ONLY or {*bound.values()} <= FLOATS)
+        require(bound.setdefault(need(schema.formal(index)).type, dtype) is dtype)
+    require(all(dtype in schema.types[name] for name, dtype in bound.items()))
+    require(row.op == "Cast" or len({*bound.values()} & FLOATS) <= 1)
+    require(row.op not in FLOATS_ONLY or {*bound.values()} <= FLOATS)
     # How a cast rounds or saturates in the 8-bit floats is not the same.
-    need(row, all(dtype.bits > 8 or not dtype.name.startswith("FLOAT") for dtype in bound.values()))
+    require(all(dtype.bits > 8 or not dtype.name.startswith("FLOAT") for dtype in bound.values()))

@@ -4,6 +4,7 @@ import numpy as np
 
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST, PRECISION, SIGNED, DType
 from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import require
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
 
@@ -30,6 +31,7 @@ def is_integer(x: DType) -> bool:
 
 def largest(x: DType) -> float:
     """The largest finite value of a type."""
+    require(x in FLOATS | INTEGERS)
     return LARGEST[x] if x in FLOATS else int(np.iinfo(x.numpy).max)
 
 
@@ -58,6 +60,7 @@ def finite(x: Tensor) -> bool:
 
 def lowest(x: DType) -> float:
     """The lowest finite value of a type."""
+    require(x in FLOATS | INTEGERS)
     return -LARGEST[x] if x in FLOATS else int(np.iinfo(x.numpy).min)
 
 

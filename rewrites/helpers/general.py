@@ -5,10 +5,11 @@ from typing import Any
 
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim, Shape
-from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Value
-from graphopt.graph.records import HEAVY
-from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.properties import Trait
+from graphopt.graph.records import HEAVY, record_of
+from graphopt.graph.shapes.facts import UnknownError, at, paired, require
+from graphopt.graph.signatures import versions
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
 
@@ -59,7 +60,7 @@ def repeat(item: Any, count: int) -> tuple[Any, ...]:
     """A list that holds `item` `count` times."""
     if count > values.MAX_LIST:
         raise UnknownError
-    return (item,) * count
+    return (item,) * max(count, 0)
 
 
 def range_(start: int, stop: int) -> tuple[int, ...]:
@@ -83,7 +84,7 @@ def same(a: Any, b: Any) -> bool:
     """Whether `a == b` is known to hold. Unlike the comparison, it is false and not unknown otherwise."""
     try:
         return values.equal(a, b)
-    except MALFORMED:
+    except UnknownError:
         return False
 
 
@@ -94,7 +95,7 @@ def disjoint(a: tuple[int, ...], b: tuple[int, ...]) -> bool:
 
 def plus(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
     """The sums of two lists' elements."""
-    return tuple(x + y for x, y in zip(a, b, strict=True))
+    return tuple(x + y for x, y in paired(a, b))
 
 
 def product(x: Shape) -> Dim:
@@ -104,7 +105,7 @@ def product(x: Shape) -> Dim:
 
 def least(x: tuple[int, ...]) -> int:
     """The smallest element of a list."""
-    return min(x)
+    return at(sorted(x), 0)
 
 
 def min_(a: float, b: float) -> float:
@@ -129,7 +130,7 @@ def union(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
 
 def greatest(x: tuple[int, ...]) -> int:
     """The largest element of a list."""
-    return max(x)
+    return at(sorted(x), -1)
 
 
 def without(x: tuple[Any, ...], index: int) -> tuple[Any, ...]:
@@ -139,20 +140,26 @@ def without(x: tuple[Any, ...], index: int) -> tuple[Any, ...]:
 
 def available(draft: Draft, op: str) -> bool:
     """Whether the model's opset has an operator. Asking first saves building its operands in vain."""
+    require(versions(op))
     draft.schema(op)
     return True
 
 
 def made_by(x: Value, op: str) -> bool:
     """Whether `x` is the result of this operator."""
-    return x.producer is not None and x.producer.op == op
+    return x.producer is not None and op in (x.producer.op, x.producer.qualified)
 
 
 def becomes_angle(x: Value) -> bool:
-    """Whether `x` reaches a Sin, Cos or Tan within a few light steps."""
+    """Whether `x` reaches a Sin, Cos or Tan within a few cheap steps, which would magnify its rounding.
+
+    A periodic function turns the absolute error of its operand into an error of its result, so a rounding
+    that is harmless elsewhere grows with the operand. A MatMul or Conv on the way ends the search, since its
+    own rounding already depends on the runtime.
+    """
     pending = [*islice(x.uses, _NEARBY)]
     for node in islice(pending, _NEARBY):
-        if node.op in ("Sin", "Cos", "Tan"):
+        if Trait.PERIODIC in record_of(node).traits:
             return True
         if node.op not in HEAVY:
             pending += (user for value in node.outputs[:_NEARBY] for user in islice(value.uses, _NEARBY))

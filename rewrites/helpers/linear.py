@@ -2,14 +2,14 @@
 
 from graphopt.graph import dims
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import UnknownError, numbers, rank_of, shape_of
+from graphopt.graph.shapes.facts import UnknownError, at, numbers, rank_of, require, shape_of
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.helpers.dtypes import cast_like, finite, widened
 
 
 def per_channel(draft: Draft, k: Value, y: Value, axis: int) -> Value:
     """The constant `k` as one number for each position on an axis of `y`, along which alone it may vary."""
-    rank, count = rank_of(y), numbers([shape_of(y)[axis]])[0]
+    rank, count = rank_of(y), numbers([at(shape_of(y), axis)])[0]
     shape = (1,) * (rank - rank_of(k)) + shape_of(k)
     if len(shape) > rank or dims.product(shape) != shape[axis] or shape[axis] not in (1, count):
         raise UnknownError
@@ -21,12 +21,14 @@ def scaled(draft: Draft, w: Value | None, k: Value, axis: int) -> Value | None:
     if w is None:
         return None
     shape = [1] * rank_of(w)
+    require(-len(shape) <= axis < len(shape))
     shape[axis] = -1
     factor = draft.add("Reshape", widened(draft, k), tuple(shape))
     result = cast_like(draft, draft.add("Mul", widened(draft, w), factor), w.dtype)
     if factor.const is None or result.const is None or not finite(factor.const):
         raise UnknownError
-    # What does not grow cannot overflow, and then the weights need not be read.
+    require(factor.const.size)
+    # Factors of at most 1 cannot cause an overflow, and then the weights need not be read.
     if abs(factor.const.array()).max() > 1 and not finite(result.const):
         raise UnknownError
     return result

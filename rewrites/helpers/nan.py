@@ -6,7 +6,7 @@ from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.nonfinite import possible
 from graphopt.graph.properties import Special
-from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.shapes.facts import UnknownError, require
 from graphopt.rewrites.draft import Draft
 
 
@@ -60,6 +60,7 @@ def _window(node: Node) -> Any:
 
 def pool_indices(draft: Draft, x: Value, kernel_shape: Any, attributes: Any) -> Value:
     """The second output of a new MaxPool."""
+    require(isinstance(attributes, dict))
     return draft.add_node("MaxPool", [x], attributes | {"kernel_shape": kernel_shape}, outputs=2).outputs[1]
 
 

@@ -3,7 +3,7 @@
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim, Shape
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import normal_axes, normal_axis, rank_of, shape_of
+from graphopt.graph.shapes.facts import at, normal_axes, normal_axis, rank_of, shape_of
 
 
 def shape(x: Value) -> Shape:
@@ -44,7 +44,7 @@ def axes(x: Value, indices: tuple[int, ...] | None) -> tuple[int, ...]:
 
 def compose(first: tuple[int, ...], then: tuple[int, ...]) -> tuple[int, ...]:
     """The permutation that does one Transpose and then another."""
-    return tuple(first[k] for k in then)
+    return tuple(at(first, k) for k in then)
 
 
 def is_identity(perm: tuple[int, ...]) -> bool:

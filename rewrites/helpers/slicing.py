@@ -1,12 +1,23 @@
 """Helpers for cutting and joining."""
 
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim
+from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import UnknownError, axis_of, normal_axis, numbers, rank_of, shape_of
+from graphopt.graph.shapes.facts import (
+    UnknownError,
+    at,
+    axis_of,
+    normal_axis,
+    numbers,
+    paired,
+    rank_of,
+    require,
+    shape_of,
+)
 from graphopt.graph.shapes.layout import slice_axes, slice_bound, slice_range
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language.values import Ints, Operands, items, number
@@ -24,8 +35,11 @@ def steps(first: Ints | None, first_starts: Ints, second: Ints | None, second_st
 
 def slice_of_slice(size: Dim, first: tuple[Any, ...], second: tuple[Any, ...]) -> Ints:
     """The start, end and step that do two Slices of one axis, each given as start, end and step."""
-    (a, b, c), (d, e, f) = (numbers(map(number, cut)) for cut in (first, second))
+    cuts = numbers(map(number, (*first, *second)))
+    require(len(first) == len(second) == 3 and all(isinstance(n, int) for n in cuts))
+    a, b, c, d, e, f = cuts
     if isinstance(size, int):
+        require(size <= _END)
         outer = slice_range(size, a, b, c)
         inner = slice_range(len(outer), d, e, f)
         if not inner:
@@ -57,7 +71,7 @@ def plain_ends(y: Value) -> Ints:
     return numbers(ends)
 
 
-def piece(pieces: tuple[Any, ...], axis: int, start: Dim, end: Dim) -> Value:
+def piece(pieces: tuple[Value, ...], axis: int, start: Dim, end: Dim) -> Value:
     """The operand of a Concat that lies exactly between two positions."""
     derived = pieces.derived if isinstance(pieces, Operands) else {}
     if (key := ("places", axis)) not in derived:
@@ -77,14 +91,14 @@ def _places(pieces: tuple[Value, ...], axis: int) -> tuple[Dim, dict[tuple[Dim, 
     return edges[-1], dict(zip(pairwise(edges), pieces, strict=True))
 
 
-def spliced(draft: Draft, pieces: tuple[Any, ...], axis: int) -> tuple[Value, ...]:
+def spliced(draft: Draft, pieces: tuple[Value, ...], axis: int) -> tuple[Value, ...]:
     """A Concat's operands, where a short Concat on the same axis that nothing else reads gives its own."""
 
     def parts(value: Value) -> list[Any]:
         node = value.producer
-        if node is None or (node.op, node.domain, node.graph) != ("Concat", "", draft.root.graph):
+        if node is None or (node.qualified, node.graph) != ("Concat", draft.root.graph):
             return [value]
-        if node.pinned or len(value.uses) > 1 or len(node.inputs) > _MAX_SPLICED:
+        if node.pinned or node.malformed or len(value.uses) > 1 or len(node.inputs) > _MAX_SPLICED:
             return [value]
         from_other_end = axis + rank_of(value) * (1 if axis < 0 else -1) if value.shape else axis
         return node.inputs if node.attrs.get("axis") in (axis, from_other_end) else [value]
@@ -92,37 +106,39 @@ def spliced(draft: Draft, pieces: tuple[Any, ...], axis: int) -> tuple[Value, ..
     return tuple(part for value in pieces for part in parts(value))
 
 
-def without_empty(pieces: tuple[Any, ...], axis: int) -> tuple[Value, ...]:
+def without_empty(pieces: tuple[Value, ...], axis: int) -> tuple[Value, ...]:
     """A Concat's operands, without the constants that have size 0 on its axis."""
-    return tuple(value for value in pieces if value.const is None or shape_of(value)[axis] != 0)
+    return tuple(value for value in pieces if value.const is None or at(shape_of(value), axis) != 0)
 
 
-def whole(pieces: tuple[Any, ...], axis: int) -> Value:
+def whole(pieces: tuple[Value, ...], axis: int) -> Value:
     """The input of the Split, along this axis, whose outputs these all are."""
-    split = pieces[0].producer
-    if split is None or (split.op, split.domain) != ("Split", "") or split.outputs != [*pieces]:
+    split = at(pieces, 0).producer
+    if split is None or split.qualified != "Split" or split.malformed or split.outputs != [*pieces]:
         raise UnknownError
-    data: Value = split.inputs[0]
+    data = split.inputs[0]
     if split.attrs.get("axis", 0) != axis and axis_of(split) != normal_axis(axis, rank_of(data)):
         raise UnknownError
-    return data
+    return cast(Value, data)
 
 
 def output(x: Value, index: int) -> Value:
     """Another output of the node that gives `x`."""
     if x.producer is None:
         raise UnknownError
-    return x.producer.outputs[index]
+    return at(x.producer.outputs, index)
 
 
 def piece_bounds(size: Dim, sizes: Value, index: int) -> Ints:
     """Where a piece of a SplitToSequence starts and ends."""
+    require(sizes.dtype in (DType.INT32, DType.INT64))
     if rank_of(sizes):
         edges = [0, *accumulate(items(sizes))]
-        return [*pairwise(edges)][index]
+        return at([*pairwise(edges)], index)
     step = number(sizes)
-    start = index * step if index >= 0 else range(0, numbers([size])[0], step)[index]
-    if step < 1 or start + step >= dims.HUGE:
+    require(isinstance(step, int) and step > 0)
+    start = index * step if index >= 0 else at(range(0, min(numbers([size])[0], _END), step), index)
+    if start + step >= dims.HUGE:
         raise UnknownError
     return start, start + step
 
@@ -130,15 +146,15 @@ def piece_bounds(size: Dim, sizes: Value, index: int) -> Ints:
 def spatial_pads(pads: Ints, own: Ints | None) -> Ints:
     """A Pad's amounts for the spatial axes, added to an operator's own. It may do nothing else."""
     rank = len(pads) // 2
-    if min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):
+    if at(sorted(pads), 0) < 0 or any(pads[:2] + pads[rank : rank + 2]):
         raise UnknownError
     spatial = pads[2:rank] + pads[rank + 2 :]
-    return tuple(a + b for a, b in zip(spatial, own or (0,) * len(spatial), strict=True))
+    return tuple(a + b for a, b in paired(spatial, own or (0,) * len(spatial)))
 
 
 def fills_window(x: Value, pads: Ints, kernel: Ints) -> bool:
     """Whether on every run each spatial axis of `x` that is padded has an element, and all hold a window."""
-    ends = zip(shape_of(x)[2:], pads[: len(kernel)], pads[len(kernel) :], kernel, strict=True)
+    ends = paired(shape_of(x)[2:], pads[: len(kernel)], pads[len(kernel) :], kernel)
     for size, before, after, window in ends:
         # Where a pool's own input is empty, it fails with or without a Pad.
         least = max(dims.lowest(size), 1 if before + after == 0 or _is_convolved(x, size) else 0)
@@ -152,7 +168,7 @@ def _is_convolved(x: Value | None, size: Dim) -> bool:
     for _ in range(16):
         if x is None or x.producer is None:
             break
-        if (x.producer.op, x.producer.domain) == ("Conv", "") and size in (x.shape or ())[2:]:
+        if x.producer.qualified == "Conv" and size in (x.shape or ())[2:]:
             return True
         x = x.producer.input(0)
     return False

@@ -3,7 +3,7 @@
 from graphopt.graph import dims
 from graphopt.graph.dims import Shape
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import UnknownError, elements_of, numbers, rank_of, shape_of
+from graphopt.graph.shapes.facts import UnknownError, at, elements_of, numbers, paired, rank_of, shape_of
 from graphopt.rewrites.draft import Draft
 
 
@@ -14,7 +14,7 @@ def view(draft: Draft, x: Value, sizes: Shape) -> Value:
     except UnknownError:
         root = draft.root
         replaces = root.op == "Reshape" and root.output.shape == sizes
-        return draft.add("Reshape", x, constant_target(x, sizes, root.inputs[1] if replaces else None))
+        return draft.add("Reshape", x, constant_target(x, sizes, root.input(1) if replaces else None))
 
 
 def with_unit_axes(draft: Draft, x: Value, sizes: Shape) -> Value:
@@ -47,7 +47,7 @@ def constant_target(x: Value, sizes: Shape, before: Value | None) -> tuple[int, 
         rest = [d for d, entry in zip(sizes, target, strict=True) if entry != -1 and dims.lowest(d) < 1]
         if rest:
             old = elements_of(before)
-            beside = dims.atoms(d for d, entry in zip(sizes, old, strict=True) if entry != -1)
+            beside = dims.atoms(d for d, entry in paired(sizes, old) if entry != -1)
             if -1 not in old or 0 in rest or not dims.atoms(rest) <= beside:
                 raise UnknownError
         if target.count(-1) > 1 or 0 in sizes:
@@ -64,7 +64,7 @@ def allowzero_for(draft: Draft, x: Value, y: Value, s: Value, allowzero: int) ->
     if all(own[k : k + 1] and own[k : k + 1] == other[k : k + 1] for k in zeros):
         return 0
     result = shape_of(draft.root.output)
-    if any(result[k] != target[k] for k in zeros):
+    if any(at(result, k) != target[k] for k in zeros):
         raise UnknownError
     return 1
 
@@ -77,10 +77,10 @@ def with_rank(draft: Draft, x: Value, rank: int) -> Value:
 def growth(x: Value, sizes: Shape) -> tuple[int, ...]:
     """The constant with which Expand gives `x` this shape."""
     own = (1,) * (len(sizes) - rank_of(x)) + shape_of(x)
-    return numbers(1 if have == want else want for have, want in zip(own, sizes, strict=True))
+    return numbers(1 if have == want else want for have, want in paired(own, sizes))
 
 
 def keeps_order(x: Value, perm: tuple[int, ...]) -> bool:
     """Whether a Transpose of `x` moves only axes of size 1."""
-    moved = [axis for axis in perm if shape_of(x)[axis] != 1]
+    moved = [axis for axis in perm if at(shape_of(x), axis) != 1]
     return moved == sorted(moved)

@@ -3,7 +3,7 @@
 import ast
 from typing import Any
 
-from graphopt.rewrites.language.expressions import Scope, compile_expression
+from graphopt.rewrites.language.expressions import Scope
 from graphopt.rewrites.language.syntax import RANDOM, RuleSyntaxError, TensorExample
 from graphopt.rewrites.language.vocabulary import (
     DTYPES,
@@ -11,6 +11,7 @@ from graphopt.rewrites.language.vocabulary import (
     check_operator,
     fault,
     literal,
+    operator_name,
     suggestion,
 )
 
@@ -28,7 +29,8 @@ def read_example(text: str, line: int, names: set[str]) -> dict[str, Any]:
         used = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
         scope = Scope({argument.arg: argument.arg for argument, _ in arguments})
         return {
-            a.arg: _entry(a, default, names | used | {"opset", "left"}, scope) for a, default in arguments
+            a.arg: _entry(a, default, names | used | {"opset", "left", "outputs"}, scope)
+            for a, default in arguments
         }
     except (SyntaxError, RecursionError, MemoryError, ValueError):
         raise RuleSyntaxError(_USAGE, line, len(text) - len(text.lstrip()) + 1) from None
@@ -45,11 +47,14 @@ def _entry(argument: ast.arg, default: ast.expr | None, names: set[str], scope: 
             value = RANDOM
         if value is not NOT_LITERAL:
             return _tensor(argument.annotation, value)
-    elif isinstance(default, ast.Name) and default.id[0].isupper() and default.id not in scope.names:
-        check_operator(default.id, default)
-        return default.id
+    elif isinstance(default, ast.Name | ast.Attribute) and (op := operator_name(default)) not in (
+        None,
+        *scope.names,
+    ):
+        check_operator(str(op), default)
+        return op
     elif default is not None:
-        return compile_expression(default, scope) if value is NOT_LITERAL else value
+        return scope.read(default) if value is NOT_LITERAL else value
     raise fault(_USAGE, argument)
 
 

@@ -8,28 +8,31 @@ from pathlib import Path
 
 from graphopt.errors import RuleError
 from graphopt.graph.records import NAMED
+from graphopt.graph.signatures import versions
 from graphopt.rewrites.language.broadcasts import drops_operand
 from graphopt.rewrites.language.entries import Entry, entries, parse_expression
 from graphopt.rewrites.language.examples import read_example
-from graphopt.rewrites.language.expressions import Scope, compile_condition, compile_expression
-from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern
+from graphopt.rewrites.language.expressions import Scope, may_hold
+from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern, name_types
 from graphopt.rewrites.language.syntax import (
     TAGS,
-    Expression,
     Literal,
     Name,
     Operator,
+    Pattern,
     Rule,
     RuleSyntaxError,
     Variadic,
     parts,
     roots,
 )
+from graphopt.rewrites.language.terms import Apply, Term, Type, subterms
 from graphopt.rewrites.language.vocabulary import (
     CONSTANTS,
     check_operator,
     fault,
     keywords_of,
+    operator_name,
     suggestion,
 )
 
@@ -51,25 +54,33 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
 
 
 def parse_rules(text: str, filename: str = "<rules>", topic: str = "user") -> list[Rule]:
-    lines = text.split("\n")
+    """A rule with a wrong type keeps the message in `fault`. A file is refused if no rule in it can fire."""
     rules: dict[str, Rule] = {}
     subpatterns: dict[str, SubPattern] = {}
     try:
         with warnings.catch_warnings(action="ignore"):  # Python's parser has opinions on escapes and numbers
-            for entry in entries(lines):
+            for entry in entries(text.split("\n")):
                 name, line = entry.header["name"], entry.parts[0].line
                 if name in (rules if entry.is_rule else (*subpatterns, *FORMS)):
                     raise RuleSyntaxError(f"{name} is defined twice", line, 1)
                 if entry.is_rule:
-                    rules[name] = _rule(entry, subpatterns, topic, f"{filename}:{line}", text)
+                    rules[name] = _rule(entry, subpatterns, topic, filename, text)
                 else:
                     subpatterns[name] = _subpattern(entry, subpatterns)
     except RuleSyntaxError as error:
-        line = min(error.line, len(lines))
-        shown = lines[line - 1].replace("\t", " ")[:300]
-        column = min(error.column, len(shown) + 1)
-        raise RuleError(f"{filename}:{line}:{column}: {error}\n  {shown}\n  {'^':>{column}}") from None
-    return [*rules.values()]
+        raise RuleError(_located(error, filename, text)) from None
+    found = [*rules.values()]
+    if found and all(rule.is_dead for rule in found):
+        raise RuleError(found[0].fault)
+    return found
+
+
+def _located(error: RuleSyntaxError, filename: str, text: str) -> str:
+    lines = text.split("\n")
+    line = min(error.line, len(lines))
+    shown = lines[line - 1].replace("\t", " ")[:300]
+    column = min(error.column, len(shown) + 1)
+    return f"{filename}:{line}:{column}: {error}\n  {shown}\n  {'^':>{column}}"
 
 
 def _operator_variables(entry: Entry) -> dict[str, frozenset[str]]:
@@ -78,11 +89,12 @@ def _operator_variables(entry: Entry) -> dict[str, frozenset[str]]:
         if part.word == "for":
             node, ops = parse_expression(part.text, part.line), set[str]()
             for item in (node.elts if isinstance(node, ast.Tuple | ast.List) else None) or [node]:
-                if not isinstance(item, ast.Name) or not part.name[0].isupper():
+                op = item.id if isinstance(item, ast.Name) else operator_name(item)
+                if op is None or not part.name[0].isupper():
                     raise fault(f"write `for Op in Add, Mul`, with operators or {', '.join(NAMED)}", item)
-                if item.id not in NAMED:
-                    check_operator(item.id, item)
-                ops |= NAMED.get(item.id, {item.id})
+                if op not in NAMED:
+                    check_operator(op, item)
+                ops |= NAMED.get(op, {op})
             found[part.name] = frozenset(ops)
     return found
 
@@ -100,7 +112,7 @@ def _subpattern(entry: Entry, earlier: dict[str, SubPattern]) -> SubPattern:
     return SubPattern(parameters, parse_expression(head.text, head.line), guards, _operator_variables(entry))
 
 
-def _rule(entry: Entry, subpatterns: dict[str, SubPattern], topic: str, location: str, text: str) -> Rule:
+def _rule(entry: Entry, subpatterns: dict[str, SubPattern], topic: str, filename: str, text: str) -> Rule:
     head, header = entry.parts[0], entry.header
     tags = frozenset((header["tags"] or "").replace(",", " ").split())
     if unknown := sorted(tags - TAGS.keys()):
@@ -120,25 +132,47 @@ def _rule(entry: Entry, subpatterns: dict[str, SubPattern], topic: str, location
         raise fault("a left side starts with an operator", left_tree)
     if not tags and any(isinstance(part, Literal) and not part.exact for part in everything):
         raise fault("a rule that uses near(...) needs the tag [rounding]", left_tree)
-    clauses: list[tuple[str | None, Expression]] = []
-    trees = [parse_expression(re.sub(r"[^\n]", " ", left + arrow) + right, head.line)]
-    for part in entry.parts:
-        if part.word in ("if", "let"):
-            tree = parse_expression(part.text, part.line)
-            compile_clause = compile_expression if part.word == "let" else compile_condition
-            clauses.append((part.name or None, compile_clause(tree, scope)))
-            if part.word == "let":
-                if part.name in scope.names or part.name in CONSTANTS:
-                    raise RuleSyntaxError(f"{part.name} is already bound", part.line, 1)
-                scope.names[part.name] = part.name
-                trees.append(tree)
-    replacement = compile_expression(trees[0], scope)
+    scope.types = name_types(pattern)
+    right_tree = parse_expression(re.sub(r"[^\n]", " ", left + arrow) + right, head.line)
+    clauses = _clauses(entry, scope)
+    lets = [term for name, term in clauses if name]
+    replacement = scope.read(right_tree)
+    replaces_all = replacement.type is Type.LIST and _has_several_outputs(pattern, [replacement, *lets])
+    if not replaces_all:
+        replacement = scope.check(replacement, right_tree, Type.TENSOR | Type.NUMBER, "a right side")
+    is_live = replacement.type and all(term.type if name else may_hold(term) for name, term in clauses)
     names = {str(p.name).split(".")[0] for p in everything if isinstance(p, Name | Variadic)} | {*scope.names}
-    names = names.union(*(keywords_of(op) for p in everything if isinstance(p, Operator) for op in p.ops))
+    for operator in (part for part in everything if isinstance(part, Operator)):
+        names.update(operator.keywords, *map(keywords_of, operator.ops))
     examples = tuple(
         read_example(part.text, part.line, names) for part in entry.parts if part.word == "given"
     )
     return Rule(
-        header["name"], topic, tags, pattern, tuple(clauses), replacement,
-        drops_operand(everything, trees), examples, entry.doc, "\n".join(entry.lines), location, text,
+        header["name"], topic, tags, pattern, tuple(clauses), replacement, replaces_all,
+        drops_operand(everything, [replacement, *lets]), examples, entry.doc, "\n".join(entry.lines),
+        f"{filename}:{head.line}", text, _located(scope.faults[0], filename, text) if scope.faults else "",
+        not is_live,
     )  # fmt: skip
+
+
+def _clauses(entry: Entry, scope: Scope) -> list[tuple[str | None, Term]]:
+    clauses = []
+    for part in entry.parts:
+        if part.word in ("if", "let"):
+            clauses.append((part.name or None, term := scope.read(parse_expression(part.text, part.line))))
+        if part.word == "let":
+            if part.name in scope.names or part.name in CONSTANTS:
+                raise RuleSyntaxError(f"{part.name} is already bound", part.line, 1)
+            scope.names[part.name], scope.types[part.name] = part.name, term.type
+    return clauses
+
+
+def _has_several_outputs(pattern: Pattern, right: list[Term]) -> bool:
+    """Whether a list on the right can mean the root's outputs. For a Relu, say, it is a mistake."""
+    operators = [root for root in roots(pattern) if isinstance(root, Operator)]
+    if any(root.output is not None for root in operators):
+        return False
+    if any(isinstance(t, Apply) and t.symbol == "outputs" for term in right for t in subterms(term)):
+        return True
+    newest = [versions(op)[-1:] for root in operators for op in root.ops]
+    return any(not found or found[0].outputs[1:] or found[0].outputs[0].option == "*" for found in newest)

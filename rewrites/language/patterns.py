@@ -3,7 +3,7 @@
 import ast
 from dataclasses import dataclass, field, replace
 
-from graphopt.rewrites.language.expressions import Scope, compile_condition
+from graphopt.rewrites.language.expressions import Scope
 from graphopt.rewrites.language.syntax import (
     Constant,
     Either,
@@ -14,8 +14,10 @@ from graphopt.rewrites.language.syntax import (
     Optional,
     Pattern,
     Variadic,
+    children,
     parts,
 )
+from graphopt.rewrites.language.terms import Type
 from graphopt.rewrites.language.vocabulary import (
     CONSTANTS,
     NOT_LITERAL,
@@ -23,12 +25,14 @@ from graphopt.rewrites.language.vocabulary import (
     check_operator,
     fault,
     literal,
+    operator_name,
     suggestion,
 )
 
 #: The most parts that a left side may have once its sub-patterns are expanded.
 MAX_PARTS = 5000
 FORMS = ("const", "scalar", "optional", "maybe", "near")
+_ATTRIBUTE = Type.NUMBER | Type.LIST | Type.STRING | Type.TENSOR_ATTRIBUTE | Type.NONE
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,8 +73,8 @@ class PatternReader:
             case ast.Subscript(ast.Call() as call, ast.Constant(int(index))):
                 if isinstance(operator := self.read(call), Operator):
                     return replace(operator, output=index)
-            case ast.Call(ast.Name(name)) if name[0].isupper():
-                return self._operator(name, node)
+            case ast.Call(function) if op := operator_name(function):
+                return self._operator(op, node)
             case ast.Call(ast.Name(name), arguments, []) if name in self.subpatterns:
                 return self._expand(name, arguments, node)
             case ast.Call(ast.Name(name), [argument], []) if name in FORMS:
@@ -124,12 +128,38 @@ class PatternReader:
         suffix = f".{self.size[0]}"
         # A sub-pattern sees only those defined before it, so none can expand for ever.
         earlier = dict([*self.subpatterns.items()][: [*self.subpatterns].index(name)])
-        inner = PatternReader(earlier, Scope({}, definition.operators), {}, suffix, self.size)
+        inner = PatternReader(
+            earlier, Scope({}, definition.operators, self.scope.faults), {}, suffix, self.size
+        )
         for parameter, argument in zip(definition.parameters, map(self.read, arguments), strict=True):
             if not isinstance(argument, Name) or argument.name is None:
                 argument = Name(parameter + suffix, argument)  # so that each mention is the same value
             inner.arguments[parameter], inner.scope.names[parameter] = argument, str(argument.name)
         pattern = inner.read(definition.body)
+        inner.scope.types = name_types(pattern) if definition.guards else {}
         for guard in definition.guards:
-            pattern = Guarded(pattern, compile_condition(guard, inner.scope))
+            pattern = Guarded(pattern, inner.scope.read(guard))
         return pattern
+
+
+def name_types(pattern: Pattern) -> dict[str, Type]:
+    """What each name of a left side may be bound to."""
+    everything, types = parts(pattern), dict[str, Type]()
+    absent = Type.NONE if any(isinstance(part, Either | Optional) for part in everything) else Type.NEVER
+
+    def bind(name: str | None, found: Type) -> None:
+        if name is not None:
+            types[name] = types.get(name, absent) | found
+
+    pending = [(pattern, Type.TENSOR)]
+    for part, place in pending:
+        if isinstance(part, Operator):
+            bind(part.variable, Type.STRING)
+            bind(part.rest, Type.SET_OF_ATTRIBUTES)
+            pending += [(operand, Type.TENSOR) for operand in part.inputs]
+            pending += [(keyword, _ATTRIBUTE) for keyword in part.keywords.values()]
+            continue
+        if isinstance(part, Name | Variadic):
+            bind(part.name, place if isinstance(part, Name) else Type.LIST)
+        pending += [(inner, place) for inner in children(part)]
+    return types

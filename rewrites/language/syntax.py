@@ -2,18 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 from graphopt.graph.dtypes import DType
-
-if TYPE_CHECKING:
-    from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.language.terms import Term
 
 Bindings: TypeAlias = dict[str, Any]
-#: Computes a guard, or builds part of a right side.
-Expression: TypeAlias = Callable[[Bindings, "Draft"], Any]
 
 #: Each tag, and the liberty that it takes. A rule without one gives the same bits.
 TAGS = {
@@ -32,7 +27,7 @@ class RuleSyntaxError(Exception):
         self.line, self.column = line, column
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Name:
     """`x`, `x := pattern`, or with no name, `_`."""
 
@@ -40,7 +35,7 @@ class Name:
     inner: Pattern | None = None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Literal:
     """A number, string, type or list; `near(number)` when not `exact`."""
 
@@ -48,7 +43,7 @@ class Literal:
     exact: bool = True
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Constant:
     """`const(w)`, or `scalar(s)`: one number throughout, which does not broadcast the other operands."""
 
@@ -56,29 +51,30 @@ class Constant:
     scalar: bool
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Optional:
     inner: Pattern
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Variadic:
     name: str | None
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Either:
     options: tuple[Pattern, ...]
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Guarded:
     inner: Pattern
-    guard: Expression
+    guard: Term
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(frozen=True, slots=True, eq=False)
 class Operator:
+    #: An operator of another domain is "domain.Name".
     ops: frozenset[str]
     #: The name that a `for` clause gives the operator.
     variable: str | None
@@ -86,7 +82,7 @@ class Operator:
     keywords: dict[str, Pattern]
     #: The name of `**rest`, which takes the attributes that `keywords` leaves.
     rest: str | None = None
-    #: The `k` of `Op(...)[k]`. Without it the node must have one output.
+    #: The `k` of `Op(...)[k]`. Without it the node must have one output, or the rule replaces them all.
     output: int | None = None
 
 
@@ -112,29 +108,37 @@ class Rule:
     tags: frozenset[str]
     pattern: Pattern
     #: `let` and `if` clauses in order; an `if` has no name.
-    clauses: tuple[tuple[str | None, Expression], ...]
-    replacement: Expression
+    clauses: tuple[tuple[str | None, Term], ...]
+    replacement: Term
+    #: Whether the right side is a list, with a value for each output of the root.
+    replaces_all: bool
     #: Whether the right side lacks an operand that the left side broadcasts, and so may lose its shape.
     drops_operand: bool
-    #: One for each `given` clause: a name's `TensorExample`, value or `Expression`.
+    #: One for each `given` clause: a name's `TensorExample`, value or `Term`.
     examples: tuple[dict[str, Any], ...] = field(repr=False)
     #: The comment above the rule, the rule as written, and its file and line.
     doc: str = ""
     text: str = ""
     location: str = ""
     file_text: str = field(default="", repr=False)
+    #: The message for its first wrong type, and whether wrong types keep it from ever firing.
+    fault: str = ""
+    is_dead: bool = False
+
+
+def children(pattern: Pattern) -> tuple[Pattern, ...]:
+    if isinstance(pattern, Operator):
+        return *pattern.inputs, *pattern.keywords.values()
+    if isinstance(pattern, Either):
+        return pattern.options
+    return () if isinstance(pattern, Literal | Variadic) or pattern.inner is None else (pattern.inner,)
 
 
 def parts(pattern: Pattern) -> list[Pattern]:
     """A pattern and everything in it."""
     found = [pattern]
     for part in found:
-        if isinstance(part, Operator):
-            found += [*part.inputs, *part.keywords.values()]
-        elif isinstance(part, Either):
-            found += part.options
-        elif not isinstance(part, Literal | Variadic) and part.inner is not None:
-            found.append(part.inner)
+        found += children(part)
     return found
 
 

@@ -4,6 +4,8 @@ A constant tensor serves as a number or a list where one is wanted. What is not 
 so that neither a guard nor its negation holds.
 """
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +15,7 @@ from graphopt.graph import dims
 from graphopt.graph.dims import Sym
 from graphopt.graph.dtypes import NATIVE, DType
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import UnknownError, elements_of
+from graphopt.graph.shapes.facts import UndefinedError, UnknownError, at, elements_of, require
 from graphopt.graph.tensor import Tensor
 
 MAX_LIST = 1024
@@ -136,3 +138,52 @@ def at_most(a: Any, b: Any) -> bool:
 def less(a: Any, b: Any) -> bool:
     a, b = number(a), number(b)
     return not at_most(b, a) if isinstance(a, Sym) or isinstance(b, Sym) else bool(a < b)
+
+
+def _arithmetic(function: Callable[[Any, Any], Any], divides: bool = False) -> Callable[[Any, Any], Any]:
+    def apply(a: Any, b: Any) -> Any:
+        a, b = number(a), number(b)
+        require(not divides or (b != 0 and not isinstance(a, Sym) and not isinstance(b, Sym)))
+        try:
+            return function(a, b)
+        except OverflowError:
+            raise UndefinedError from None
+
+    return apply
+
+
+def _index(whole: Any, index: Any) -> Any:
+    whole, index = items(whole), number(index)
+    require(isinstance(index, int))
+    return at(whole, index)
+
+
+def _slice(whole: Any, start: Any, stop: Any) -> tuple[Any, ...]:
+    listed = items(whole)
+    require(isinstance(start, int | None) and isinstance(stop, int | None))
+    return listed[start:stop]
+
+
+#: What each symbol of an `Apply` term computes from its operands.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "+": _arithmetic(operator.add),
+    "-": _arithmetic(operator.sub),
+    "*": _arithmetic(operator.mul),
+    "/": _arithmetic(operator.truediv, divides=True),
+    "//": _arithmetic(operator.floordiv, divides=True),
+    "%": _arithmetic(operator.mod, divides=True),
+    "==": equal,
+    "!=": lambda a, b: not equal(a, b),
+    "<": less,
+    ">": lambda a, b: less(b, a),
+    "<=": at_most,
+    ">=": lambda a, b: at_most(b, a),
+    "in": among,
+    "not in": lambda a, b: not among(a, b),
+    "is": lambda a, b: stated(a) is stated(b),
+    "is not": lambda a, b: stated(a) is not stated(b),
+    "not": lambda a: not truth(a),
+    "negative": lambda a: -number(a),
+    "index": _index,
+    "slice": _slice,
+}

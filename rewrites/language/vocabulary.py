@@ -3,11 +3,12 @@
 import ast
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import cache
 from typing import Any
 
 from graphopt.graph.dtypes import DType
+from graphopt.graph.records import RECORDS
 from graphopt.graph.signatures import operator_names, versions
 from graphopt.rewrites.language.syntax import RuleSyntaxError
 
@@ -47,8 +48,22 @@ def literal(node: ast.expr) -> Any:
     return NOT_LITERAL
 
 
+def operator_name(node: ast.expr) -> str | None:
+    """`Relu`, `com.microsoft.Gelu`, or in quotes if it has other characters, `"my-ops.Scale"`."""
+    words: list[str] = []
+    while isinstance(node, ast.Attribute):
+        words, node = [node.attr, *words], node.value
+    if isinstance(node, ast.Name) and (words or node.id[0].isupper()):
+        return ".".join([node.id, *words])
+    if isinstance(node, ast.Constant) and not words and isinstance(node.value, str):
+        return node.value if node.value.isprintable() and all(node.value.rpartition(".")) else None
+    return None
+
+
 def check_operator(op: str, node: ast.AST) -> None:
-    if not versions(op):
+    if op.startswith("aten.") or op.rpartition(".")[0] == "ai.onnx":
+        raise fault("name a standard operator without a domain; such a rule serves .pt2 files too", node)
+    if "." not in op and not versions(op) and op not in RECORDS:
         raise fault(f"unknown operator {op}{suggestion(op, operator_names())}", node)
 
 
@@ -57,17 +72,18 @@ def keywords_of(op: str) -> frozenset[str]:
     return frozenset(name for s in versions(op) for name in (*s.attrs, *(f.name for f in s.inputs)))
 
 
-def check_call(ops: Iterable[str], call: ast.Call) -> None:
-    """Refuse keywords and counts of inputs that no version of the operators has."""
+def check_call(ops: Collection[str], call: ast.Call) -> None:
+    """Refuse keywords and counts of inputs that no version of the operators has, if they have signatures."""
+    is_closed = all(map(versions, ops))
     known = frozenset().union(*map(keywords_of, ops))
     given = [keyword.arg for keyword in call.keywords]
     for keyword in call.keywords:
-        if keyword.arg is not None and keyword.arg not in known:
+        if is_closed and keyword.arg is not None and keyword.arg not in known:
             raise fault(
                 f"there is no attribute or input {keyword.arg}{suggestion(keyword.arg, known)}", keyword
             )
         if given.count(keyword.arg) > 1:
             raise fault(f"{keyword.arg or '**'} is given twice", keyword)
     count = sum(not isinstance(argument, ast.Starred) for argument in call.args)
-    if count and not any(s.formal(count - 1) for op in ops for s in versions(op)):
+    if is_closed and count and not any(s.formal(count - 1) for op in ops for s in versions(op)):
         raise fault(f"{ast.unparse(call.func)} does not take {count} inputs", call)

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from graphopt.graph.dtypes import DType
-from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Graph, Node, Value
-from graphopt.graph.shapes.facts import ints_of
+from graphopt.graph.shapes.facts import UnknownError, ints_of, only, require
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor
 from graphopt.rewrites.passes import NodePass, Sweep
@@ -42,11 +41,12 @@ def _replace(editor: Editor, name: str, draft: Draft, results: Sequence[Value]) 
 
 def _take_branch(sweep: Sweep, node: Node) -> bool:
     try:
-        (condition,) = ints_of(node.inputs[0])
+        require(sweep.editor.opset > 0 and not node.malformed)
+        condition = only(ints_of(node.input(0)))
         branch = node.attrs["then_branch" if condition else "else_branch"]
         if branch.inputs or len(branch.outputs) != len(node.outputs) or not _movable(node):
             return False
-    except MALFORMED:
+    except UnknownError:
         return False
     draft = Draft(node, sweep.editor.opset)
     return _replace(sweep.editor, CONSTANT_IF.name, draft, _splice(draft, branch, ()))
@@ -55,17 +55,20 @@ def _take_branch(sweep: Sweep, node: Node) -> bool:
 def _trips(node: Node) -> int | None:
     """How often a Loop runs, if only its count decides that."""
     body, start = node.attrs["body"], node.input(1)
+    carried = len(node.inputs[2:])
+    require(len(body.inputs) == 2 + carried and len(body.outputs) == 1 + len(node.outputs) > carried)
     if start is not None and ints_of(start) == (0,):
         return 0
     going = body.outputs[0]
-    while going.producer and (going.producer.op, going.producer.domain) == ("Identity", ""):
+    while going.producer and going.producer.qualified == "Identity" and not going.producer.malformed:
         going = going.producer.inputs[0]
-    return max(*ints_of(node.inputs[0]), 0) if going is body.inputs[1] or ints_of(going) == (1,) else None
+    return max(only(ints_of(node.input(0))), 0) if going is body.inputs[1] or ints_of(going) == (1,) else None
 
 
 def _unroll(sweep: Sweep, node: Node) -> bool:
     editor, draft = sweep.editor, Draft(node, sweep.editor.opset)
     try:
+        require(editor.opset > 0 and not node.malformed)
         trips, body = _trips(node), node.attrs["body"]
         if trips is None or not _movable(node) or not editor.is_pure(node):
             return False
@@ -85,9 +88,7 @@ def _unroll(sweep: Sweep, node: Node) -> bool:
             for scan, value in zip(scans, results[len(state) :], strict=True):
                 scan.append(draft.add("Unsqueeze", value, (0,)))
         results = state + [draft.add("Concat", *scan, axis=0) for scan in scans]
-        if len(results) != len(node.outputs):
-            raise ValueError
-    except MALFORMED:
+    except UnknownError:
         draft.discard()
         return False
     return _replace(editor, CONSTANT_LOOP.name, draft, results)

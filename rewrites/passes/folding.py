@@ -13,13 +13,8 @@ from graphopt.rewrites.editor import MAX_GROWTH_EACH
 from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.passes import NodePass, Sweep
 
-_ARITHMETIC = (UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Softmax"}) - {
-    "Abs",
-    "Cast",
-    "Identity",
-    "Neg",
-    "Where",
-}
+_NO_ARITHMETIC = {"Abs", "Cast", "Identity", "Neg", "Where"}
+_ARITHMETIC = (UNARY | BROADCASTING | REDUCTIONS | {"MatMul", "Softmax"}) - _NO_ARITHMETIC
 
 
 def _is_dequantization(node: Node) -> bool:
@@ -31,7 +26,7 @@ def _is_dequantization(node: Node) -> bool:
 
 
 def _rounds_midway(node: Node) -> bool:
-    """Arithmetic on a tensor of halves that more follows. A GPU rounds in between, and a CPU may not."""
+    """Whether more arithmetic reads this result in halves. A GPU rounds in between, and a CPU may not."""
     result = node.output
     if result.dtype not in HALVES or node.op not in _ARITHMETIC or dims.product(result.shape or ()) == 1:
         return False
@@ -40,7 +35,7 @@ def _rounds_midway(node: Node) -> bool:
 
 def _fold(sweep: Sweep, node: Node) -> bool:
     editor, inputs = sweep.editor, node.inputs
-    if not inputs or not node.outputs or node.pinned:
+    if not inputs or not node.outputs or node.pinned or node.malformed:
         return False
     tensors = None
     if (contents := dims.static(node.output.elements)) is not None and len(node.outputs) == 1:

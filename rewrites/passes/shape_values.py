@@ -16,8 +16,7 @@ _FUSIBLE = ("Add", "BatchNormalization", "Div", "Mul")
 
 
 def _share(sweep: Sweep, node: Node) -> bool:
-    old = node.output
-    if old.elements is None or node.pinned:
+    if not node.outputs or (old := node.output).elements is None or node.pinned:
         return False
     twin = sweep.earlier(node, (old.elements, old.shape, old.dtype))
     if twin is None or old.pinned or not old.uses or needs_identity(old, twin.output):
@@ -93,7 +92,7 @@ class _Program:
 def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
     """The first source of each size, and the nodes that only rearrange sizes which have one."""
     sources: dict[Dim, _Source] = {}
-    movers: dict[Node, None] = {}
+    assemblers: dict[Node, None] = {}
 
     def offer(value: Value, sizes: Shape | None, is_shape: bool) -> None:
         for size in sizes or ():
@@ -115,14 +114,14 @@ def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
                 continue
             known = all(isinstance(size, int) or size in sources for size in sizes)
             if known and not node.domain and not node.pinned and not value.pinned and node.op in CONTENTS:
-                movers[node] = None
+                assemblers[node] = None
             else:
                 offer(value, sizes, False)
-    return sources, movers
+    return sources, assemblers
 
 
 def _past_constants(value: Value) -> Value:
-    """The end of the steps that only apply constants to a value. Reading its shape there lets them fuse."""
+    """The value after the steps that only apply constants to this one. A reader in between blocks fusion."""
     for _ in range(8):
         users = [user for user in value.uses if user.op not in _READERS]
         if value.producer is None or len(users) != 1 or users[0].graph is not value.producer.graph:
@@ -134,8 +133,8 @@ def _past_constants(value: Value) -> Value:
     return value
 
 
-def _strays(nodes: list[Node], sources: dict[Dim, _Source]) -> int:
-    """How many nodes read the shape of a tensor that is no source, and so may be in a fusion's way."""
+def _needless_readers(nodes: list[Node], sources: dict[Dim, _Source]) -> int:
+    """How many nodes read a size that another tensor already gives. Such a reader can block a fusion."""
     chosen = {source.value for source in sources.values()}
     return sum(node.op in _READERS and node.inputs[0] not in chosen for node in nodes)
 
@@ -143,18 +142,18 @@ def _strays(nodes: list[Node], sources: dict[Dim, _Source]) -> int:
 def _rebuild(editor: Editor) -> None:
     for graph in [*editor.model.graph.graphs()] if editor.opset >= OLDEST_OPSET else ():
         graph.sort()
-        sources, movers = _survey(graph)
-        needed = [node.output for node in movers if not movers.keys() >= node.output.uses.keys()]
+        sources, assemblers = _survey(graph)
+        needed = [node.output for node in assemblers if not assemblers.keys() >= node.output.uses.keys()]
         if not needed:
             continue
-        program = _Program(Draft(next(iter(movers)), editor.opset), sources)
+        program = _Program(Draft(next(iter(assemblers)), editor.opset), sources)
         pairs = [(old, program.tensor(old.elements or (), old.shape == ())) for old in needed]
         new = program.draft.nodes
         outputs = [value for old, value in pairs if graph.sink in old.uses]
         identities = len(outputs) - len({value.producer for value in outputs}.intersection(new))
-        better = (len(new) + identities, 0) < (len(movers), _strays([*movers], sources))
-        if better and editor.can_build(new, [*movers]):
-            editor.commit(SHAPE_ARITHMETIC.name, [*movers], pairs, program.draft)
+        better = (len(new) + identities, 0) < (len(assemblers), _needless_readers([*assemblers], sources))
+        if better and editor.can_build(new, [*assemblers]):
+            editor.commit(SHAPE_ARITHMETIC.name, [*assemblers], pairs, program.draft)
         else:
             program.draft.discard()
 

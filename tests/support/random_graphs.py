@@ -18,8 +18,9 @@ from graphopt.formats.onnx.read import from_proto
 from graphopt.formats.onnx.write import to_proto
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, DType
-from graphopt.graph.inference import MALFORMED, infer
+from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Port, constant
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.releases import installed
 from graphopt.parity.stepper import prepared
@@ -172,8 +173,8 @@ def _graft(graph, opset, rng, slot):
             for v in (*n.inputs, *n.outputs)
             if v
         ):
-            raise ValueError  # onnxruntime's own rounding of halves depends on the neighbouring nodes
-    except MALFORMED:
+            raise UnknownError  # onnxruntime's own rounding of halves depends on the neighbouring nodes
+    except UnknownError:
         instance.draft.discard()
         return slot
     return Slot(value.dtype, value.shape) if value.dtype and value.shape and rng.random() < 0.85 else slot

@@ -6,12 +6,15 @@ from graphopt.graph.ir import Node
 from graphopt.graph.properties import ShapeFunction
 from graphopt.graph.shapes.facts import (
     UnknownError,
+    at,
     attribute,
     axis_of,
     broadcast,
     flag,
     ints_of,
     normal_axes,
+    paired,
+    require,
     shape_of,
     unknown_shape,
     with_dim,
@@ -20,18 +23,18 @@ from graphopt.graph.shapes.facts import (
 
 def broadcast_shape(node: Node) -> Shape:
     if node.attrs.get("broadcast"):  # before opset 7, only the second operand grows
-        return shape_of(node.inputs[0])
+        return shape_of(node.input(0))
     return broadcast(*map(shape_of, node.inputs))
 
 
 def reduced_axes(node: Node) -> tuple[int, ...]:
-    rank = len(shape_of(node.inputs[0]))
-    axes = normal_axes(ints_of(node.inputs[1]), rank) if node.input(1) else ()
+    rank = len(shape_of(node.input(0)))
+    axes = normal_axes(ints_of(node.input(1)), rank) if node.input(1) else ()
     return axes or (() if flag(node, "noop_with_empty_axes") else tuple(range(rank)))
 
 
 def _reduced(node: Node, axes: tuple[int, ...]) -> Shape:
-    shape = shape_of(node.inputs[0])
+    shape = shape_of(node.input(0))
     if flag(node, "keepdims", 1):
         return tuple(1 if k in axes else d for k, d in enumerate(shape))
     return tuple(d for k, d in enumerate(shape) if k not in axes)
@@ -42,21 +45,21 @@ def _matmul(a: Shape, b: Shape) -> Shape:
 
 
 def gemm_shape(node: Node) -> Shape:
-    a, b = (unknown_shape(2) if v is None or v.shape is None else v.shape for v in node.inputs[:2])
+    a, b = (unknown_shape(2) if v is None or v.shape is None else v.shape for v in map(node.input, (0, 1)))
     if len(a) != 2 or len(b) != 2:
         raise UnknownError
     return a[flag(node, "transA")], b[not flag(node, "transB")]
 
 
 def _gemm_of_any_rank(node: Node) -> Shape:
-    a, b = shape_of(node.inputs[0]), node.inputs[1]
-    columns = dims.fresh() if b is None or b.shape is None else b.shape[not flag(node, "transB")]
+    a, b = shape_of(node.input(0)), node.input(1)
+    columns = dims.fresh() if b is None or b.shape is None else at(b.shape, not flag(node, "transB"))
     return (*a[:-2], a[-1], columns) if len(a) > 1 and flag(node, "transA") else (*a[:-1], columns)
 
 
 def prelu_shape(node: Node) -> Shape:
     """ONNX lets only the slope grow, and onnxruntime the input too."""
-    shape, slope = shape_of(node.inputs[0]), node.inputs[1]
+    shape, slope = shape_of(node.input(0)), node.input(1)
     return shape if slope is None or slope.shape is None else broadcast(shape, slope.shape)
 
 
@@ -67,8 +70,9 @@ def _windows(node: Node, sizes: Shape, kernel: Shape) -> list[tuple[Dim, Dim, in
     if node.attrs.get("auto_pad") == "VALID":
         pads = (0,) * 2 * count
     strides, dilations = (node.attrs.get(name) or (1,) * count for name in ("strides", "dilations"))
-    reaches = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-    return [*zip(sizes, reaches, strides, pads[:count], pads[count:], strict=True)]
+    reaches = [(k - 1) * d + 1 for k, d in paired(kernel, dilations)]
+    require(all(stride > 0 for stride in strides))
+    return paired(sizes, reaches, strides, pads[:count], pads[count:])
 
 
 def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
@@ -97,38 +101,36 @@ def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
 
 
 def conv_shape(node: Node, weights: int = 1) -> Shape:
-    kernel, data = shape_of(node.inputs[weights]), node.inputs[0]
+    kernel, data = shape_of(node.input(weights)), node.input(0)
     shape = unknown_shape(len(kernel)) if data is None or data.shape is None else data.shape
-    return shape[0], kernel[0], *_slid(node, shape[2:], kernel[2:])
+    return at(shape, 0), at(kernel, 0), *_slid(node, shape[2:], kernel[2:])
 
 
 def pool_shape(node: Node) -> Shape:
-    shape = shape_of(node.inputs[0])
+    shape = shape_of(node.input(0))
     return *shape[:2], *_slid(node, shape[2:], attribute(node, "kernel_shape"))
 
 
 def global_pool_shape(node: Node) -> Shape:
-    shape = shape_of(node.inputs[0])
+    shape = shape_of(node.input(0))
     return shape[:2] + (1,) * len(shape[2:])
 
 
 def conv_transpose_shape(node: Node) -> Shape:
-    shape, kernel = shape_of(node.inputs[0]), shape_of(node.inputs[1])
-    lead, count = (shape[0], kernel[1] * node.attrs.get("group", 1)), len(shape) - 2
+    shape, kernel = shape_of(node.input(0)), shape_of(node.input(1))
+    lead, count = (at(shape, 0), at(kernel, 1) * node.attrs.get("group", 1)), len(shape) - 2
     if "output_shape" in node.attrs:
         return *lead, *node.attrs["output_shape"][-count:]
     if node.attrs.get("auto_pad", "").startswith("SAME"):
         return *lead, *unknown_shape(count)
-    windows = zip(
-        _windows(node, shape[2:], kernel[2:]), node.attrs.get("output_padding") or (0,) * count, strict=True
-    )
+    windows = paired(_windows(node, shape[2:], kernel[2:]), node.attrs.get("output_padding") or (0,) * count)
     return *lead, *(
         (size - 1) * stride + reach + extra - a - b for (size, reach, stride, a, b), extra in windows
     )
 
 
 def recurrent_shape(node: Node) -> list[Shape]:
-    (steps, batch, _), hidden = shape_of(node.inputs[0]), shape_of(node.inputs[2])[2]
+    (steps, batch, _), hidden = shape_of(node.input(0), 3), at(shape_of(node.input(2)), 2)
     ways = 2 if node.attrs.get("direction") == "bidirectional" else 1
     if node.attrs.get("layout"):
         return [(steps, batch, ways, hidden), *[(steps, ways, hidden)] * 2]
@@ -138,44 +140,45 @@ def recurrent_shape(node: Node) -> list[Shape]:
 def einsum_shape(node: Node) -> Shape:
     terms, arrow, result = attribute(node, "equation").replace(" ", "").replace("...", ".").partition("->")
     sizes: dict[str, Shape] = {}
-    for term, value in zip(terms.split(","), node.inputs, strict=True):
+    for term, value in paired(terms.split(","), node.inputs):
         shape = shape_of(value)
         for letter in term:
             width = len(shape) - len(term[term.index(".") + 1 :]) if letter == "." else 1
             sizes[letter], shape = broadcast(shape[:width], sizes.get(letter, ())), shape[width:]
     if not arrow:
         result = "".join(sorted(c for c in sizes if c == "." or terms.count(c) == 1))
+    require(sizes.keys() >= set(result))
     return tuple(d for letter in result for d in sizes[letter])
 
 
 def attention_shape(node: Node) -> list[Shape]:
-    query, value = shape_of(node.inputs[0]), shape_of(node.inputs[2])
+    query, value = shape_of(node.input(0)), shape_of(node.input(2))
     if len(query) == 4:
-        return [(*query[:3], value[3])]
-    width = dims.floor_divide(value[2], attribute(node, "kv_num_heads"))
+        return [(*query[:3], at(value, 3))]
+    width = dims.floor_divide(at(value, 2), attribute(node, "kv_num_heads"))
     return [(*query[:2], width * attribute(node, "q_num_heads"))]
 
 
 def grid_sample_shape(node: Node) -> Shape:
-    return shape_of(node.inputs[0])[:2] + shape_of(node.inputs[1])[1:-1]
+    return shape_of(node.input(0))[:2] + shape_of(node.input(1))[1:-1]
 
 
 def roi_align_shape(node: Node) -> Shape:
     size = (node.attrs.get(name, 1) for name in ("output_height", "output_width"))
-    return shape_of(node.inputs[1])[0], shape_of(node.inputs[0])[1], *size
+    return at(shape_of(node.input(1)), 0), at(shape_of(node.input(0)), 1), *size
 
 
 def stft_shape(node: Node) -> Shape:
-    batch, length = shape_of(node.inputs[0])[:2]
-    frame = ints_of(node.inputs[3])[0] if node.input(3) else shape_of(node.input(2))[0]
+    batch, length = (at(shape_of(node.input(0)), axis) for axis in (0, 1))
+    frame = at(ints_of(node.input(3)) if node.input(3) else shape_of(node.input(2)), 0)
     if not isinstance(frame, int):
         raise UnknownError
-    frames = dims.floor_divide(length - frame, ints_of(node.inputs[1])[0]) + 1
+    frames = dims.floor_divide(length - frame, at(ints_of(node.input(1)), 0)) + 1
     return batch, frames, frame // 2 + 1 if node.attrs.get("onesided", 1) else frame, 2
 
 
 def same_shape(node: Node) -> Shape:
-    return shape_of(node.inputs[0])
+    return shape_of(node.input(0))
 
 
 def reduction_shape(node: Node) -> Shape:
@@ -187,23 +190,23 @@ def arg_reduction_shape(node: Node) -> Shape:
 
 
 def first_output_shape(node: Node) -> list[Shape]:
-    return [shape_of(node.inputs[0])]
+    return [shape_of(node.input(0))]
 
 
 def matmul_shape(node: Node) -> Shape:
-    return _matmul(*map(shape_of, node.inputs[:2]))
+    return _matmul(shape_of(node.input(0)), shape_of(node.input(1)))
 
 
 def det_shape(node: Node) -> Shape:
-    return shape_of(node.inputs[0])[:-2]
+    return shape_of(node.input(0))[:-2]
 
 
 def dynamic_quantize_linear_shape(node: Node) -> list[Shape]:
-    return [shape_of(node.inputs[0]), (), ()]
+    return [shape_of(node.input(0)), (), ()]
 
 
 def multinomial_shape(node: Node) -> Shape:
-    return with_dim(shape_of(node.inputs[0]), 1, node.attrs.get("sample_size", 1))
+    return with_dim(shape_of(node.input(0)), 1, node.attrs.get("sample_size", 1))
 
 
 def qlinear_conv_shape(node: Node) -> Shape:
@@ -211,7 +214,7 @@ def qlinear_conv_shape(node: Node) -> Shape:
 
 
 def qlinear_matmul_shape(node: Node) -> Shape:
-    return _matmul(shape_of(node.inputs[0]), shape_of(node.inputs[3]))
+    return _matmul(shape_of(node.input(0)), shape_of(node.input(3)))
 
 
 #: By operator and the opset of its version, those that take the place of the record's function.

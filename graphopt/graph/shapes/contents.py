@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -12,11 +13,15 @@ from graphopt.graph.ir import Node, Value
 from graphopt.graph.records import VIEWS
 from graphopt.graph.shapes.facts import (
     UnknownError,
+    at,
     axis_of,
     elements_of,
     ints_of,
     numbers,
+    rank_of,
+    require,
     shape_of,
+    with_dim,
 )
 from graphopt.graph.shapes.layout import shape_slice, slice_axes, slice_range
 
@@ -24,6 +29,7 @@ _SMALL = 2**31
 
 
 def _array(value: Value | None) -> Array:
+    require(max(numbers(shape_of(value)), default=0) < _SMALL and rank_of(value) <= 32)  # numpy's limits
     return np.array(elements_of(value), object).reshape(numbers(shape_of(value)))
 
 
@@ -35,7 +41,12 @@ def _spread(value: Value | None, node: Node) -> Shape:
     """An operand's contents, broadcast to the node's result."""
     if value is not None and value.shape == node.output.shape:
         return elements_of(value)
-    return _flat(np.broadcast_to(_array(value), numbers(shape_of(node.output))))
+    own, shape = numbers(shape_of(value)), numbers(shape_of(node.output))
+    require(
+        len(own) <= len(shape)
+        and all(size in (1, whole) for size, whole in zip(own[::-1], shape[::-1], strict=False))
+    )
+    return _flat(np.broadcast_to(_array(value), shape))
 
 
 def _elementwise(function: Callable[..., Dim], arithmetic: bool = True) -> Callable[[Node], Shape]:
@@ -47,7 +58,12 @@ def _elementwise(function: Callable[..., Dim], arithmetic: bool = True) -> Calla
             raise UnknownError
         return function(*operands)
 
-    return lambda node: tuple(map(apply, *(_spread(v, node) for v in node.inputs)))
+    return lambda node: tuple(map(apply, *(_spread(v, node) for v in node.inputs if v)))
+
+
+def _of_two(function: Callable[[Dim, Dim], Dim], *operands: Dim) -> Dim:
+    require(len(operands) == 2)
+    return function(*operands)
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
@@ -82,12 +98,12 @@ def _equal(a: Dim, b: Dim) -> int:
 
 
 def _where(node: Node) -> Shape:
-    condition, a, b = (_spread(v, node) for v in node.inputs)
+    condition, a, b = (_spread(v, node) for v in node.inputs[:3])
     return tuple(x if c else y for c, x, y in zip(numbers(condition), a, b, strict=True))
 
 
 def _cast(node: Node) -> Shape:
-    contents = elements_of(node.inputs[0])
+    contents = elements_of(node.input(0))
     if node.output.dtype is DType.BOOL:
         return tuple(1 - _equal(d, 0) for d in contents)
     if node.output.dtype is DType.INT32:
@@ -96,14 +112,16 @@ def _cast(node: Node) -> Shape:
 
 
 def _gather(node: Node) -> Shape:
-    if len(shape_of(node.inputs[0])) == 1:
-        contents = elements_of(node.inputs[0])
-        return tuple(contents[k] for k in ints_of(node.inputs[1]))
-    return _flat(np.take(_array(node.inputs[0]), ints_of(node.inputs[1]), axis_of(node)))
+    if len(shape_of(node.input(0))) == 1:
+        contents = elements_of(node.input(0))
+        return tuple(at(contents, k) for k in ints_of(node.input(1)))
+    size = numbers(shape_of(node.input(0)))[axis_of(node)]
+    require(all(-size <= k < size for k in ints_of(node.input(1))))
+    return _flat(np.take(_array(node.input(0)), np.array(ints_of(node.input(1)), int), axis_of(node)))
 
 
 def _slice(node: Node) -> Shape:
-    array = _array(node.inputs[0])
+    array = _array(node.input(0))
     for axis, start, end, step in slice_axes(node):
         first, last = numbers((start, end))
         array = np.take(array, np.array(slice_range(array.shape[axis], first, last, step), int), axis)
@@ -113,11 +131,12 @@ def _slice(node: Node) -> Shape:
 def _concat(node: Node) -> Shape:
     if axis_of(node) == 0:
         return tuple(d for value in node.inputs for d in elements_of(value))
+    require(len({with_dim(shape_of(v), axis_of(node), 0) for v in node.inputs}) == 1)
     return _flat(np.concatenate([_array(v) for v in node.inputs], axis_of(node)))
 
 
 def _product(node: Node) -> Shape:
-    contents = elements_of(node.inputs[0])
+    contents = elements_of(node.input(0))
     if dims.product(shape_of(node.output)) != 1 or any(map(dims.is_datum, contents)):
         raise UnknownError
     return (dims.product(contents),)
@@ -125,29 +144,29 @@ def _product(node: Node) -> Shape:
 
 #: Each gives the contents of a node's only output, whose type is tracked and whose shape is small and known.
 CONTENTS: dict[str, Callable[[Node], Shape]] = {
-    **dict.fromkeys(VIEWS | {"Identity"}, lambda n: elements_of(n.inputs[0])),
+    **dict.fromkeys(VIEWS | {"Identity"}, lambda n: elements_of(n.input(0))),
     "Abs": _elementwise(lambda d: dims.maximum(d, -d)),
     "Add": _elementwise(operator.add),
     "Cast": _cast,
     "Concat": _concat,
     "Div": _elementwise(_divide),
     "Equal": _elementwise(_equal),
-    "Expand": lambda n: _spread(n.inputs[0], n),
+    "Expand": lambda n: _spread(n.input(0), n),
     "Gather": _gather,
     "Greater": _elementwise(lambda a, b: _less(b, a)),
     "GreaterOrEqual": _elementwise(lambda a, b: 1 - _less(a, b)),
     "Less": _elementwise(_less),
     "LessOrEqual": _elementwise(lambda a, b: 1 - _less(b, a)),
-    "Max": _elementwise(dims.maximum, arithmetic=False),
-    "Min": _elementwise(dims.minimum, arithmetic=False),
+    "Max": _elementwise(partial(_of_two, dims.maximum), arithmetic=False),
+    "Min": _elementwise(partial(_of_two, dims.minimum), arithmetic=False),
     "Mod": _elementwise(_modulo),
     "Mul": _elementwise(operator.mul),
     "Neg": _elementwise(operator.neg),
     "ReduceProd": _product,
-    "Shape": lambda n: shape_of(n.inputs[0])[shape_slice(n)],
-    "Size": lambda n: (dims.product(shape_of(n.inputs[0])),),
+    "Shape": lambda n: shape_of(n.input(0))[shape_slice(n)],
+    "Size": lambda n: (dims.product(shape_of(n.input(0))),),
     "Slice": _slice,
     "Sub": _elementwise(operator.sub),
-    "Transpose": lambda n: _flat(_array(n.inputs[0]).transpose(n.attrs["perm"])),
+    "Transpose": lambda n: _flat(_array(n.input(0)).transpose(n.attrs["perm"])),
     "Where": _where,
 }

@@ -1,7 +1,7 @@
 """What is known of a value or an attribute. Asking for what is not known raises `UnknownError`."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim, Shape
@@ -13,15 +13,43 @@ MAX_ELEMENTS = 64
 TRACKED = frozenset({DType.INT64, DType.INT32, DType.BOOL})
 #: Attributes that are 0 or 1. Runtimes disagree on whether any other number is true.
 FLAGS = frozenset({"allowzero", "ceil_mode", "keepdims", "noop_with_empty_axes", "transA", "transB"})
+_T = TypeVar("_T")
 
 
 class UnknownError(Exception):
     """A fact is not known. That fails a guard, and leaves a shape open."""
 
 
-def shape_of(value: Value | None) -> Shape:
+class UndefinedError(UnknownError):
+    """There is no such fact: an index is out of range, a divisor is 0, or a node's operands do not fit."""
+
+
+def require(condition: object) -> None:
+    if not condition:
+        raise UndefinedError
+
+
+def at(items: Sequence[_T], index: int) -> _T:
+    require(-len(items) <= index < len(items))
+    return items[index]
+
+
+def only(items: Sequence[_T]) -> _T:
+    require(len(items) == 1)
+    return items[0]
+
+
+def paired(*lists: Sequence[Any]) -> list[tuple[Any, ...]]:
+    """Like `zip`, for lists that must have one length."""
+    require(len({*map(len, lists)}) <= 1)
+    return [*zip(*lists, strict=True)]
+
+
+def shape_of(value: Value | None, rank: int | None = None) -> Shape:
     if value is None or value.shape is None:
         raise UnknownError
+    if rank is not None and len(value.shape) != rank:
+        raise UndefinedError
     return value.shape
 
 
@@ -69,7 +97,7 @@ def normal_axes(axes: Iterable[int], rank: int) -> tuple[int, ...]:
 
 
 def axis_of(node: Node, default: int = 0) -> int:
-    return normal_axis(node.attrs.get("axis", default), rank_of(node.inputs[0]))
+    return normal_axis(node.attrs.get("axis", default), rank_of(node.input(0)))
 
 
 def attribute(node: Node, name: str) -> Any:
@@ -86,7 +114,7 @@ def flag(node: Node, name: str, default: int = 0) -> bool:
 
 
 def broadcast(*shapes: Sequence[Dim]) -> Shape:
-    result = tuple(shapes[0])
+    result = tuple(at(shapes, 0))
     for shape in shapes[1:]:
         if shape and shape != result:
             pad = len(shape) - len(result)

@@ -9,6 +9,7 @@ from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.shapes.facts import (
     UnknownError,
+    at,
     attribute,
     axis_of,
     broadcast,
@@ -18,14 +19,15 @@ from graphopt.graph.shapes.facts import (
     normal_axes,
     normal_axis,
     numbers,
+    only,
+    paired,
     rank_of,
+    require,
     shape_of,
     sizes_of,
     unknown_shape,
     with_dim,
 )
-
-#: Gives the shape of every output, or a list with one for each.
 
 
 def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Shape:
@@ -82,40 +84,39 @@ def _factors(shape: Shape) -> set[dims.Atom]:
 
 
 def reshape_shape(node: Node) -> Shape:
-    data, target = node.inputs[:2]
-    assert data is not None
+    data, target = node.input(0), node.input(1)
     try:
         wanted = elements_of(target)
     except UnknownError:
-        return unknown_shape(*numbers(shape_of(target)))
-    return resolved_target(data.shape, wanted, flag(node, "allowzero"))
+        return unknown_shape(*numbers(shape_of(target, 1)))
+    return resolved_target(data.shape if data else None, wanted, flag(node, "allowzero"))
 
 
 def flatten_shape(node: Node) -> Shape:
-    if (data := node.inputs[0]) is None or data.shape is None:
+    if (data := node.input(0)) is None or data.shape is None:
         return unknown_shape(2)
     axis = node.attrs.get("axis", 1)
     return dims.product(data.shape[:axis]), dims.product(data.shape[axis:])
 
 
 def squeeze_shape(node: Node) -> Shape:
-    shape = shape_of(node.inputs[0])
+    shape = shape_of(node.input(0))
     if node.input(1) is None:
         return tuple(d for d in numbers(shape) if d != 1)
-    if not (axes := normal_axes(ints_of(node.inputs[1]), len(shape))):
+    if not (axes := normal_axes(ints_of(node.input(1)), len(shape))):
         raise UnknownError  # runtimes disagree on what no axes means
     return tuple(d for k, d in enumerate(shape) if k not in axes)
 
 
 def unsqueeze_shape(node: Node) -> Shape:
-    shape, axes = list(shape_of(node.inputs[0])), ints_of(node.inputs[1])
+    shape, axes = list(shape_of(node.input(0))), ints_of(node.input(1))
     for axis in sorted(normal_axes(axes, len(shape) + len(axes))):
         shape.insert(axis, 1)
     return tuple(shape)
 
 
 def transpose_shape(node: Node) -> Shape:
-    perm, data = attribute(node, "perm"), node.inputs[0]
+    perm, data = attribute(node, "perm"), node.input(0)
     shape = data.shape if data is not None and data.shape is not None else unknown_shape(len(perm))
     if sorted(perm) != [*range(len(shape))]:
         raise UnknownError
@@ -127,12 +128,12 @@ def concat_shape(node: Node) -> Shape:
     axis = axis_of(node)
     # Runtimes skip an empty operand whatever its other dimensions are.
     solid = [s for s in shapes if 0 not in s] or shapes
-    merged = tuple(next((d for d in ds if isinstance(d, int)), ds[0]) for ds in zip(*solid, strict=True))
-    return with_dim(merged, axis, sum(s[axis] for s in shapes))
+    merged = tuple(next((d for d in ds if isinstance(d, int)), ds[0]) for ds in paired(*solid))
+    return with_dim(merged, axis, sum(at(s, axis) for s in shapes))
 
 
 def split_shape(node: Node) -> list[Shape]:
-    shape, axis, parts = shape_of(node.inputs[0]), axis_of(node), len(node.outputs)
+    shape, axis, parts = shape_of(node.input(0)), axis_of(node), len(node.outputs)
     sizes: Shape
     if (split := node.input(1)) is not None:
         sizes = sizes_of(split) if split.const is None else ints_of(split)
@@ -146,6 +147,7 @@ def split_shape(node: Node) -> list[Shape]:
 
 def slice_range(size: int, start: int, end: int, step: int) -> range:
     """The indices that Slice takes from an axis. Unlike Python, it clamps a start that is too far back."""
+    require(size < 2**63)  # Python cannot measure a longer range
     if step == 0 or (step < 0 and end >= 2**31 - 1):  # onnxruntime reads the largest end as "to the start"
         raise UnknownError
     start, end = (i + size if i < 0 else i for i in (start, end))
@@ -178,14 +180,14 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
 
 def slice_axes(node: Node) -> list[tuple[int, Dim, Dim, int]]:
     """A Slice's (axis, start, end, step) for each axis that it names."""
-    starts, ends = elements_of(node.inputs[1]), elements_of(node.inputs[2])
-    axes = ints_of(node.inputs[3]) if node.input(3) else range(len(starts))
-    steps = ints_of(node.inputs[4]) if node.input(4) else (1,) * len(starts)
-    return [*zip(normal_axes(axes, rank_of(node.inputs[0])), starts, ends, steps, strict=True)]
+    starts, ends = elements_of(node.input(1)), elements_of(node.input(2))
+    axes = ints_of(node.input(3)) if node.input(3) else range(len(starts))
+    steps = ints_of(node.input(4)) if node.input(4) else (1,) * len(starts)
+    return paired(normal_axes(axes, rank_of(node.input(0))), starts, ends, steps)
 
 
 def slice_shape(node: Node) -> Shape:
-    shape = list(shape_of(node.inputs[0]))
+    shape = list(shape_of(node.input(0)))
     try:
         for axis, start, end, step in slice_axes(node):
             shape[axis] = _slice_length(shape[axis], start, end, step)
@@ -195,29 +197,29 @@ def slice_shape(node: Node) -> Shape:
 
 
 def gather_nd_shape(node: Node) -> Shape:
-    data, indices = shape_of(node.inputs[0]), shape_of(node.inputs[1])
-    return indices[:-1] + data[node.attrs.get("batch_dims", 0) + numbers(indices[-1:])[0] :]
+    data, indices = shape_of(node.input(0)), shape_of(node.input(1))
+    return indices[:-1] + data[node.attrs.get("batch_dims", 0) + only(numbers(indices[-1:])) :]
 
 
 def _given_sizes(value: Value | None) -> Shape:
     try:
         return sizes_of(value)
     except UnknownError:
-        return unknown_shape(*numbers(shape_of(value)))
+        return unknown_shape(*numbers(shape_of(value, 1)))
 
 
 def tile_shape(node: Node) -> Shape:
-    return tuple(d * n for d, n in zip(shape_of(node.inputs[0]), _given_sizes(node.inputs[1]), strict=True))
+    return tuple(d * n for d, n in paired(shape_of(node.input(0)), _given_sizes(node.input(1))))
 
 
 def pad_shape(node: Node) -> Shape:
-    shape = list(shape_of(node.inputs[0]))
+    shape = list(shape_of(node.input(0)))
     try:
         pads = elements_of(node.input(1))
-        axes = normal_axes(ints_of(node.inputs[3]), len(shape)) if node.input(3) else range(len(shape))
+        axes = normal_axes(ints_of(node.input(3)), len(shape)) if node.input(3) else range(len(shape))
     except UnknownError:
         return unknown_shape(len(shape))
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+    for axis, before, after in paired(axes, pads[: len(axes)], pads[len(axes) :]):
         known = not dims.is_datum(before) and not dims.is_datum(after)
         shape[axis] = shape[axis] + before + after if known else dims.fresh()
     return tuple(shape)
@@ -225,11 +227,8 @@ def pad_shape(node: Node) -> Shape:
 
 def range_shape(node: Node) -> Shape:
     try:
-        (start,), (limit,), (step,) = (
-            elements_of(node.inputs[0]),
-            elements_of(node.inputs[1]),
-            ints_of(node.inputs[2]),
-        )
+        start, limit = (only(elements_of(node.input(k))) for k in (0, 1))
+        step = only(ints_of(node.input(2)))
     except UnknownError:
         return unknown_shape(1)
     if dims.is_datum(start) or dims.is_datum(limit) or step == 0:
@@ -244,22 +243,22 @@ def shape_slice(node: Node) -> slice:
 
 
 def shape_shape(node: Node) -> Shape:
-    data = node.inputs[0]
+    data = node.input(0)
     return (dims.fresh() if data is None or data.shape is None else len(data.shape[shape_slice(node)]),)
 
 
 def resize_shape(node: Node) -> Shape:
-    shape = list(shape_of(node.inputs[0]))
+    shape = list(shape_of(node.input(0)))
     axes = normal_axes(node.attrs.get("axes", range(len(shape))), len(shape))
-    scales = node.inputs[1] if len(node.inputs) == 2 else node.input(2)
+    scales = node.input(1) if len(node.inputs) == 2 else node.input(2)
     cropped = node.attrs.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     sizes = unknown_shape(len(axes))
     if (given := node.input(3)) is not None and given.shape != (0,):
         if node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch":
             sizes = _given_sizes(given)
     elif scales is not None and scales.const is not None and scales.dtype is DType.FLOAT32 and not cropped:
-        sizes = tuple(map(_scaled, [shape[axis] for axis in axes], scales.const.array().tolist()))
-    for axis, size in zip(axes, sizes, strict=True):
+        sizes = tuple(map(_scaled, [shape[axis] for axis in axes], scales.const.array().ravel().tolist()))
+    for axis, size in paired(axes, sizes):
         shape[axis] = size
     return tuple(shape)
 
@@ -274,42 +273,42 @@ def _scaled(size: Dim, scale: float) -> Dim:
 
 
 def depth_to_space_shape(node: Node) -> Shape:
-    (n, c, h, w), block = shape_of(node.inputs[0]), attribute(node, "blocksize")
+    (n, c, h, w), block = shape_of(node.input(0), 4), attribute(node, "blocksize")
     return n, dims.floor_divide(c, block * block), h * block, w * block
 
 
 def space_to_depth_shape(node: Node) -> Shape:
-    (n, c, h, w), block = shape_of(node.inputs[0]), attribute(node, "blocksize")
+    (n, c, h, w), block = shape_of(node.input(0), 4), attribute(node, "blocksize")
     return n, c * block * block, dims.floor_divide(h, block), dims.floor_divide(w, block)
 
 
 def one_hot_shape(node: Node) -> Shape:
-    shape, depth = shape_of(node.inputs[0]), node.inputs[1]
+    shape, depth = shape_of(node.input(0)), node.input(1)
     axis = normal_axis(node.attrs.get("axis", -1), len(shape) + 1)
     known = depth is not None and depth.dtype is DType.INT64
-    return (*shape[:axis], _given_sizes(depth)[0] if known else dims.fresh(), *shape[axis:])
+    return (*shape[:axis], at(_given_sizes(depth), 0) if known else dims.fresh(), *shape[axis:])
 
 
 def compress_shape(node: Node) -> Shape:
     if "axis" not in node.attrs:
         return unknown_shape(1)
-    return with_dim(shape_of(node.inputs[0]), axis_of(node), dims.fresh())
+    return with_dim(shape_of(node.input(0)), axis_of(node), dims.fresh())
 
 
 def constant_of_shape_shape(node: Node) -> Shape:
-    return _given_sizes(node.inputs[0])
+    return _given_sizes(node.input(0))
 
 
 def expand_shape(node: Node) -> Shape:
-    return broadcast(shape_of(node.inputs[0]), _given_sizes(node.inputs[1]))
+    return broadcast(shape_of(node.input(0)), _given_sizes(node.input(1)))
 
 
 def gather_shape(node: Node) -> Shape:
-    return with_dim(shape_of(node.inputs[0]), axis_of(node), *shape_of(node.inputs[1]))
+    return with_dim(shape_of(node.input(0)), axis_of(node), *shape_of(node.input(1)))
 
 
 def gather_elements_shape(node: Node) -> Shape:
-    return shape_of(node.inputs[1])
+    return shape_of(node.input(1))
 
 
 def non_max_suppression_shape(node: Node) -> Shape:
@@ -317,7 +316,7 @@ def non_max_suppression_shape(node: Node) -> Shape:
 
 
 def non_zero_shape(node: Node) -> Shape:
-    return (rank_of(node.inputs[0]) or dims.fresh(), dims.fresh())
+    return (rank_of(node.input(0)) or dims.fresh(), dims.fresh())
 
 
 def scalar_shape(node: Node) -> Shape:
@@ -329,4 +328,4 @@ def stated_shape(node: Node) -> Shape:
 
 
 def top_k_shape(node: Node) -> Shape:
-    return with_dim(shape_of(node.inputs[0]), axis_of(node, -1), _given_sizes(node.inputs[1])[0])
+    return with_dim(shape_of(node.input(0)), axis_of(node, -1), at(_given_sizes(node.input(1)), 0))

@@ -22,7 +22,7 @@ def normalize(node: Node, opset: int) -> None:
         return  # their numbers take the input's type
     for name, index in moved.items():
         given = node.attrs[name]
-        if isinstance(given, float):
+        if isinstance(given, float) and (name == "ratio" or first.dtype in FLOATS):
             with np.errstate(over="ignore"):
                 tensor = Tensor.of(given, DType.FLOAT32 if name == "ratio" else first.dtype)
         elif isinstance(given, int | tuple) and np.asarray(given or 0).dtype.kind == "i":

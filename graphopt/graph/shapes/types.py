@@ -4,10 +4,9 @@ from functools import cache
 
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.records import (
-    record_of,
-)
-from graphopt.graph.signatures import Schema, signature
+from graphopt.graph.properties import Kind, TypeAttribute
+from graphopt.graph.records import record_of, shape_function
+from graphopt.graph.signatures import Schema, signature, versions
 from graphopt.graph.tensor import Tensor
 from graphopt.graph.vendors import ML
 
@@ -36,8 +35,7 @@ def infer_types(node: Node, schema: Schema, opset: int) -> None:
         return
     result, first = node.output, node.input(0)
     if stated := record_of(node).dtype:
-        like = None if stated.like is None else node.input(stated.like)
-        result.dtype = _named_type(node, stated.name) or (like.dtype if like else stated.default)
+        result.dtype = _stated_type(node, stated)
     elif node.op == "ConstantOfShape":
         fill = node.attrs.get("value")
         result.dtype = fill.dtype if isinstance(fill, Tensor) else DType.FLOAT32
@@ -45,6 +43,24 @@ def infer_types(node: Node, schema: Schema, opset: int) -> None:
         result.item = _named_type(node, "dtype") or DType.FLOAT32
     elif first is not None:
         _sequence_types(node, first, result)
+
+
+def infer_recorded_types(node: Node) -> None:
+    """For an operator without a signature. One whose shape is known gives the type of its first input."""
+    record, first = record_of(node), node.input(0)
+    if not node.outputs or (versions(node.op) and not node.domain):
+        return
+    if record.dtype:
+        node.output.dtype = _stated_type(node, record.dtype) or node.output.dtype
+    elif record.kind is Kind.COMPARISON:
+        node.output.dtype = DType.BOOL
+    elif first and shape_function(record):
+        node.output.dtype = first.dtype or node.output.dtype
+
+
+def _stated_type(node: Node, stated: TypeAttribute) -> DType:
+    like = None if stated.like is None else node.input(stated.like)
+    return _named_type(node, stated.name) or (like.dtype if like else stated.default)
 
 
 def infer_vendor_types(node: Node, schema: Schema) -> None:
