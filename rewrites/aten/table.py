@@ -175,6 +175,7 @@ _NORMALIZED = Codec(
 _NORM = {"input": X, "weight": _statistic(1, 1), "bias": _statistic(2, 0)}
 _NORM |= {"running_mean": tensor(3), "running_var": tensor(4)}
 _REDUCTION = {"self": X, "dim": integers(1), "keepdim": attribute("keepdims", bool, False), "dtype": absent()}
+_PERMUTATION = Codec(_permutation, lambda node: [*need(node.attrs.get("perm"))], ("perm",))
 _PADS = Codec(_pads_up, _pads_down, (1,))
 _PAD_VALUE = Codec(
     lambda form, given: number(2).up(form, 0 if given is None else given),
@@ -260,7 +261,7 @@ ROWS = (
     row("Unsqueeze", "unsqueeze", self=X, dim=integers(1, single=True)),
     row("Squeeze", "squeeze.dims", self=X, dim=Codec(lambda f, _: _squeezed(f), integers(1).down, (1,))),
     row("Squeeze", "squeeze.dim", self=X, dim=derived(_squeezed)),
-    row("Transpose", "permute", self=X, dims=Codec(_permutation, lambda n: [*need(n.attrs.get("perm"))], ("perm",))),
+    row("Transpose", "permute", self=X, dims=_PERMUTATION),
     row("Transpose", "transpose.int", self=X, dim0=derived(_swap_axes), dim1=ignored()),
     row("Transpose", "t", self=X, _=derived(_swap_axes)),
     row("Pad", "constant_pad_nd", self=X, pad=_PADS, value=_PAD_VALUE),

@@ -18,7 +18,7 @@ from typing import Any, get_args, get_origin
 from graphopt.graph.dims import Dim, Shape, Sym
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import UnknownError, require
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.language import values
@@ -48,7 +48,8 @@ def _values(given: Any) -> tuple[Value, ...]:
     checked = found.derived if isinstance(found, values.Operands) else {}  # a wide node has many readers
     if "values" not in checked:
         checked["values"] = all(isinstance(item, Value) for item in found)
-    require(checked["values"])
+    if not checked["values"]:
+        raise UnknownError
     return found
 
 

@@ -131,7 +131,8 @@ def output(x: Value, index: int) -> Value:
 
 def piece_bounds(size: Dim, sizes: Value, index: int) -> Ints:
     """Where a piece of a SplitToSequence starts and ends."""
-    require(sizes.dtype in (DType.INT32, DType.INT64))
+    if sizes.dtype not in (DType.INT32, DType.INT64):
+        raise UnknownError
     if rank_of(sizes):
         edges = [0, *accumulate(items(sizes))]
         return at([*pairwise(edges)], index)

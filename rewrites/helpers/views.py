@@ -3,7 +3,17 @@
 from graphopt.graph import dims
 from graphopt.graph.dims import Shape
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import UnknownError, at, elements_of, numbers, paired, rank_of, shape_of
+from graphopt.graph.shapes.facts import (
+    MAX_ELEMENTS,
+    UnknownError,
+    at,
+    elements_of,
+    numbers,
+    paired,
+    rank_of,
+    require,
+    shape_of,
+)
 from graphopt.rewrites.draft import Draft
 
 
@@ -71,7 +81,8 @@ def allowzero_for(draft: Draft, x: Value, y: Value, s: Value, allowzero: int) ->
 
 def with_rank(draft: Draft, x: Value, rank: int) -> Value:
     """`x` with leading axes of size 1 up to this rank."""
-    return with_unit_axes(draft, x, (1,) * (rank - rank_of(x)) + shape_of(x))
+    require(rank <= MAX_ELEMENTS)
+    return with_unit_axes(draft, x, (1,) * max(rank - rank_of(x), 0) + shape_of(x))
 
 
 def growth(x: Value, sizes: Shape) -> tuple[int, ...]:

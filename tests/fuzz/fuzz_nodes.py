@@ -99,24 +99,22 @@ def _random_model(seed):
 
 def crash(seed, graphs=150):
     """The end of the traceback for this seed, if there is one."""
-    with warnings.catch_warnings(action="ignore"):
-        model = damaged_model(seed, graphs)
-        try:
-            graphopt.optimize(model, verify=False, select="all" if seed % 3 else "default")
-        except graphopt.GraphoptError as error:
-            cause = error.__cause__ if isinstance(error, graphopt.RuleError) else None
-        except Exception as error:
-            cause = error
-        else:
-            return None
-    frames = (
-        [f for f in traceback.extract_tb(cause.__traceback__) if "site-packages" not in f.filename]
-        if cause
-        else []
-    )
-    return (
-        cause
-        and f"{type(cause).__name__} at {' < '.join(f'{Path(f.filename).name}:{f.lineno}' for f in frames[:-4:-1])}"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            graphopt.optimize(
+                damaged_model(seed, graphs), verify=False, select="all" if seed % 3 else "default"
+            )
+    except graphopt.GraphoptError as error:
+        return _place(error.__cause__) if isinstance(error, graphopt.RuleError) and error.__cause__ else None
+    except Exception as error:
+        return _place(error)
+    return None
+
+
+def _place(error):
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if "site-packages" not in f.filename]
+    return f"{type(error).__name__} at " + " < ".join(
+        f"{Path(f.filename).name}:{f.lineno}" for f in frames[:-4:-1]
     )
 
 

@@ -1,6 +1,5 @@
 """Fuzz the rule-file reader, and the engine on what it accepts: `python tests/fuzz/fuzz_rules.py -max_total_time=60`."""
 
-import contextlib
 import sys
 import tempfile
 from pathlib import Path
@@ -13,9 +12,12 @@ def run(data, folder):
     from graphopt.rewrites.language.parse import read_rules
 
     (path := Path(folder, "fuzzed.rules")).write_bytes(data)
-    with contextlib.suppress(graphopt.RuleError):
+    try:
         if rules := read_rules(path):
             graphopt.rewrite(ENCODER, verify=False, dry_run=True, rules=path, select=rules[0].topic)
+    except graphopt.RuleError as error:
+        if error.__cause__:  # it only names the rule in which graphopt itself failed
+            raise
 
 
 if __name__ == "__main__":

@@ -4,21 +4,11 @@ import numpy as np
 import onnx
 import pytest
 from models import f32, i64, ops, parse, rand, run
+from user_rules import apply, chain  # noqa: F401
 
 import graphopt
 
-
-@pytest.fixture
-def apply(tmp_path):
-    def call(rules, model, **options):
-        (path := tmp_path / "mine.rules").write_text(rules)
-        return graphopt.optimize(model, **{"verify": False, "rules": path, "select": "mine"} | options)
-
-    return call
-
-
-def chain(nodes, x="float[2,3]", y="float[2,3]", **keywords):
-    return parse(f"({x} x) => ({y} y) {{ {nodes}  y = Sin(t) }}", **keywords)
+# ruff: noqa: F811
 
 
 def test_operands_commute(apply):
