@@ -114,7 +114,7 @@ def _kernels(node: Node) -> list[Kernel] | None:
             return [np.divide]
         case "Div" | "Mod" if first.dtype in INTEGERS:
             divisor = node.inputs[1].const if node.inputs[1] else None
-            if divisor is None or not divisor.array().all():
+            if divisor is None or divisor.dtype is DType.STRING or not divisor.array().all():
                 raise UnknownError
             remainder = np.fmod if op == "Div" or node.attrs.get("fmod") else np.mod
             return [remainder if op == "Mod" else lambda a, b: (a - np.fmod(a, b)) // b]

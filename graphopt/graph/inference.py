@@ -107,7 +107,9 @@ def _infer_shapes(node: Node, schema: Schema | None) -> None:
 
 def _size(value: Value) -> float:
     known = dims.static(value.shape) if value.dtype in TRACKED else None
-    return math.inf if known is None else math.prod(known)
+    # numpy cannot hold even an empty array whose other axes are huge, or one with very many axes.
+    is_holdable = known is not None and len(known) <= 32 and math.prod(filter(None, known)) < 2**31
+    return math.prod(known or ()) if is_holdable else math.inf
 
 
 def _data(value: Value) -> Shape | None:

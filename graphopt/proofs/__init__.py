@@ -15,7 +15,7 @@ from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Node, Port
-from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.shapes.facts import UnknownError, require
 from graphopt.graph.signatures import schema
 from graphopt.parity.reference import reference_model
 from graphopt.parity.releases import installed
@@ -131,6 +131,7 @@ def _attempt(
     opset = search.given.get("opset") or (_OPSETS[0] if plain else rng.choice(_OPSETS))
     graph = Graph()
     try:
+        require(isinstance(opset, int))
         instance = Instance(graph, opset, rng, search.given, float_type)
         result = instance.root(rule.pattern, Slot(dtype, shape), rule.replaces_all)
         assert result.producer is not None

@@ -46,9 +46,10 @@ def damage(graph, rng):
     way = rng.randrange(12)
     if nested and rng.random() < 0.4:
         body = rng.choice(nested)
-        damage(body, rng) if way > 3 else (body.input if way % 2 else body.output).__delitem__(
-            slice(-1, None)
-        )
+        if way > 3:
+            damage(body, rng)
+        else:
+            del (body.input if way % 2 else body.output)[-1:]
     elif way == 0:
         del node.input[rng.randint(0, len(node.input)) :]
     elif way == 1:

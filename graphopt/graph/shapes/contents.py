@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import reduce
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from graphopt.graph.shapes.facts import (
     elements_of,
     ints_of,
     numbers,
-    rank_of,
     require,
     shape_of,
     with_dim,
@@ -29,7 +28,6 @@ _SMALL = 2**31
 
 
 def _array(value: Value | None) -> Array:
-    require(max(numbers(shape_of(value)), default=0) < _SMALL and rank_of(value) <= 32)  # numpy's limits
     return np.array(elements_of(value), object).reshape(numbers(shape_of(value)))
 
 
@@ -59,11 +57,6 @@ def _elementwise(function: Callable[..., Dim], arithmetic: bool = True) -> Calla
         return function(*operands)
 
     return lambda node: tuple(map(apply, *(_spread(v, node) for v in node.inputs if v)))
-
-
-def _of_two(function: Callable[[Dim, Dim], Dim], *operands: Dim) -> Dim:
-    require(len(operands) == 2)
-    return function(*operands)
 
 
 def _divide(a: Dim, b: Dim) -> Dim:
@@ -157,8 +150,8 @@ CONTENTS: dict[str, Callable[[Node], Shape]] = {
     "GreaterOrEqual": _elementwise(lambda a, b: 1 - _less(a, b)),
     "Less": _elementwise(_less),
     "LessOrEqual": _elementwise(lambda a, b: 1 - _less(b, a)),
-    "Max": _elementwise(partial(_of_two, dims.maximum), arithmetic=False),
-    "Min": _elementwise(partial(_of_two, dims.minimum), arithmetic=False),
+    "Max": _elementwise(lambda *sizes: reduce(dims.maximum, sizes), arithmetic=False),
+    "Min": _elementwise(lambda *sizes: reduce(dims.minimum, sizes), arithmetic=False),
     "Mod": _elementwise(_modulo),
     "Mul": _elementwise(operator.mul),
     "Neg": _elementwise(operator.neg),
