@@ -15,7 +15,7 @@ from graphopt.graph.shapes.contents import CONTENTS
 from graphopt.graph.shapes.facts import MAX_ELEMENTS, TRACKED, UnknownError, paired, require
 from graphopt.graph.shapes.normal_form import normalize
 from graphopt.graph.shapes.types import infer_recorded_types, infer_types
-from graphopt.graph.shapes.validation import is_well_formed
+from graphopt.graph.shapes.validation import attributes_fit, is_complete
 from graphopt.graph.shapes.wrapping import wrapped
 from graphopt.graph.signatures import Schema, signature_of, versions
 
@@ -82,9 +82,9 @@ def infer_node(node: Node, opset: int) -> None:
         infer_types(node, schema, opset)
     else:
         infer_recorded_types(node)
-    is_well = is_well_formed(node, schema, opset)
-    node.malformed = schema is not None and not is_well
-    if is_well and (schema or node.domain or not versions(node.op)):  # else the opset lacks the operator
+    is_readable = attributes_fit(node, schema)
+    node.malformed = schema is not None and not (is_readable and is_complete(node, schema, opset))
+    if is_readable and (schema or not versions(node.qualified)):  # else the opset lacks the operator
         with suppress(UnknownError):
             _infer_shapes(node, schema)
     for value in node.outputs:
@@ -94,6 +94,7 @@ def infer_node(node: Node, opset: int) -> None:
 
 def _infer_shapes(node: Node, schema: Schema | None) -> None:
     if (record := record_of(node)).kind is Kind.CONTROL and schema:
+        require(not node.malformed)
         _leave(node)
     elif function := shape_function(record):
         found = compute.VERSIONED.get((node.op, schema.since if schema else 0), function)(node)
@@ -101,7 +102,7 @@ def _infer_shapes(node: Node, schema: Schema | None) -> None:
         for value, shape in zip(node.outputs, shapes, strict=False):
             if all(isinstance(d, dims.Sym) or d >= 0 for d in shape):
                 value.shape = shape
-        if schema:
+        if schema and not node.malformed:
             _track(node)
 
 

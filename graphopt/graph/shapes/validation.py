@@ -17,17 +17,20 @@ _USUAL_KINDS = {
 }
 
 
-def is_well_formed(node: Node, schema: Schema | None, opset: int) -> bool:
-    """Whether it has the right number of inputs and outputs, and attributes of the right kinds."""
+def attributes_fit(node: Node, schema: Schema | None) -> bool:
+    """Whether each attribute is of the right kind."""
     known = schema.attrs if schema else {}
     for name, given in node.attrs.items():
         if not _has_kind(given, known[name].kind if name in known else _USUAL_KINDS.get(name, "")):
             return False
-    if schema is None or not node.outputs:
-        return bool(node.outputs)
-    if len(node.outputs) > len(schema.outputs) and schema.outputs[-1].option != "*":
+    return True
+
+
+def is_complete(node: Node, schema: Schema, opset: int) -> bool:
+    """Whether it has the required attributes, and the right number of inputs and outputs."""
+    if not node.outputs or (len(node.outputs) > len(schema.outputs) and schema.outputs[-1].option != "*"):
         return False
-    if any(attribute.required and name not in node.attrs for name, attribute in known.items()):
+    if any(attribute.required and name not in node.attrs for name, attribute in schema.attrs.items()):
         return False
     formals, inputs = schema.inputs, node.inputs
     if len(inputs) == len(formals) and None not in inputs:
