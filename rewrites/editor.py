@@ -78,7 +78,7 @@ class Editor:
         return not node.pinned and not is_random(node) and all(map(self.is_pure, inner))
 
     def canonical(self, value: Value, readers: Iterable[Node] = ()) -> Value:
-        """The first constant with these bits. A weight is read only if it starts like another.
+        """The first constant with these bits. A weight is read in full only if its start equals another's.
 
         `readers` are the nodes that will read a new constant.
         """

@@ -120,12 +120,12 @@ def _build(rule: Rule, bound: Bindings, draft: Draft, olds: list[Value]) -> dict
     results = result if rule.replaces_all else [_as_value(result, olds[0], draft)]
     pairs = {old: at(results, k) for k, old in enumerate(olds) if old.uses}
     require(all(isinstance(new, Value) for new in pairs.values()))
-    for old, new in pairs.items():
+    for old, new in pairs.items():  # an operator without a signature is taken to give what it replaces
         if (node := new.producer) and not versions(node.qualified) and node in draft.nodes:
             new.dtype = new.dtype or old.dtype
             if new.shape is None:
                 new.shape = new.stated_shape = old.shape
-    # A `let` that the right side did not use is no cost.
+    # The nodes of a `let` that the right side did not use must not count as a cost.
     news = set(pairs.values())
     for node in reversed(draft.nodes.copy()):
         if not any(value in news or value.uses for value in node.outputs):

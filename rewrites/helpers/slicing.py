@@ -165,7 +165,7 @@ def fills_window(x: Value, pads: Ints, kernel: Ints) -> bool:
 
 
 def _is_convolved(x: Value | None, size: Dim) -> bool:
-    """Whether a Conv shortly before `x` gives this spatial size, which is then at least 1."""
+    """Whether a Conv shortly before `x` gives this spatial size. A Conv fails rather than give 0."""
     for _ in range(16):
         if x is None or x.producer is None:
             break

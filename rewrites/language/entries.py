@@ -52,11 +52,11 @@ class Entry:
 
     @property
     def is_open(self) -> bool:
-        """Whether the last line cannot be the end."""
+        """Whether the last line is unfinished."""
         return self.open_brackets > 0 or self.parts[-1].text.endswith((",", "|", "=>"))
 
     def takes(self, line: str) -> bool:
-        """Whether a line that starts nothing may go on with this entry."""
+        """Whether a line with no keyword or rule name continues this entry."""
         return self.is_open or line.startswith((" ", "=>", "|")) or "=>" not in self.parts[0].text
 
     def add(self, raw: str, line: str, number: int, opening: re.Match[str] | None, word: str) -> None:

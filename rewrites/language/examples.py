@@ -25,8 +25,12 @@ def read_example(text: str, line: int, names: set[str]) -> dict[str, Any]:
         body: Any = ast.parse(f"def f(*,\n{text}): 0").body
         (definition,) = body
         arguments = [*zip(definition.args.kwonlyargs, definition.args.kw_defaults, strict=True)]
-        ast.increment_lineno(definition, line - 2)
-        used = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+        used = set()
+        for node in ast.walk(definition):
+            if hasattr(node, "lineno"):
+                node.lineno += line - 2
+            if type(node) is ast.Name:
+                used.add(node.id)
         scope = Scope({argument.arg: argument.arg for argument, _ in arguments})
         return {
             a.arg: _entry(a, default, names | used | {"opset", "left", "outputs"}, scope)

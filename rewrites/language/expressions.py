@@ -150,7 +150,7 @@ def may_hold(condition: Term) -> bool:
 
 def _strict(result: Type, *operands: Term) -> Type:
     """The type of a term that needs the value of every operand."""
-    return result if all(operand.type for operand in operands) else Type.NEVER
+    return Type.NEVER if Type.NEVER in [operand.type for operand in operands] else result
 
 
 def _apply(symbol: str, result: Type, *operands: Term) -> Term:

@@ -58,7 +58,7 @@ def parse_rules(text: str, filename: str = "<rules>", topic: str = "user") -> li
     rules: dict[str, Rule] = {}
     subpatterns: dict[str, SubPattern] = {}
     try:
-        with warnings.catch_warnings(action="ignore"):  # Python's parser has opinions on escapes and numbers
+        with warnings.catch_warnings(action="ignore"):  # Python's parser warns of odd escapes and numbers
             for entry in entries(text.split("\n")):
                 name, line = entry.header["name"], entry.parts[0].line
                 if name in (rules if entry.is_rule else (*subpatterns, *FORMS)):

@@ -144,22 +144,21 @@ class PatternReader:
 
 def name_types(pattern: Pattern) -> dict[str, Type]:
     """What each name of a left side may be bound to."""
-    everything, types = parts(pattern), dict[str, Type]()
-    absent = Type.NONE if any(isinstance(part, Either | Optional) for part in everything) else Type.NEVER
-
-    def bind(name: str | None, found: Type) -> None:
-        if name is not None:
-            types[name] = types.get(name, absent) | found
-
-    pending = [(pattern, Type.TENSOR)]
+    bindings: set[tuple[str | None, Type]] = set()
+    pending, absent = [(pattern, Type.TENSOR)], Type.NEVER
     for part, place in pending:
-        if isinstance(part, Operator):
-            bind(part.variable, Type.STRING)
-            bind(part.rest, Type.SET_OF_ATTRIBUTES)
+        if type(part) is Operator:
+            bindings |= {(part.variable, Type.STRING), (part.rest, Type.SET_OF_ATTRIBUTES)}
             pending += [(operand, Type.TENSOR) for operand in part.inputs]
             pending += [(keyword, _ATTRIBUTE) for keyword in part.keywords.values()]
             continue
-        if isinstance(part, Name | Variadic):
-            bind(part.name, place if isinstance(part, Name) else Type.LIST)
+        if isinstance(part, (Name, Variadic)):
+            bindings.add((part.name, place if type(part) is Name else Type.LIST))
+        elif type(part) in (Either, Optional):
+            absent = Type.NONE
         pending += [(inner, place) for inner in children(part)]
+    types: dict[str, Type] = {}
+    for name, found in bindings:
+        if name is not None:
+            types[name] = types.get(name, absent) | found
     return types

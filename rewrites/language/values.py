@@ -37,7 +37,7 @@ class Unstated:
 
 
 class Operands(tuple[Any, ...]):
-    """All the inputs of a node. Its readers share this list, and what helpers have derived from it."""
+    """All the inputs of a node. Helpers cache results in `derived`, since a wide node has many readers."""
 
     def __init__(self, _: object) -> None:
         self.derived: dict[object, Any] = {}

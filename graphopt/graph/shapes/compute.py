@@ -75,7 +75,7 @@ def _windows(node: Node, sizes: Shape, kernel: Shape) -> list[tuple[Dim, Dim, in
     return paired(sizes, reaches, strides, pads[:count], pads[count:])
 
 
-def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
+def _window_counts(node: Node, sizes: Shape, kernel: Shape) -> Shape:
     result: list[Dim] = []
     for size, reach, stride, before, after in _windows(node, sizes, kernel):
         room = size + before + after - reach
@@ -103,12 +103,12 @@ def _slid(node: Node, sizes: Shape, kernel: Shape) -> Shape:
 def conv_shape(node: Node, weights: int = 1) -> Shape:
     kernel, data = shape_of(node.input(weights)), node.input(0)
     shape = unknown_shape(len(kernel)) if data is None or data.shape is None else data.shape
-    return at(shape, 0), at(kernel, 0), *_slid(node, shape[2:], kernel[2:])
+    return at(shape, 0), at(kernel, 0), *_window_counts(node, shape[2:], kernel[2:])
 
 
 def pool_shape(node: Node) -> Shape:
     shape = shape_of(node.input(0))
-    return *shape[:2], *_slid(node, shape[2:], attribute(node, "kernel_shape"))
+    return *shape[:2], *_window_counts(node, shape[2:], attribute(node, "kernel_shape"))
 
 
 def global_pool_shape(node: Node) -> Shape:

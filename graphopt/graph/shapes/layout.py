@@ -39,7 +39,7 @@ def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Sha
             sizes[k] = dims.fresh() if copied is None else copied
         elif dims.is_datum(size):
             sizes[k] = dims.fresh()
-        elif isinstance(size, dims.Sym) and not _means_itself(k, target, source, allowzero):
+        elif isinstance(size, dims.Sym) and not _is_literal_size(k, target, source, allowzero):
             sizes[k] = dims.fresh() if source is None else dims.symbol("reshaped", source, target, k)
     if -1 in sizes:
         k = sizes.index(-1)
@@ -53,8 +53,8 @@ def resolved_target(source: Shape | None, target: Shape, allowzero: bool) -> Sha
     return tuple(sizes)
 
 
-def _means_itself(k: int, target: Shape, source: Shape | None, allowzero: bool) -> bool:
-    """Whether a computed size of a Reshape target is the result's. One that turns out 0 need not be."""
+def _is_literal_size(k: int, target: Shape, source: Shape | None, allowzero: bool) -> bool:
+    """Whether a computed entry of a Reshape target is the result's size. A 0 would copy the input's."""
     size = target[k]
     if dims.lowest(size) >= (0 if allowzero else 1) or (source is not None and source[k : k + 1] == (size,)):
         return True

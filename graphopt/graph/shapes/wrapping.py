@@ -1,4 +1,4 @@
-"""Polynomials do not wrap around, and a model's integers do.
+"""Find the computed sizes that may overflow their integer type, which a polynomial would not show.
 
 One thing is assumed of a model that computes its sizes in int32: no tensor has 2**30 elements or more. In
 int64 a size is known while it stays far from the limit for any tensor that fits in memory.
@@ -30,13 +30,13 @@ def wrapped(contents: Shape, node: Node) -> Shape:
     def fits(size: Dim) -> bool:
         if isinstance(size, int) or (size.atom and dtype is not DType.INT32):
             return True
-        return _bound(size, counts) < _INT32 if dtype is DType.INT32 else _is_modest(size)
+        return _bound(size, counts) < _INT32 if dtype is DType.INT32 else _fits_int64(size)
 
     return tuple(d if fits(d) else dims.symbol("wrapped", d, dtype, low=-math.inf) for d in contents)
 
 
-def _is_modest(size: Sym) -> bool:
-    """Without a factor of 2**31, a cube, or a factor on a symbol that may be anything."""
+def _fits_int64(size: Sym) -> bool:
+    """Whether a size stays far from int64's limit: it has no factor of 2**31, cube or wrapped symbol."""
     return all(
         abs(factor) < _INT32
         and max(Counter(monomial).values()) < 3
@@ -47,7 +47,7 @@ def _is_modest(size: Sym) -> bool:
 
 
 def _element_counts(node: Node) -> list[Dim]:
-    """Those of the tensors whose sizes the node computes with."""
+    """The element counts of the tensors whose shapes the node's operands were computed from."""
     counts, pending = [], [node]
     for reader in islice(pending, _NEARBY):
         if reader.op not in ("Shape", "Size"):
