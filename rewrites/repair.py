@@ -9,19 +9,17 @@ from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Model, Node
 from graphopt.graph.properties import Trait
-from graphopt.graph.records import (
-    having,
-)
-from graphopt.graph.signatures import versions
+from graphopt.graph.records import having
+from graphopt.graph.signatures import data_type, versions
 from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, apply_once, try_rule
 from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.promotion.mend import mend_in_detail, type_faults
-from graphopt.rewrites.promotion.missing_kernels import data_type, lacks_kernel
 from graphopt.rewrites.promotion.validity import plainly_healthy
 from graphopt.rewrites.tie_masks import share_between_nans
+from graphopt.runtimes.support import ONNXRUNTIME
 
 _NAN_DROPPING = having(Trait.DROPS_NAN)
 #: From this opset on, every guard can be written.
@@ -61,7 +59,7 @@ def _missing_kernels(model: Model) -> list[str]:
     """Name the nodes that no rule of the `kernels` topic can rewrite."""
     index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), Log())
     missing: dict[str, list[Node]] = {}
-    for node in [node for node in model.graph.walk() if lacks_kernel(node, model.opset)]:
+    for node in [node for node in model.graph.walk() if ONNXRUNTIME.lacks_kernel(node, model.opset)]:
         if not any(try_rule(editor, rule, node, k, fire=False) for rule, k in index.candidates(node)):
             missing.setdefault(f"{node.op} on {data_type(node, model.opset)}", []).append(node)
     return [

@@ -1,19 +1,22 @@
-"""The standard operators' signatures, and the kernels that onnxruntime has for them on a CPU.
+"""The standard operators' signatures.
 
 They come from a table that scripts/write_operator_table.py writes, so that a rewrite neither pays for
 importing onnx nor depends on the release that is installed.
 """
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from graphopt.graph.dtypes import DType
-from graphopt.graph.ir import Node
+from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
+from graphopt.graph.ir import Node, Value
 
 NEWEST_OPSET = 29
+#: The types that arithmetic works in, as opposed to strings and the storage types of quantized data.
+NUMBERS = FLOATS | INTEGERS | {DType.BOOL}
 
 #: What began as an attribute and became an input: operator to (opset, {attribute: input index}).
 #: In memory it is always an input (see `shapes.normal_form`); the writer moves it back.
@@ -60,7 +63,7 @@ class Schema:
     attrs: dict[str, Attribute]
     #: The tensor types that each type variable allows.
     types: dict[str, frozenset[DType]]
-    #: The same for onnxruntime's registered kernels. It runs more than these, through casts and functions.
+    #: Temporary: onnxruntime's kernels, until the last reader asks `runtimes.support` instead.
     cpu: dict[str, frozenset[DType]]
 
     def formal(self, index: int) -> Formal | None:
@@ -68,6 +71,15 @@ class Schema:
         if index < len(self.inputs):
             return self.inputs[index]
         return self.inputs[-1] if self.inputs and self.inputs[-1].option == "*" else None
+
+    def pairs(self, node: Node) -> Iterator[tuple[Formal, Value]]:
+        """Each input and output that a node has, with the formal that it fills."""
+        for index, value in enumerate(node.inputs):
+            if value and (formal := self.formal(index)):
+                yield formal, value
+        for index, value in enumerate(node.outputs):
+            if index not in node.omitted:
+                yield self.outputs[min(index, len(self.outputs) - 1)], value
 
 
 @cache
@@ -126,3 +138,20 @@ def signature(op: str, opset: int) -> Schema | None:
 def signature_of(node: Node, opset: int) -> Schema | None:
     """None for an operator that graphopt does not know, and so never changes."""
     return None if node.domain else signature(node.op, opset)
+
+
+def data_variable(schema: Schema) -> str:
+    """The type variable of an operator's data, as opposed to its indices, conditions and sizes."""
+    return "T" if any(formal.type == "T" for formal in schema.inputs) else schema.inputs[0].type
+
+
+def data_type(node: Node, opset: int) -> DType:
+    value = node.input(_data_index(node.op, opset))
+    return value.dtype if value else DType.UNKNOWN
+
+
+@cache
+def _data_index(op: str, opset: int) -> int:
+    found = signature(op, opset)
+    variables = [formal.type for formal in found.inputs] if found else []
+    return variables.index("T") if "T" in variables else 0

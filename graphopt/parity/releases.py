@@ -13,12 +13,12 @@ from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.records import INT64_ORDERING, REDUCTIONS
 from graphopt.parity.verdict import Feed, Verdict
-from graphopt.rewrites.promotion.missing_kernels import lacks_kernel
 from graphopt.runtimes.runtime import Runtime
+from graphopt.runtimes.support import ONNXRUNTIME
 from graphopt.runtimes.worker import Worker
 
-#: The release whose kernels formats/operators.jsonl lists, and on which rewrites may count.
-CURRENT = (1, 32)
+#: The release on whose kernels rewrites may count.
+CURRENT = ONNXRUNTIME.release
 _CONVOLUTIONS = ("Conv", "ConvTranspose")
 _NO_KERNEL = re.compile(r"Could not find an implementation for (\w+)\(")
 _NO_OPERATOR = re.compile(r"com\.microsoft:(\w+)\(-?\d+\) is not a registered")
@@ -128,7 +128,7 @@ class Release:
     def __str__(self) -> str:
         return f"onnxruntime {self.version}"
 
-    def is_before(self, other: tuple[int, int]) -> bool:
+    def is_before(self, other: tuple[int, ...]) -> bool:
         return tuple(map(int, re.findall(r"\d+", self.version)[:2])) < other
 
     def faults(self, nodes: Sequence[Node], feed: Feed) -> Iterator[Fault]:
@@ -149,7 +149,7 @@ class Release:
         if not self.is_before(CURRENT):
             return None
         if found := _NO_KERNEL.search(error):
-            lacking = any(node.op == found[1] and lacks_kernel(node, opset) for node in nodes)
+            lacking = any(node.op == found[1] and ONNXRUNTIME.lacks_kernel(node, opset) for node in nodes)
             return None if lacking else f"{self} lacks a kernel for {found[1]} that later releases have"
         if found := _NO_OPERATOR.search(error):
             return f"{self} has no operator {found[1]}, which a later release may have"

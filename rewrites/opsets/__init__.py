@@ -15,7 +15,7 @@ from graphopt.rewrites.opsets.changes import steps_for
 from graphopt.rewrites.opsets.control import declare_results
 from graphopt.rewrites.opsets.knowledge import Constants, infer_with_loop_ranks
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError
-from graphopt.rewrites.opsets.runtime import keep_running, loadable_opset, runs
+from graphopt.rewrites.opsets.runnable import keep_running, loadable_opset, runs
 from graphopt.rewrites.opsets.signatures import conform, unwritable_output
 from graphopt.rewrites.passes.redundancy import remove_dead_code
 from graphopt.rewrites.promotion.validity import well_typed

@@ -15,7 +15,8 @@ from graphopt.rewrites.promotion.half_layers import HalfLayers
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
 from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan
 from graphopt.rewrites.promotion.validity import misdeclared, plainly_healthy, well_typed
-from graphopt.rewrites.promotion.vendors import lacks_float64, plan_vendor
+from graphopt.rewrites.promotion.vendors import plan_vendor
+from graphopt.runtimes.support import ONNXRUNTIME
 
 #: Larger constants get a Cast node, which the folder removes if the file can afford it.
 _MAX_CAST_IN_PLACE = 64
@@ -138,7 +139,7 @@ class _Mender:
             if schema is None or (x := node.input(0)) is None or x.dtype is not DType.FLOAT64:
                 continue
             gives_float32 = schema.types[schema.outputs[-1].type] == {DType.FLOAT32}
-            if gives_float32 and lacks_float64(schema, schema.inputs[0].type):
+            if gives_float32 and ONNXRUNTIME.lacks_float64(node, schema.inputs[0].type):
                 problem = f"{x.name!r} is float64, which onnxruntime has no kernel for"
                 remedy = self._input(node, 0, (DType.FLOAT32,))
                 self.faults.append(TypeFault(node.name, node.op, problem, remedy, inexact=True))

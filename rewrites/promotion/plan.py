@@ -10,13 +10,13 @@ from graphopt.graph.properties import Promotion, Trait
 from graphopt.graph.records import (
     record_of,
 )
-from graphopt.graph.signatures import Schema, signature
+from graphopt.graph.signatures import NUMBERS, Schema, data_variable, signature
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.helpers.dtypes import lossless
 from graphopt.rewrites.promotion.half_layers import LAYERS, HalfLayers
 from graphopt.rewrites.promotion.lattice import DEFAULT_FLOAT, NoCommonTypeError, Priority, result_type
-from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, missing_types
 from graphopt.rewrites.promotion.validity import agree, input_groups
+from graphopt.runtimes.support import ONNXRUNTIME
 
 _INDICES = frozenset({DType.INT32, DType.INT64})
 _CARRIERS = (DType.INT32, DType.INT64, DType.UINT64, DType.FLOAT32, DType.FLOAT64)
@@ -138,7 +138,7 @@ def _carrier(node: Node, schema: Schema, opset: int, dtype: DType, allowed: froz
     """A type to compute in, since this opset's operator does not take `dtype`."""
     options = [t for t in _CARRIERS if t in allowed and (t in FLOATS or dtype not in FLOATS)]
     options = [t for t in options if t is not DType.UINT64 or dtype not in SIGNED]
-    options = [t for t in options if t not in missing_types(node.op, opset)] or options
+    options = [t for t in options if t not in ONNXRUNTIME.missing_types(node.op, opset)] or options
     if dtype not in NUMBERS or not options or not schema.types[schema.outputs[0].type]:
         raise UnmendableError(f"{node.op} does not take {dtype} in opset {opset}")
     if dtype is DType.UINT64 and DType.INT64 in options and node.op in ("Neg", "Range"):

@@ -12,7 +12,7 @@ from graphopt.graph.shapes.types import infer_types, infer_vendor_types
 from graphopt.graph.signatures import Schema, signature, signature_of
 from graphopt.graph.vendors import vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
-from graphopt.rewrites.promotion.missing_kernels import lacks_kernel
+from graphopt.runtimes.support import ONNXRUNTIME
 
 CONTROL_FLOW = having(Kind.CONTROL)
 # The values of these type variables need not agree, or need not be tensors.
@@ -74,7 +74,8 @@ def plainly_healthy(model: Model) -> bool:
             if (schema := signature_of(node, opset)) is not None:
                 saved += [(value, value.dtype, value.item) for value in node.outputs]
                 infer_types(node, schema, opset)
-                if not well_typed(node, opset) or lacks_kernel(node, opset) or node.op == "SequenceInsert":
+                runs = well_typed(node, opset) and not ONNXRUNTIME.lacks_kernel(node, opset)
+                if not runs or node.op == "SequenceInsert":
                     return False
             elif (schema := vendor_signature(node, model)) is not None:
                 saved += [(value, value.dtype, value.item) for value in node.outputs]

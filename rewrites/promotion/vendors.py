@@ -11,6 +11,7 @@ from graphopt.rewrites.helpers.dtypes import lossless
 from graphopt.rewrites.promotion.half_layers import HalfLayers
 from graphopt.rewrites.promotion.plan import Plan, common_type
 from graphopt.rewrites.promotion.validity import agree, input_groups
+from graphopt.runtimes.support import ONNXRUNTIME
 
 _INDICES = frozenset({DType.INT32, DType.INT64})
 
@@ -26,24 +27,19 @@ def plan_vendor(node: Node, schema: Schema, layers: HalfLayers) -> Plan:
         # Where an operator takes floats and integers alike, the integers may be quantized data.
         elif known & FLOATS and allowed & FLOATS and known - FLOATS <= (INTEGERS | {DType.BOOL}) - allowed:
             kept = layers.kept_type(node, group.values())
-            dtype = kept if kept in allowed else _float_type(group, schema, variable)
+            dtype = kept if kept in allowed else _float_type(node, group, schema, variable)
             found.inputs |= dict.fromkeys(group, (dtype,))
             if not lossless(common_type(_floats(group)), dtype):
                 found.inexact, found.keeps_half = True, dtype is kept
     return found
 
 
-def lacks_float64(schema: Schema, variable: str) -> bool:
-    """Whether onnxruntime runs the operator in float32 and not in float64."""
-    kernels = schema.cpu.get(variable, frozenset())
-    return DType.FLOAT32 in kernels and DType.FLOAT64 not in kernels
-
-
 def _floats(group: dict[int, Value]) -> dict[int, Value]:
     return {index: value for index, value in group.items() if value.dtype in FLOATS}
 
 
-def _float_type(group: dict[int, Value], schema: Schema, variable: str) -> DType:
-    allowed = schema.types[variable] - ({DType.FLOAT64} if lacks_float64(schema, variable) else set())
+def _float_type(node: Node, group: dict[int, Value], schema: Schema, variable: str) -> DType:
+    lacking = {DType.FLOAT64} if ONNXRUNTIME.lacks_float64(node, variable) else set()
+    allowed = schema.types[variable] - lacking
     choices = (common_type(_floats(group)), DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
     return next(dtype for dtype in choices if dtype in allowed)

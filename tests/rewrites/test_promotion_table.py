@@ -16,7 +16,14 @@ from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Port, constant
 from graphopt.graph.properties import Promotion
 from graphopt.graph.records import RECORDS
-from graphopt.graph.signatures import NEWEST_OPSET, operator_names, signature, versions
+from graphopt.graph.signatures import (
+    NEWEST_OPSET,
+    NUMBERS,
+    data_variable,
+    operator_names,
+    signature,
+    versions,
+)
 from graphopt.graph.signatures import versions as signatures_of
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.reference import reference_model
@@ -25,9 +32,9 @@ from graphopt.rewrites.editor import Log
 from graphopt.rewrites.engine import apply_once
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, Priority, result_type
 from graphopt.rewrites.promotion.mend import mend
-from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, lacks_kernel
 from graphopt.rewrites.promotion.validity import well_typed
 from graphopt.runtimes.program import compile_model
+from graphopt.runtimes.support import ONNXRUNTIME
 
 torch = pytest.importorskip("torch")
 from promotion_cases import CASES  # noqa: E402
@@ -159,7 +166,7 @@ def check_results(model, feed, wanted, tally):
             assert all(well_typed(node, model.opset) for node in ancestors(value)), port.name
             tally["types"] += 1
             # The runtime has no kernel for most functions in float64.
-            if not any(lacks_kernel(node, model.opset) for node in ancestors(value)):
+            if not any(ONNXRUNTIME.lacks_kernel(node, model.opset) for node in ancestors(value)):
                 outputs.append((value, port))
     graph.set_outputs(outputs)
     needed = {node for value, _ in outputs for node in ancestors(value)}
