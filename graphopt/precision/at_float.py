@@ -3,7 +3,7 @@
 from graphopt.graph.dtypes import HALVES, DType
 from graphopt.graph.ir import Model, Node
 from graphopt.precision.formulas import formulas
-from graphopt.precision.operands import Slots, operator, slots_of
+from graphopt.precision.operands import Slots, slots_of, standard_op
 from graphopt.precision.retype import retype
 from graphopt.rewrites.editor import Log
 
@@ -11,7 +11,7 @@ NAME = "compute-at-float"
 
 
 def compute_at_float(model: Model, log: Log) -> int:
-    """Edit an inferred model, and say how many places changed. A fused operator rounds once as it is."""
+    """Edit an inferred model, and return how many places changed. Fused operators already round only once."""
     before = log.fired[NAME]
     for half in sorted(HALVES):
         plan: dict[Node, Slots] = {}
@@ -21,13 +21,13 @@ def compute_at_float(model: Model, log: Log) -> int:
                 log.add(NAME, steps)
                 plan |= steps
         if plan:
-            nodes = sum(1 for _ in model.graph.walk())
+            nodes = len([*model.graph.walk()])
             retype(model, plan, half, DType.FLOAT32)
-            log.saved[NAME] += nodes - sum(1 for _ in model.graph.walk())
+            log.saved[NAME] += nodes - len([*model.graph.walk()])
             model.graph.sort()
     for node in model.graph.walk():
-        stashes_half = operator(node) and node.attrs.get("stash_type") in HALVES
-        if stashes_half and not node.pinned and not any(value.uses for value in node.outputs[1:]):
+        half_statistics = standard_op(node) and node.attrs.get("stash_type") in HALVES
+        if half_statistics and not node.pinned and not any(value.uses for value in node.outputs[1:]):
             del node.attrs["stash_type"]
             log.add(NAME, [node])
     return log.fired[NAME] - before

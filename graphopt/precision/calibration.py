@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
-from operator import or_
 from typing import Any
 
 import numpy as np
@@ -11,24 +9,26 @@ import numpy as np
 from graphopt.errors import CannotVerifyError
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
-from graphopt.graph.records import REARRANGING
+from graphopt.graph.properties import Kind
+from graphopt.graph.records import REARRANGING, having
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.inputs import input_sets
 from graphopt.parity.stepper import Stepper, key, prepared
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.precision.hazards import pole_operand
-from graphopt.precision.operands import among, operator, upstream
-from graphopt.precision.ranges import Span, span_of
+from graphopt.precision.operands import among, standard_op, upstream
+from graphopt.precision.ranges import Stats, merged, stats_of
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.worker import Worker
 
-#: The peak of a value in a branch that was not taken.
+_CONTROL_FLOW = having(Kind.CONTROL)
+#: Stands for the absmax of a value in a branch that was not taken.
 _UNSEEN = -1.0
 
 
 @dataclass(frozen=True, slots=True)
 class Calibration:
-    spans: dict[Value, Span]
+    stats: dict[Value, Stats]
     feeds: Sequence[Feed] = ()
     #: What the model gave for each feed.
     outputs: Sequence[Feed] = ()
@@ -50,41 +50,31 @@ def calibrate(model: Model, settings: Settings, runtime: Runtime) -> Calibration
 
 def _measure(model: Model, feeds: Sequence[Feed], runtime: Runtime) -> Calibration:
     copy = prepared(model, feeds[0])
-    twins = [*zip(_values(copy.graph), _values(model.graph), strict=True)]
-    original = dict(twins)
-    watched = {v for v in _own_values(copy.graph) if operator(v.producer) not in REARRANGING}
+    original = dict(zip(_values(copy.graph), _values(model.graph), strict=True))
+    watched = {v for v in _own_values(copy.graph) if standard_op(v.producer) not in REARRANGING}
     poles = upstream(filter(None, map(pole_operand, copy.graph.nodes)), among(REARRANGING))
-    reports = dict(filter(None, (_report_peaks(node, copy.opset) for node in [*copy.graph.nodes])))
-    spans = {
-        value: span
-        for value, port in zip(model.graph.inputs, model.graph.input_ports, strict=True)
-        if port.default is not None
-        and port.dtype is DType.FLOAT32
-        and (span := span_of(port.default.array()))
-    }
+    reports = dict(filter(None, (_add_absmax_output(node, copy.opset) for node in [*copy.graph.nodes])))
+    inputs = zip(model.graph.inputs, model.graph.input_ports, strict=True)
+    defaults = {v: port.default for v, port in inputs if port.default and port.dtype is DType.FLOAT32}
+    measured = {value: stats for value, tensor in defaults.items() if (stats := stats_of(tensor.array()))}
     ports = zip(copy.graph.output_ports, copy.graph.outputs, strict=True)
     results = {port.name: value for port, value in ports if value.producer}
-    stepper, wanted, fresh = (
-        Stepper(copy, feeds, runtime),
-        {*watched, *reports, *results.values()},
-        [*copy.graph.inputs],
-    )
+    stepper, fresh = Stepper(copy, feeds, runtime), [*copy.graph.inputs]
+    wanted = {*watched, *reports, *results.values()}
     for nodes in stepper.steps(wanted):
         fresh += [value for node in nodes for value in node.outputs]
         plain = [value for value in fresh if value in watched]
-        for value, span in zip(
-            plain, runtime.call(_spans, [(key(v), v in poles) for v in plain]), strict=True
-        ):
-            spans |= {original[value]: span} if span else {}
+        found = runtime.call(_read_stats, [(key(v), v in poles) for v in plain])
+        measured |= {original[value]: stats for value, stats in zip(plain, found, strict=True) if stats}
         for report in reports.keys() & set(fresh):
-            peaks = runtime.call(_peaks, key(report), len(reports[report]))
-            spans |= {
-                original[v]: Span(peak) for v, peak in zip(reports[report], peaks, strict=True) if peak >= 0
-            }
+            inner = zip(
+                reports[report], runtime.call(_read_absmax, key(report), len(reports[report])), strict=True
+            )
+            measured |= {original[value]: Stats(absmax) for value, absmax in inner if absmax >= 0}
         wanted.difference_update({*fresh} - {*results.values()})
         fresh = []
-    outputs = runtime.call(_take, {name: key(value) for name, value in results.items()})
-    return Calibration(spans, feeds, outputs, next(map(str, stepper.broken.values()), ""))
+    outputs = runtime.call(_take_outputs, {name: key(value) for name, value in results.items()})
+    return Calibration(measured, feeds, outputs, next(map(str, stepper.broken.values()), ""))
 
 
 def _values(graph: Graph) -> list[Value]:
@@ -96,19 +86,22 @@ def _own_values(graph: Graph) -> list[Value]:
     return [value for value in (*graph.inputs, *results) if value.dtype is DType.FLOAT32]
 
 
-def _report_peaks(node: Node, opset: int) -> tuple[Value, list[Value]] | None:
-    """Give an If, Loop or Scan one more result, whose last axis holds the peaks of the values inside it."""
-    if operator(node) not in ("If", "Loop", "Scan") or opset < 9:
+def _add_absmax_output(node: Node, opset: int) -> tuple[Value, list[Value]] | None:
+    """Give an If, Loop or Scan one more result, since a runtime returns no value from inside a subgraph.
+
+    Returns that result, and the values whose absmax its last axis holds.
+    """
+    if standard_op(node) not in _CONTROL_FLOW or opset < 9:
         return None
-    parts = {graph: _peaks_in(graph, opset) for graph in node.subgraphs()}
+    parts = {graph: _add_absmax_nodes(graph, opset) for graph in node.subgraphs()}
     covered = [value for part in parts.values() for _, values in part for value in values]
     if not covered:
         return None
     for graph in parts:
         pieces = [
-            peaks if owner is graph else _floats([_UNSEEN] * len(values))
+            maxima if owner is graph else _floats([_UNSEEN] * len(values))
             for owner, part in parts.items()
-            for peaks, values in part
+            for maxima, values in part
         ]
         graph.add_output(graph.add("Concat", pieces, {"axis": 0}).output, Port("peaks", DType.FLOAT32))
     for name in node.attrs.keys() & {"scan_output_axes", "scan_output_directions"}:
@@ -118,8 +111,8 @@ def _report_peaks(node: Node, opset: int) -> tuple[Value, list[Value]] | None:
     return report, covered
 
 
-def _peaks_in(graph: Graph, opset: int) -> list[tuple[Value, list[Value]]]:
-    """Vectors of peaks, each with the values that it describes."""
+def _add_absmax_nodes(graph: Graph, opset: int) -> list[tuple[Value, list[Value]]]:
+    """Add nodes that compute the absmax of a subgraph's values. Returns each vector with its values."""
 
     def add(op: str, *operands: Value, **attrs: Any) -> Value:
         return graph.add(op, operands, attrs).output
@@ -130,7 +123,7 @@ def _peaks_in(graph: Graph, opset: int) -> list[tuple[Value, list[Value]]]:
         return add("ReduceMax", padded, _integers([0]), keepdims=0)
 
     own = _own_values(graph)
-    reports = filter(None, [_report_peaks(node, opset) for node in [*graph.nodes]])
+    reports = filter(None, [_add_absmax_output(node, opset) for node in [*graph.nodes]])
     found = [(columns(report, len(values)), values) for report, values in reports]
     for value in own:
         size = add("Abs", value)
@@ -147,20 +140,17 @@ def _integers(values: list[int]) -> Value:
     return constant(Tensor.of(values, DType.INT64))
 
 
-def _spans(worker: Worker, names: list[tuple[str, bool]]) -> list[Span | None]:
-    found = []
-    for name, with_least in names:
-        spans = [span for run in worker.values if name in run and (span := span_of(run[name], with_least))]
-        found.append(reduce(or_, spans) if spans else None)
-    return found
+def _read_stats(worker: Worker, names: list[tuple[str, bool]]) -> list[Stats | None]:
+    runs = worker.values
+    return [merged(stats_of(run[name], with_min) for run in runs if name in run) for name, with_min in names]
 
 
-def _take(worker: Worker, names: dict[str, str]) -> list[Feed]:
+def _take_outputs(worker: Worker, names: dict[str, str]) -> list[Feed]:
     runs, worker.values = worker.values, []
     return [{name: run[held] for name, held in names.items() if held in run} for run in runs]
 
 
-def _peaks(worker: Worker, name: str, width: int) -> list[float]:
+def _read_absmax(worker: Worker, name: str, width: int) -> list[float]:
     tables = [run[name].reshape(-1, width) for run in worker.values if name in run]
-    peaks: list[float] = np.concatenate([np.full((1, width), _UNSEEN), *tables]).max(axis=0).tolist()
-    return peaks
+    maxima: list[float] = np.concatenate([np.full((1, width), _UNSEEN), *tables]).max(axis=0).tolist()
+    return maxima

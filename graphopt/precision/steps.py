@@ -14,10 +14,10 @@ from graphopt.parity.verdict import Settings
 from graphopt.precision.at_float import compute_at_float
 from graphopt.precision.calibration import Calibration, calibrate
 from graphopt.precision.hazards import Reason, hazards
-from graphopt.precision.narrow import narrow, narrowed_copy, opset_for, widen_other_half
+from graphopt.precision.narrow import narrow, opset_for, widen_other_half
 from graphopt.precision.ranges import Ranges
 from graphopt.precision.trials import Trial, best_trial, target_error
-from graphopt.precision.weights import Shelf
+from graphopt.precision.weights import WeightCache
 from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.opsets import convert_opset
@@ -26,6 +26,8 @@ from graphopt.runtimes.runtime import Runtime
 
 #: How far real values may lie beyond those measured on given inputs, and on generated ones.
 HEADROOM_GIVEN, HEADROOM_GENERATED = 4.0, 8.0
+#: For these reasons the report names the first node, since a user may want to look at it.
+_LOCATED = (Reason.OVERFLOW, Reason.UNDERFLOW, Reason.SENSITIVE, Reason.NO_TYPE, Reason.UNKNOWN)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,25 +57,19 @@ def _convert(model: Model, half: DType, log: Log, selection: Selection, change: 
     widen_other_half(model, half)
     change.settings.progress("Measuring ranges")
     measured = calibrate(model, change.settings, change.runtime)
-    ranges = Ranges(half, measured.spans, HEADROOM_GIVEN if change.settings.inputs else HEADROOM_GENERATED)
+    ranges = Ranges(half, measured.stats, HEADROOM_GIVEN if change.settings.inputs else HEADROOM_GENERATED)
     change.settings.progress(f"Converting to {half}")
     wide = hazards(model, ranges, activations=change.compute_at_float)
-    shelf = Shelf()
+    weights = WeightCache()
     if not measured.failure:
         change.settings.progress("Trying the conversion")
-        trial = best_trial(
-            model,
-            ranges,
-            measured,
-            lambda kept: narrowed_copy(model, ranges, {*wide, *kept}, shelf),
-            change.runtime,
-        )
-        wide = dict.fromkeys(trial.kept if trial else (), Reason.DIGITS) | wide
+        trial = best_trial(model, ranges, measured, wide.keys(), weights, change.runtime)
+        wide = dict.fromkeys(trial.kept if trial else (), Reason.SENSITIVE) | wide
         notes += _accuracy(trial, half, change) if trial else []
-    before = sum(1 for _ in model.graph.walk())
-    converted, stayed = narrow(model, ranges, wide, shelf)
+    before = len([*model.graph.walk()])
+    converted, stayed = narrow(model, ranges, wide, weights)
     if converted:
-        log.add(f"to-{half}", saved=before - sum(1 for _ in model.graph.walk()))
+        log.add(f"to-{half}", saved=before - len([*model.graph.walk()]))
     return [*notes, _outcome(half, converted, stayed), *_caveats(model, measured, ranges, change)]
 
 
@@ -101,20 +97,17 @@ def _outcome(half: DType, converted: list[Node], stayed: Mapping[Node, Reason]) 
     text = f"Converted {len(converted)} of {len(converted) + len(stayed)} nodes to {half}."
     parts = []
     for reason in Reason:
-        nodes = [node for node, why in stayed.items() if why is reason]
-        heavy = Counter(node.op for node in nodes if node.op in HEAVY)
-        detail = ", ".join(f"{count} {op}" for op, count in sorted(heavy.items()))
-        if (
-            reason in (Reason.OVERFLOW, Reason.UNDERFLOW, Reason.DIGITS, Reason.NO_TYPE, Reason.UNKNOWN)
-            and nodes
-        ):
-            detail = ", ".join(filter(None, (detail, f"first at {nodes[0].name or nodes[0].op!r}")))
-        parts += [f"{len(nodes)} {reason.value}" + (f" ({detail})" if detail else "")] if nodes else []
+        if nodes := [node for node, why in stayed.items() if why is reason]:
+            heavy = Counter(node.op for node in nodes if node.op in HEAVY)
+            details = [f"{count} {op}" for op, count in sorted(heavy.items())]
+            if reason in _LOCATED:
+                details.append(f"first at {nodes[0].name or nodes[0].op!r}")
+            parts.append(f"{len(nodes)} {reason.value}" + (f" ({', '.join(details)})" if details else ""))
     return f"{text} In float32: {'; '.join(parts)}." if parts else text
 
 
 def _accuracy(trial: Trial, half: DType, change: PrecisionChange) -> list[str]:
-    """The check may pass a model whose every region is right, however far its outputs move."""
+    """A note on the trial's error, since the check may pass a model region by region though it is far off."""
     if trial.error <= target_error(half):
         return [] if change.is_checked else [f"In a trial run the relative L2 error was {trial.error:.2g}."]
     moved = f"by {trial.error:.2g} (relative L2)" if math.isfinite(trial.error) else "in an index or a size"

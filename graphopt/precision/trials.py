@@ -1,7 +1,7 @@
-"""Run a conversion under true rounding, and if it loses too much, find what else must keep float32."""
+"""Run a conversion with every node's result rounded, and if it is far off, find what else needs float32."""
 
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 from graphopt.errors import CannotVerifyError
@@ -9,16 +9,19 @@ from graphopt.graph.dtypes import PRECISION, DType
 from graphopt.graph.ir import Model, Node
 from graphopt.graph.records import EXACT, HEAVY
 from graphopt.parity.difference import Tolerance, difference
-from graphopt.precision.amplifiers import amplifiers
 from graphopt.precision.calibration import Calibration
 from graphopt.precision.formulas import formulas
+from graphopt.precision.narrow import narrowed_copy
 from graphopt.precision.ranges import Ranges
+from graphopt.precision.retype import Convert
+from graphopt.precision.sensitivity import sensitive_places
 from graphopt.runtimes.runtime import Runtime
 
-#: Short of the target, more float32 is worth having only if it divides the error by this much.
-_GAIN = 1.3
-_HOPELESS = 8
-_STRETCHES = 10
+#: Where the target is out of reach, more float32 must divide the error by this much to be worth its cost.
+_MIN_GAIN = 1.3
+#: A model that stays this many times above the target amplifies any rounding, and more float32 only costs.
+_UNSTABLE = 8
+_SEGMENTS = 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,30 +32,26 @@ class Trial:
 
 
 def best_trial(
-    model: Model,
-    ranges: Ranges,
-    measured: Calibration,
-    convert: Callable[[Set[Node]], Model],
-    runtime: Runtime,
+    model: Model, ranges: Ranges, measured: Calibration, wide: Set[Node], convert: Convert, runtime: Runtime
 ) -> Trial | None:
-    """`convert` makes a converted copy in which some more nodes keep float32. None if nothing could run."""
+    """Try keeping ever more nodes in float32 besides the `wide` ones. None if no trial could run."""
     target = target_error(ranges.half)
-    gains: list[Trial] = []
+    improved: list[Trial] = []
     try:
-        for stage in (_nothing, _suspects, _light_nodes, _stretches):
-            base, trials = gains[-1].kept if gains else frozenset[Node](), []
+        for stage in (_no_more, _sensitive, _light_nodes, _segments):
+            base, trials = improved[-1].kept if improved else frozenset[Node](), []
             for nodes in stage(model, ranges):
                 kept = base | nodes
-                trials.append(Trial(kept, _error(convert(kept), measured, runtime)))
+                copy = narrowed_copy(model, ranges, {*wide, *kept}, convert)
+                trials.append(Trial(kept, _error(copy, measured, runtime)))
                 if trials[-1].error <= target:
                     return trials[-1]
             found = min(trials, key=lambda trial: trial.error, default=None)
-            if found and (not gains or found.error * _GAIN < gains[-1].error):
-                gains.append(found)
+            if found and (not improved or found.error * _MIN_GAIN < improved[-1].error):
+                improved.append(found)
     except CannotVerifyError:  # the check will say why
         pass
-    # A model that is far off whatever is done amplifies any rounding, and more float32 only costs.
-    return gains[-1 if gains[-1].error < _HOPELESS * target else 0] if gains else None
+    return improved[-1 if improved[-1].error < _UNSTABLE * target else 0] if improved else None
 
 
 def target_error(half: DType) -> float:
@@ -66,14 +65,14 @@ def _error(model: Model, measured: Calibration, runtime: Runtime) -> float:
     return max((difference(want[k], got[k], fit).error for want, got in runs for k in want), default=0)
 
 
-def _nothing(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
+def _no_more(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
     yield set()
 
 
-def _suspects(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
-    suspects = amplifiers(model, ranges)
-    for count in sorted({math.ceil(len(suspects) / part) for part in (8, 3, 1)} - {0}):
-        yield set[Node]().union(*suspects[:count])
+def _sensitive(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
+    places = sensitive_places(model, ranges)
+    for count in sorted({math.ceil(len(places) / part) for part in (8, 3, 1)} - {0}):
+        yield set[Node]().union(*places[:count])
 
 
 def _light_nodes(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
@@ -89,10 +88,10 @@ def _is_residual(node: Node) -> bool:
     return node.op in ("Add", "Sum") and all(value and value.const is None for value in node.inputs)
 
 
-def _stretches(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
+def _segments(model: Model, ranges: Ranges) -> Iterator[set[Node]]:
     """Each tenth of the layers, with the nodes between them."""
     nodes = [*model.graph.walk()]
     layers = [k for k, node in enumerate(nodes) if node.op in HEAVY]
-    starts = layers[:: max(len(layers) // _STRETCHES, 1)][1:]
+    starts = layers[:: max(len(layers) // _SEGMENTS, 1)][1:]
     if starts:
         yield from ({*nodes[a:b]} for a, b in zip([0, *starts], [*starts, len(nodes)], strict=True))

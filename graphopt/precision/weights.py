@@ -17,7 +17,7 @@ def converted(tensor: Tensor, dtype: DType) -> Tensor:
     return Tensor(dtype, tensor.shape, later.compute() if tensor.nbytes < LARGE else later)
 
 
-class Shelf:
+class WeightCache:
     """Converts each weight once, into a scratch file that trial runs map and the writer copies from."""
 
     def __init__(self) -> None:
