@@ -12,8 +12,9 @@ from graphopt.rewrites.draft import OLDEST_OPSET, Draft
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.interface import declare_output_sizes
 from graphopt.rewrites.opsets.changes import steps_for
+from graphopt.rewrites.opsets.constants import Constants
 from graphopt.rewrites.opsets.control import declare_results
-from graphopt.rewrites.opsets.knowledge import Constants, infer_with_loop_ranks
+from graphopt.rewrites.opsets.loop_ranks import infer_with_loop_ranks
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError
 from graphopt.rewrites.opsets.runnable import keep_running, loadable_opset, runs
 from graphopt.rewrites.opsets.signatures import conform, unwritable_output
@@ -52,7 +53,7 @@ def _convert_nodes(model: Model, source: int, target: int) -> None:
     for node in names:
         if target < source:
             declare_results(node)
-        # A node goes with its parent, if that was refused and nothing read it.
+        # A node in a subgraph is gone if the node that held the subgraph was folded away.
         if node.alive and schema(node.op, source) is not schema(node.op, target):
             move = Move(node, Draft(node, target), constants, node.op, source, target)
             if reason := _convert(move, node in typed):
@@ -73,7 +74,7 @@ def _convert_nodes(model: Model, source: int, target: int) -> None:
 
 
 def _convert(move: Move, typed: bool) -> str | None:
-    """Move one node. Returns the reason if it has no equivalent, and its results are not constant."""
+    """Move one node. If it has no equivalent and cannot be folded to constants, return the reason."""
     node, results = move.node, [*move.node.outputs]
     crossed = range(move.source + 1, move.target + 1) if move.up else range(move.source, move.target, -1)
     try:

@@ -8,7 +8,7 @@ from graphopt.formats.onnx.messages import pb
 from graphopt.graph import dims
 from graphopt.graph.dtypes import LARGEST, DType
 from graphopt.graph.shapes.facts import normal_axis
-from graphopt.rewrites.opsets.move import Move, NoEquivalentError, Step, exactly, require
+from graphopt.rewrites.opsets.move import Move, NoEquivalentError, exactly, require
 
 #: The most elements that a constant is broadcast to.
 _MAX_BROADCAST = 1 << 16
@@ -30,9 +30,8 @@ def slope_for_each_channel(move: Move) -> None:
 def _align(move: Move, axis: int) -> None:
     rank, own = len(move.shape()), len(move.shape(1))
     if (missing := rank - normal_axis(axis, rank) - own) > 0:
-        move.node.set_input(
-            1, move.draft.add("Unsqueeze", move.node.inputs[1], tuple(range(own, own + missing)))
-        )
+        axes = tuple(range(own, own + missing))
+        move.node.set_input(1, move.draft.add("Unsqueeze", move.node.inputs[1], axes))
 
 
 def without_broadcasting(move: Move) -> None:
@@ -56,7 +55,7 @@ def without_broadcasting(move: Move) -> None:
 
 
 def _as_clip(move: Move) -> bool:
-    """The other bound is infinite, because one that is left out is the largest finite number."""
+    """Turn a Max or Min with a scalar into a Clip. Its other bound is Inf, as the default is finite."""
     node = move.node
     for k in (0, 1):
         data, bound = node.inputs[1 - k], move.known(k)
@@ -86,22 +85,15 @@ def gemm_of_matrices(move: Move) -> None:
         move.become("MatMul", *node.inputs[:2])
 
 
-def retyped(*indices: int, to: int | DType = 0) -> Step:
-    """Give constant inputs a type, or that of the input at index `to`, where it holds their values."""
-
-    def step(move: Move) -> None:
-        like = None if isinstance(to, DType) else move.node.input(to)
-        dtype = to if isinstance(to, DType) else like.dtype if like else DType.UNKNOWN
-        for k in indices:
-            value = move.node.input(k)
-            if value and dtype and value.dtype is not dtype and (array := move.known(k)) is not None:
-                converted = exactly(array, dtype)
-                require(
-                    converted is not None, f"{move.label(k)} would have to be {dtype}, which cannot hold it"
-                )
-                move.put(k, converted, dtype)
-
-    return step
+def retype(move: Move, indices: list[int], to: DType = DType.UNKNOWN) -> None:
+    """Convert constant inputs to a type, by default that of the first input, if it holds their values."""
+    dtype = to or (data.dtype if (data := move.node.input(0)) else DType.UNKNOWN)
+    for k in indices:
+        value = move.node.input(k)
+        if value and dtype and value.dtype is not dtype and (array := move.known(k)) is not None:
+            converted = exactly(array, dtype)
+            require(converted is not None, f"{move.label(k)} would have to be {dtype}, which cannot hold it")
+            move.put(k, converted, dtype)
 
 
 def clip_with_bounds(move: Move) -> None:
@@ -122,7 +114,7 @@ def half_clip_with_bounds(move: Move) -> None:
 
 
 def ordered_bounds(move: Move) -> None:
-    """Crossed bounds give the upper one everywhere. Before opset 11 onnxruntime refuses them."""
+    """A Clip with min above max gives max everywhere, but onnxruntime refuses it before opset 11."""
     low, high = move.known(1), move.known(2)
     if low is not None and high is not None and (low > high).any():
         move.node.set_input(1, move.node.inputs[2])
@@ -134,7 +126,7 @@ def celu_as_elu(move: Move) -> None:
 
 
 def dropout_without_mask(move: Move) -> None:
-    """Outside training, the mask's type changed with opset 10, and its contents with opset 12."""
+    """Dropout's mask cannot move: its type changed with opset 10, and its contents with opset 12."""
     require(move.node.attrs.pop("is_test", 1), "it is in training mode")
     require(move.drop_unused_outputs(1), "its mask is used, and that differs between the opsets")
 
@@ -153,22 +145,19 @@ def batch_norm_for_inference(move: Move) -> None:
     node = move.node
     node.attrs.pop("is_test", None)
     training = node.attrs.get("training_mode") or len(node.outputs) - len(node.omitted) > 1
-    require(
-        not training and move.drop_unused_outputs(1), "it is in training mode, whose outputs differ there"
-    )
+    reason = "it is in training mode, whose outputs differ there"
+    require(not training and move.drop_unused_outputs(1), reason)
 
 
 def group_norm_by_channel(move: Move) -> None:
-    """Scale and bias went from one for each group to one for each channel."""
+    """Scale and bias have an element for each group before opset 21, and then one for each channel."""
     node = move.node
     channels, groups = move.shape()[1], node.attrs["num_groups"]
     if not isinstance(channels, int):
         raise NoEquivalentError("that needs the number of channels, which is dynamic")
+    group_of_channel = tuple(c * groups // channels for c in range(channels))
     for k in (1, 2):
-        node.set_input(
-            k,
-            move.draft.add("Gather", node.inputs[k], tuple(c * groups // channels for c in range(channels))),
-        )
+        node.set_input(k, move.draft.add("Gather", node.inputs[k], group_of_channel))
     if move.dtype() is DType.FLOAT64:  # the new default would compute in float32
         node.attrs["stash_type"] = int(DType.FLOAT64)
 
@@ -181,7 +170,7 @@ def group_norm_as_instance_norm(move: Move) -> None:
 
 
 def cast_to_number(move: Move) -> None:
-    """The first Cast named its type in words."""
+    """Before opset 6, Cast's `to` is the name of a type."""
     if isinstance(name := move.node.attrs["to"], str):
         move.node.attrs["to"] = pb.TensorProto.DataType.Value(name.upper())
 
@@ -211,12 +200,9 @@ def quantize_by_zero_point(move: Move) -> None:
         move.put(2, np.zeros(shape or (), dtype.numpy), dtype)
 
 
-def as_type_of_scale(attribute: str) -> Step:
-    def step(move: Move) -> None:
-        if given := move.node.attrs.pop(attribute, 0):
-            require(given == move.dtype(1), f"its {attribute} is not its scale's type, as it must be there")
-
-    return step
+def as_type_of_scale(move: Move, attribute: str) -> None:
+    if given := move.node.attrs.pop(attribute, 0):
+        require(given == move.dtype(1), f"its {attribute} is not its scale's type, as it must be there")
 
 
 def attention_with_whole_mask(move: Move) -> None:

@@ -5,13 +5,14 @@ import numpy as np
 from graphopt.graph import dims
 from graphopt.graph.dtypes import UNSIGNED, DType
 from graphopt.graph.ir import Node, Value
+from graphopt.graph.records import REARRANGING
 from graphopt.graph.shapes.facts import normal_axes, normal_axis
 from graphopt.graph.signatures import MOVED
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, require
 
 
 def positive_axis(move: Move) -> None:
-    """Flatten's axis may equal the rank, so this adds the rank and takes no remainder."""
+    """Make a negative axis positive. Others stay as they are, since Flatten's may equal the rank."""
     node = move.node
     if (axis := node.attrs.get("axis", 0)) < 0:
         ranked = [k for k, v in enumerate(node.inputs) if node.op == "Concat" and v and v.shape is not None]
@@ -26,7 +27,7 @@ def last_axis_by_default(move: Move) -> None:
 
 
 def positive_axes(move: Move) -> None:
-    """They are sorted too, since ONNX infers the wrong shape for an older Squeeze otherwise."""
+    """Make the axes positive. Sort them too, or ONNX infers the wrong shape for an older Squeeze."""
     node, index = move.node, MOVED[move.node.op][1]["axes"]
     if node.input(index):
         axes = given = move.ints(index)
@@ -74,7 +75,7 @@ def one_hot(move: Move) -> None:
 
 def _not_negative(value: Value | None) -> bool:
     while value and value.producer and not value.producer.domain and value.dtype not in UNSIGNED:
-        if value.producer.op not in ("Flatten", "Identity", "Reshape", "Squeeze", "Transpose", "Unsqueeze"):
+        if value.producer.op not in REARRANGING:
             return value.producer.op in ("Abs", "ArgMax", "ArgMin", "NonZero", "Relu", "Shape", "Size")
         value = value.producer.input(0)
     return value is not None and value.dtype in UNSIGNED
@@ -91,7 +92,7 @@ _WITHOUT_AXES = {"ReduceL1": "Abs", "ReduceL2": "Abs", "ReduceLogSum": "Log", "R
 
 
 def reduction_axes(move: Move) -> None:
-    """As an attribute, no axes always means every axis."""
+    """Where `axes` is an attribute, an empty list means every axis, so a no-op must become another node."""
     node = move.node
     nothing = node.attrs.pop("noop_with_empty_axes", 0)
     if node.input(1) is None or not move.ints(1):
@@ -194,7 +195,7 @@ def _reshape_like(move: Move, flat: Value, like: Value) -> Node:
 
 
 def softmax_of_trailing_axes(move: Move) -> None:
-    """The axis goes last, where spanning every axis from it on makes no difference."""
+    """Transpose the axis to the end, where the older Softmax, which spans all later axes, is the same."""
     node, draft = move.node, move.draft
     if (axis := node.attrs.setdefault("axis", -1)) == -1:
         return

@@ -5,7 +5,7 @@ refuses a node that uses it.
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -26,47 +26,31 @@ class Change:
     up: Step | None = None
     #: Takes it back.
     down: Step | None = None
+    #: Serves in either direction.
+    both: Step | None = None
 
 
-def _refuse(reason: str) -> Step:
-    def step(move: Move) -> None:
-        raise NoEquivalentError(reason)
-
-    return step
+def _refuse(move: Move, reason: str) -> None:
+    raise NoEquivalentError(reason)
 
 
-def _rename(op: str) -> Step:
-    def step(move: Move) -> None:
-        move.node.op = op
-
-    return step
+def _rename(move: Move, op: str) -> None:
+    move.node.op = op
 
 
-def _drop(*names: str) -> Step:
-    """Attributes that have no effect on the types that the other opset takes."""
-
-    def step(move: Move) -> None:
-        for name in names:
-            move.node.attrs.pop(name, None)
-
-    return step
+def _drop(move: Move, name: str) -> None:
+    """Remove an attribute that has no effect on the types that the other opset takes."""
+    move.node.attrs.pop(name, None)
 
 
-def _spell_out(**defaults: Any) -> Step:
+def _spell_out(move: Move, **defaults: Any) -> None:
     """Write down defaults that the other opset does not share."""
-
-    def step(move: Move) -> None:
-        move.node.attrs = defaults | move.node.attrs
-
-    return step
+    move.node.attrs = defaults | move.node.attrs
 
 
-def _replace(name: str, **words: str) -> Step:
-    def step(move: Move) -> None:
-        if move.node.attrs.get(name) in words:
-            move.node.attrs[name] = words[move.node.attrs[name]]
-
-    return step
+def _rename_mode(move: Move, **names: str) -> None:
+    if (mode := move.node.attrs.get("mode")) in names:
+        move.node.attrs["mode"] = names[mode]
 
 
 def _new_values(version: int, ops: str, name: str, *values: str) -> Change:
@@ -86,7 +70,7 @@ def _new_attribute(version: int, ops: str, name: str, before: float | str) -> Ch
         same = move.node.attrs.pop(name, None) == before
         require(same, f"before opset {version} it acts as with {name}={before}")
 
-    return Change(version, ops, _spell_out(**{name: before}), down)
+    return Change(version, ops, lambda move: _spell_out(move, **{name: before}), down)
 
 
 _OLD_BROADCAST = "Add And Div Equal Gemm Greater Less Mul Or Pow Sub Xor"
@@ -94,20 +78,17 @@ _SOFTMAXES = "Hardmax LogSoftmax Softmax"
 _REDUCTIONS = " ".join(REDUCTIONS)
 _QUANTIZERS = "DequantizeLinear QuantizeLinear"
 _SCATTERS = "ScatterElements ScatterND"
-_SEQUENCES = control.refuse_values(
-    "sequence", "SequenceConstruct SequenceEmpty SequenceInsert SplitToSequence"
-)
-_OPTIONALS = control.refuse_values("optional", "Optional")
-_SCAN_BATCHES = _refuse("Scan has a batch axis in opset 8, and none after it")
+_SEQUENCES = partial(control.refuse_values, kind="sequence")
+_OPTIONALS = partial(control.refuse_values, kind="optional")
 
 #: Where an operator has several entries for one version, they apply in this order.
 CHANGES = (
     # No model moves below opset 7, so these have no way down.
     Change(2, "GlobalLpPool LpPool", up=images.whole_p),
-    Change(4, "Concat", up=_spell_out(axis=1)),
+    Change(4, "Concat", up=partial(_spell_out, axis=1)),
     Change(6, "Cast", up=arithmetic.cast_to_number),
-    Change(6, "Selu", up=_spell_out(alpha=1.6732, gamma=1.0507)),
-    Change(6, "Tile", up=_refuse("Tile has other inputs from opset 6 on")),
+    Change(6, "Selu", up=partial(_spell_out, alpha=1.6732, gamma=1.0507)),
+    Change(6, "Tile", up=partial(_refuse, reason="Tile has other inputs from opset 6 on")),
     Change(7, _OLD_BROADCAST, up=arithmetic.align_at_the_end),
     Change(7, "BatchNormalization", up=arithmetic.batch_norm_for_inference),
     Change(7, "Dropout", up=arithmetic.dropout_without_mask),
@@ -115,18 +96,18 @@ CHANGES = (
     Change(7, "Upsample", up=images.upsample_by_scales),
     # Opsets 8 to 10.
     Change(8, "Max Mean Min Sum", down=arithmetic.without_broadcasting),
-    Change(8, "MaxPool", down=_drop("storage_order")),
-    Change(9, "Scan", _SCAN_BATCHES, _SCAN_BATCHES),
+    Change(8, "MaxPool", down=partial(_drop, name="storage_order")),
+    Change(9, "Scan", both=partial(_refuse, reason="Scan has a batch axis in opset 8, and none after it")),
     Change(9, "Upsample", images.scales_as_input, images.scales_as_attribute),
     Change(10, "AveragePool MaxPool", down=images.pool_in_floor_mode),
-    Change(10, "Dropout", arithmetic.dropout_without_mask, arithmetic.dropout_without_mask),
+    Change(10, "Dropout", both=arithmetic.dropout_without_mask),
     Change(10, "Resize", down=images.resize_as_upsample),
     Change(10, "Slice", down=axes.unit_steps),
-    Change(10, "Upsample", up=_rename("Resize")),
+    Change(10, "Upsample", up=partial(_rename, op="Resize")),
     # Opset 11, which brought negative axes and indices.
     Change(11, f"ArgMax ArgMin Compress Concat Flatten Split {_SOFTMAXES}", down=axes.positive_axis),
     Change(11, f"Slice Squeeze Unsqueeze {_REDUCTIONS}", down=axes.positive_axes),
-    Change(11, "Clip", arithmetic.clip_with_bounds, arithmetic.clip_with_bounds),
+    Change(11, "Clip", both=arithmetic.clip_with_bounds),
     Change(11, "Clip", down=arithmetic.ordered_bounds),
     Change(11, "Gather ScatterElements", down=axes.positive_indices),
     Change(11, "Gemm", down=arithmetic.gemm_with_bias),
@@ -135,26 +116,24 @@ CHANGES = (
     Change(11, "OneHot", down=axes.one_hot),
     Change(11, "Resize", images.resize_with_modes, images.resize_without_modes),
     Change(11, "Scan", down=axes.positive_scan_axes),
-    Change(11, "Scatter", up=_rename("ScatterElements")),
-    Change(11, "ScatterElements", down=_rename("Scatter")),
+    Change(11, "Scatter", up=partial(_rename, op="ScatterElements")),
+    Change(11, "ScatterElements", down=partial(_rename, op="Scatter")),
     Change(11, "TopK", down=axes.last_axis_by_default),
     # Opsets 12 to 17.
     Change(12, "Celu", down=arithmetic.celu_as_elu),
     Change(12, "Clip", down=arithmetic.half_clip_with_bounds),
     Change(12, "Dropout", arithmetic.dropout_without_mask, arithmetic.dropout_for_inference),
-    Change(12, "Pow", down=arithmetic.retyped(1)),
+    Change(12, "Pow", down=partial(arithmetic.retype, indices=[1])),
     Change(13, _QUANTIZERS, down=arithmetic.quantize_whole_tensor),
     Change(13, _SOFTMAXES, axes.softmax_of_one_axis, axes.softmax_of_trailing_axes),
     Change(13, "If Loop", down=_SEQUENCES),
     Change(13, "ReduceSum", down=axes.reduction_axes),
     Change(13, "Resize", images.resize_leaves_inputs_out, images.resize_takes_empty_inputs),
-    Change(
-        14, "BatchNormalization", arithmetic.batch_norm_for_inference, arithmetic.batch_norm_for_inference
-    ),
-    Change(14, "BatchNormalization", down=arithmetic.retyped(3, 4)),
+    Change(14, "BatchNormalization", both=arithmetic.batch_norm_for_inference),
+    Change(14, "BatchNormalization", down=partial(arithmetic.retype, indices=[3, 4])),
     Change(14, "Identity", down=_SEQUENCES),
     Change(14, "Reshape", down=axes.reshape_without_allowzero),
-    Change(15, "BatchNormalization", down=arithmetic.retyped(1, 2)),
+    Change(15, "BatchNormalization", down=partial(arithmetic.retype, indices=[1, 2])),
     Change(15, "CastLike", down=arithmetic.cast_like_as_cast),
     Change(15, "Shape", down=axes.whole_shape),
     Change(16, "Identity If Loop", down=_OPTIONALS),
@@ -168,31 +147,29 @@ CHANGES = (
     _new_values(18, _SCATTERS, "reduction", "max", "min"),
     Change(18, "Split", axes.count_outputs, axes.split_sizes),
     Change(19, "AveragePool", down=images.pool_without_negative_padding),
-    Change(19, "Cast CastLike QuantizeLinear", down=_drop("saturate")),
+    Change(19, "Cast CastLike QuantizeLinear", down=partial(_drop, name="saturate")),
     _new_values(19, "Pad", "mode", "wrap"),
     Change(19, "Resize", down=images.resize_without_symmetry),
     Change(20, "DFT", axes.dft_axis_as_input, axes.dft_axis_as_attribute),
-    Change(
-        20, "GridSample", _replace("mode", bilinear="linear", bicubic="cubic"), images.grid_sample_of_images
-    ),
-    Change(20, "GridSample", down=_replace("mode", linear="bilinear", cubic="bicubic")),
-    Change(
-        21, "GroupNormalization", arithmetic.group_norm_by_channel, arithmetic.group_norm_as_instance_norm
-    ),
+    Change(20, "GridSample", up=partial(_rename_mode, bilinear="linear", bicubic="cubic")),
+    Change(20, "GridSample", down=images.grid_sample_of_images),
+    Change(20, "GridSample", down=partial(_rename_mode, linear="bilinear", cubic="bicubic")),
+    Change(21, "GroupNormalization", up=arithmetic.group_norm_by_channel),
+    Change(21, "GroupNormalization", down=arithmetic.group_norm_as_instance_norm),
     Change(21, "QuantizeLinear", down=arithmetic.quantize_by_zero_point),
-    Change(22, "AveragePool LpPool MaxPool", images.pool_with_fewer_windows, images.pool_with_fewer_windows),
+    Change(22, "AveragePool LpPool MaxPool", both=images.pool_with_fewer_windows),
     # Opset 23 and later.
-    Change(23, "DequantizeLinear", down=arithmetic.as_type_of_scale("output_dtype")),
-    Change(23, "QuantizeLinear", down=arithmetic.as_type_of_scale("precision")),
-    Change(24, "Attention", arithmetic.attention_with_whole_mask, arithmetic.attention_with_whole_mask),
-    Change(24, "Cast CastLike", down=_drop("round_mode")),
-    Change(27, "Range", down=_drop("stash_type")),
-    Change(29, "GatherND ScatterND", down=arithmetic.retyped(1, to=DType.INT64)),
+    Change(23, "DequantizeLinear", down=partial(arithmetic.as_type_of_scale, attribute="output_dtype")),
+    Change(23, "QuantizeLinear", down=partial(arithmetic.as_type_of_scale, attribute="precision")),
+    Change(24, "Attention", both=arithmetic.attention_with_whole_mask),
+    Change(24, "Cast CastLike", down=partial(_drop, name="round_mode")),
+    Change(27, "Range", down=partial(_drop, name="stash_type")),
+    Change(29, "GatherND ScatterND", down=partial(arithmetic.retype, indices=[1], to=DType.INT64)),
     Change(29, "Gemm", down=arithmetic.gemm_of_matrices),
     _new_attribute(29, "HammingWindow", "alpha", float(np.float32(25 / 46))),
     _new_attribute(29, "HammingWindow", "beta", float(np.float32(21 / 46))),
     # ONNX's checker cannot expand the older definitions unless the axes are given.
-    Change(29, "MeanVarianceNormalization", down=_spell_out(axes=(0, 2, 3))),
+    Change(29, "MeanVarianceNormalization", down=partial(_spell_out, axes=(0, 2, 3))),
     _new_values(29, _SCATTERS, "reduction", "mean"),
 )
 
@@ -200,4 +177,4 @@ CHANGES = (
 @cache
 def steps_for(op: str, version: int, up: bool) -> tuple[Step, ...]:
     changes = (change for change in CHANGES if change.version == version and op in change.ops.split())
-    return tuple(step for change in changes if (step := change.up if up else change.down))
+    return tuple(step for change in changes if (step := change.both or (change.up if up else change.down)))

@@ -7,7 +7,12 @@ from graphopt.graph.dtypes import DType
 from graphopt.graph.inference import declared_shape
 from graphopt.graph.ir import Graph, Node, Port, Value
 from graphopt.graph.tensor import Tensor
-from graphopt.rewrites.opsets.move import Move, Step, require
+from graphopt.rewrites.opsets.move import Move, require
+
+_MAKERS = {
+    "sequence": ("SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SplitToSequence"),
+    "optional": ("Optional",),
+}
 
 
 def _ports(node: Node) -> list[Port]:
@@ -16,32 +21,25 @@ def _ports(node: Node) -> list[Port]:
     ports = [value.source for value in values if value.source]
     graph: Graph | None = node.graph
     while graph:
-        ports += [
-            port for value, port in zip(graph.inputs, graph.input_ports, strict=True) if value in values
-        ]
+        ports += [port for v, port in zip(graph.inputs, graph.input_ports, strict=True) if v in values]
         graph = graph.parent.graph if graph.parent else None
     return ports + [port for inner in node.subgraphs() for port in (*inner.input_ports, *inner.output_ports)]
 
 
 def _passed(node: Node) -> list[Value]:
+    """The node's inputs and subgraph outputs that are not known to be tensors."""
     inner = [value for graph in node.subgraphs() for value in graph.outputs]
     return [value for value in (*node.inputs, *inner) if value and not value.dtype]
 
 
-def refuse_values(kind: str, makers: str) -> Step:
-    """Refuse a node that passes on a "sequence" or an "optional", which the operators in `makers` give."""
-
-    def step(move: Move) -> None:
-        if not (passed := _passed(move.node)):
-            return
-        made = any(value.producer and value.producer.op in makers.split() for value in passed)
-        typed = kind == "sequence" and any(value.item for value in passed)
-        declared = any(
-            port.source and port.source.type.HasField(f"{kind}_type") for port in _ports(move.node)
-        )
-        require(not (made or typed or declared), f"it cannot pass on {kind} values there")
-
-    return step
+def refuse_values(move: Move, kind: str) -> None:
+    """Refuse a node that passes on a value of this kind, which is "sequence" or "optional"."""
+    if not (passed := _passed(move.node)):
+        return
+    made = any(value.producer and value.producer.op in _MAKERS[kind] for value in passed)
+    typed = kind == "sequence" and any(value.item for value in passed)
+    declared = any(port.source and port.source.type.HasField(f"{kind}_type") for port in _ports(move.node))
+    require(not (made or typed or declared), f"it cannot pass on {kind} values there")
 
 
 def branches_of_one_shape(move: Move) -> None:
@@ -82,7 +80,7 @@ def loop_with_state(move: Move) -> None:
 
 
 def optional_operand(move: Move) -> None:
-    """Before opset 18 the operand must be an optional. A tensor or a sequence is always there."""
+    """Before opset 18 the operand must be an optional. A tensor or a sequence counts as a present one."""
     node, operand = move.node, move.node.input(0)
     if operand is None or operand.dtype or operand.item:
         there = move.draft.constant(Tensor.of(operand is not None))

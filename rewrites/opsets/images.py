@@ -1,12 +1,14 @@
 """Steps for the operators that resize, sample and pool."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim
 from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.shapes.facts import normal_axes
-from graphopt.rewrites.opsets.move import Move, NoEquivalentError, require
+from graphopt.rewrites.opsets.move import Move, require
 
 _COORDINATES = "coordinate_transformation_mode"
 _ROI, _SCALES, _SIZES = 1, 2, 3
@@ -62,10 +64,8 @@ def _scales_for_sizes(move: Move) -> Array:
     sizes, shape = move.array(_SIZES), dims.static(move.shape())
     require(shape, "it is given sizes, and its input's are dynamic, so no constant scales give them")
     scales: Array = (sizes / np.array(shape)).astype(np.float32)
-    require(
-        (scales.astype(np.float64) * np.array(shape) == sizes).all(),
-        "no float32 scales give its sizes exactly",
-    )
+    exact = (scales.astype(np.float64) * np.array(shape) == sizes).all()
+    require(exact, "no float32 scales give its sizes exactly")
     return scales
 
 
@@ -93,7 +93,7 @@ def resize_leaves_inputs_out(move: Move) -> None:
     """Until opset 13 an input that is not wanted is empty, and from then on it is left out."""
     node = move.node
     if node.attrs.get(_COORDINATES) == "tf_half_pixel_for_nn":
-        # Its coordinates are half_pixel's plus one half.
+        # This mode's coordinates are half_pixel's plus one half.
         rounding = node.attrs.get("mode", "nearest"), node.attrs.get("nearest_mode")
         require(rounding == ("nearest", "floor"), f"{_COORDINATES}=tf_half_pixel_for_nn ended with opset 12")
         node.attrs |= {_COORDINATES: "half_pixel", "nearest_mode": "round_prefer_ceil"}
@@ -154,11 +154,10 @@ def grid_sample_of_images(move: Move) -> None:
 
 
 def pool_in_floor_mode(move: Move) -> None:
-    """Say `ceil_mode` with padding at the end."""
+    """Replace `ceil_mode`, which the older opset lacks, with padding at the end."""
     if move.node.attrs.get("ceil_mode"):
-        require(
-            _pad_instead_of_ceil(move), "ceil_mode is missing there, and no padding gives the same windows"
-        )
+        reason = "ceil_mode is missing there, and no padding gives the same windows"
+        require(_pad_instead_of_ceil(move), reason)
 
 
 def pool_with_fewer_windows(move: Move) -> None:
@@ -166,83 +165,87 @@ def pool_with_fewer_windows(move: Move) -> None:
 
     onnxruntime does so in every opset, but ONNX's shape inference counts that window in the older ones.
     """
-    if not move.node.attrs.get("ceil_mode") or not any(map(_may_start_in_padding, _windows(move))):
+    if not move.node.attrs.get("ceil_mode") or not any(axis.may_start_in_padding for axis in _axes(move)):
         return
     done = _pad_instead_of_ceil(move) or _trim_padding(move)
     require(done or move.up, "with ceil_mode, its last window may start in the padding, which counts there")
 
 
-#: One axis of a pool: its size if that is static, the window's reach, the stride, and the two pads.
-_Window = tuple[int | None, int, int, int, int]
+class _Axis(NamedTuple):
+    """One spatial axis of a pool with `ceil_mode`."""
+
+    #: None if it is dynamic.
+    size: int | None
+    #: The extent of a window, dilation included.
+    window: int
+    stride: int
+    before: int
+    after: int
+
+    def last_start(self, size: int) -> int:
+        """Where the last window starts in the padded input, before opset 22."""
+        return -(-(size + self.before + self.after - self.window) // self.stride) * self.stride
+
+    @property
+    def may_start_in_padding(self) -> bool:
+        if self.size is None:
+            return self.after + self.stride > self.window
+        return self.last_start(self.size) >= self.size + self.before
+
+    @property
+    def needed_after(self) -> int:
+        """The end padding that the last window reaches; the most that it may be if the size is dynamic."""
+        if self.size is None:
+            return min(self.after + self.stride, self.window) - 1
+        start = self.last_start(self.size) - self.stride * self.may_start_in_padding
+        return start + self.window - self.size - self.before
 
 
-def _windows(move: Move) -> list[_Window]:
+def _axes(move: Move) -> list[_Axis]:
     attrs, data = move.node.attrs, move.node.input(0)
     count = len(kernel := attrs["kernel_shape"])
     shape: tuple[Dim | None, ...] = data.shape[2:] if data and data.shape else (None,) * count
     sizes = [size if isinstance(size, int) else None for size in shape]
     pads = (attrs.get("auto_pad", "NOTSET") == "NOTSET" and attrs.get("pads")) or (0,) * 2 * count
     strides, dilations = (attrs.get(name) or (1,) * count for name in ("strides", "dilations"))
-    reaches = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
-    return [*zip(sizes, reaches, strides, pads[:count], pads[count:], strict=True)]
-
-
-def _last_start(size: int, reach: int, stride: int, before: int, after: int) -> int:
-    """Where the last window starts in the padded input, before opset 22."""
-    return -(-(size + before + after - reach) // stride) * stride
-
-
-def _may_start_in_padding(window: _Window) -> bool:
-    size, reach, stride, before, after = window
-    if size is None:
-        return after + stride > reach
-    return _last_start(size, reach, stride, before, after) >= size + before
-
-
-def _needed_after(window: _Window) -> int:
-    """The padding at the end that the last window reaches to; the most it may be if the size is dynamic."""
-    size, reach, stride, before, after = window
-    if size is None:
-        return min(after + stride, reach) - 1
-    start = _last_start(size, reach, stride, before, after) - stride * _may_start_in_padding(window)
-    return start + reach - size - before
+    windows = [(k - 1) * d + 1 for k, d in zip(kernel, dilations, strict=True)]
+    return [_Axis(*axis) for axis in zip(sizes, windows, strides, pads[:count], pads[count:], strict=True)]
 
 
 def _pad_instead_of_ceil(move: Move) -> bool:
-    attrs, windows = move.node.attrs, _windows(move)
+    attrs, axes = move.node.attrs, _axes(move)
     if not attrs.get("auto_pad", "").startswith("SAME"):  # its padding ends with a window in either mode
-        old = [window[4] for window in windows]
-        new = [max(_needed_after(window), after) for window, after in zip(windows, old, strict=True)]
-        if new != old:
+        new = [max(axis.needed_after, axis.after) for axis in axes]
+        if new != [axis.after for axis in axes]:
             # An average counts the padding that it was given, and not what ceil_mode reaches beyond that.
-            counted = attrs.get("count_include_pad") and any(w[3] or w[4] for w in windows)
+            counted = attrs.get("count_include_pad") and any(axis.before or axis.after for axis in axes)
             # onnxruntime refuses padding as wide as the kernel.
             if counted or any(pad >= k for pad, k in zip(new, attrs["kernel_shape"], strict=True)):
                 return False
             attrs.pop("count_include_pad", None)
-            _set_end_pads(move, windows, new)
+            _set_end_pads(move, axes, new)
     del attrs["ceil_mode"]
     return True
 
 
 def _trim_padding(move: Move) -> bool:
     """Keep `ceil_mode`, and cut off the padding in which a window would start."""
-    windows = _windows(move)
-    pads = [_needed_after(w) if _may_start_in_padding(w) else w[4] for w in windows]
-    if min(pads) < 0 or any(w[0] is None and _may_start_in_padding(w) for w in windows):
+    axes = _axes(move)
+    pads = [axis.needed_after if axis.may_start_in_padding else axis.after for axis in axes]
+    if min(pads) < 0 or any(axis.size is None and axis.may_start_in_padding for axis in axes):
         return False
-    _set_end_pads(move, windows, pads)
+    _set_end_pads(move, axes, pads)
     return True
 
 
-def _set_end_pads(move: Move, windows: list[_Window], pads: list[int]) -> None:
+def _set_end_pads(move: Move, axes: list[_Axis], pads: list[int]) -> None:
     move.node.attrs.pop("auto_pad", None)
-    move.node.attrs["pads"] = (*(window[3] for window in windows), *pads)
+    move.node.attrs["pads"] = (*(axis.before for axis in axes), *pads)
 
 
 def whole_p(move: Move) -> None:
-    if not float(p := move.node.attrs.get("p", 2)).is_integer():
-        raise NoEquivalentError(f"p={p} must be a whole number there")
+    p = move.node.attrs.get("p", 2)
+    require(float(p).is_integer(), f"p={p} must be a whole number there")
     move.node.attrs["p"] = int(p)
 
 

@@ -1,4 +1,4 @@
-"""One node on its way to another opset, and what a step may ask of it or do to it."""
+"""A `Move` is one node on its way to another opset. A step reads and edits the node through it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,11 +12,11 @@ from graphopt.graph.ir import Node, Value
 from graphopt.graph.signatures import signature
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.opsets.knowledge import Constants
+from graphopt.rewrites.opsets.constants import Constants
 
 
 class NoEquivalentError(Exception):
-    """The message is the reason. It follows "... has no equivalent in opset N: "."""
+    """The node cannot move. The message gives the reason, and follows "has no equivalent in opset N: "."""
 
 
 def require(condition: object, reason: str) -> None:
@@ -65,16 +65,15 @@ class Move:
 
     def array(self, index: int) -> Array:
         if (array := self.known(index)) is None:
-            raise NoEquivalentError(
-                f"{self.label(index)} is computed at run time, and would have to be constant"
-            )
+            label = self.label(index)
+            raise NoEquivalentError(f"{label} is computed at run time, and would have to be constant")
         return array
 
     def ints(self, index: int) -> list[int]:
         return [int(number) for number in self.array(index).ravel()]
 
     def put(self, index: int, numbers: Any, dtype: DType = DType.INT64) -> None:
-        """Make an input a new constant. The old one may have other readers."""
+        """Replace an input with a new constant, since the old value may have other readers."""
         self.node.set_input(index, self.draft.constant(Tensor.of(numbers, dtype)))
 
     def keep_inputs(self, count: int) -> None:

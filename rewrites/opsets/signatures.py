@@ -2,8 +2,8 @@
 
 from graphopt.graph.attributes import is_default
 from graphopt.graph.dtypes import DType
-from graphopt.graph.ir import Model, Value
-from graphopt.graph.signatures import MOVED, Formal, Schema, signature, versions
+from graphopt.graph.ir import Model
+from graphopt.graph.signatures import MOVED, Schema, signature, versions
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, exactly, require
 
 
@@ -33,9 +33,8 @@ def _attributes(move: Move, new: Schema) -> None:
     for name in sorted(node.attrs.keys() - new.attrs.keys()):
         given = node.attrs.pop(name)
         shown = f"={given}" if isinstance(given, int | float | str | tuple) else ""
-        require(
-            is_default(old, name, given), f"it has {name}{shown}, and that attribute does not exist there"
-        )
+        reason = f"it has {name}{shown}, and that attribute does not exist there"
+        require(is_default(old, name, given), reason)
     for name, attribute in new.attrs.items():
         require(not attribute.required or name in node.attrs, f"the attribute {name} is required there")
 
@@ -70,18 +69,13 @@ def _inputs_as_attributes(move: Move) -> None:
 
 def _types(move: Move, new: Schema) -> None:
     node = move.node
-    slots: list[tuple[Formal | None, Value | None]] = [(new.formal(k), v) for k, v in enumerate(node.inputs)]
-    if node.op in MOVED and move.target < MOVED[node.op][0]:
-        del slots[1:]  # these are written as attributes
-    slots += [(new.outputs[min(k, len(new.outputs) - 1)], v) for k, v in enumerate(node.outputs)]
+    as_attributes = node.op in MOVED and move.target < MOVED[node.op][0]
     bound: dict[str, DType] = {}
-    for formal, value in slots:
-        if formal is None or value is None or not value.dtype:
+    for formal, value in new.pairs(node):
+        if not value.dtype or (as_attributes and formal in new.inputs[1:]):
             continue
-        require(
-            value.dtype in new.types[formal.type],
-            f"it does not allow {value.dtype} there, for {formal.name!r}",
-        )
+        allowed = new.types[formal.type]
+        require(value.dtype in allowed, f"it does not allow {value.dtype} there, for {formal.name!r}")
         # The values that go through If, Loop and Scan share a type variable, but not a type.
         first = value.dtype if node.subgraphs() else bound.setdefault(formal.type, value.dtype)
         require(first is value.dtype, f"it cannot mix {first} and {value.dtype} there")
@@ -94,8 +88,6 @@ def unwritable_output(model: Model) -> str | None:
     allowed = identity.types[identity.inputs[0].type]
     for graph in model.graph.graphs():
         for value, port in zip(graph.outputs, graph.output_ports, strict=True):
-            if value.const is not None and value.dtype not in allowed:
-                return (
-                    f"the output {port.name!r} is a {value.dtype} constant, which opset {model.opset} lacks"
-                )
+            if value.const is not None and (dtype := value.dtype) not in allowed:
+                return f"the output {port.name!r} is a {dtype} constant, which opset {model.opset} lacks"
     return None
