@@ -20,7 +20,7 @@ FLOAT32_ULPS = 16
 CANCELLATION = 2.0**-23
 """The absolute error, per unit of gradient, of a slope that is a difference of two terms."""
 CANCELLING = frozenset({"silu", "mish", "gelu", "gelu_tanh"})
-"""Their slopes cross zero, between these two inputs."""
+"""The activations whose slopes cross zero, which they do between the two CANCELLING_INPUTS."""
 CANCELLING_INPUTS = (-2.0, -0.25)
 UNDERFLOW, FLUSHED_UNDERFLOW = 2.0**-138, 2.0**-118
 """The absolute error where exp(x) has lost its digits, or is flushed, and is then multiplied by up to 300."""
@@ -86,9 +86,8 @@ def round_to(values: Values, dtype: FloatFormat) -> Values:
 
 
 def _absolute_allowance(backend: Backend, kernel: Kernel, x: Values, gradient: Values) -> Values:
-    allowance: Values = (FLUSHED_UNDERFLOW if backend.flushes_subnormals else UNDERFLOW) * np.maximum(
-        gradient, 1
-    )
+    underflow = FLUSHED_UNDERFLOW if backend.flushes_subnormals else UNDERFLOW
+    allowance: Values = underflow * np.maximum(gradient, 1)
     if not kernel.is_forward and kernel.activation in CANCELLING:
         low, high = CANCELLING_INPUTS
         allowance += np.where((low < x) & (x < high), CANCELLATION * gradient, 0)

@@ -1,4 +1,4 @@
-"""What a place that runs kernels offers, and what it is handed."""
+"""The interface of a backend, and the job that it is given to run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -18,7 +18,7 @@ def load_compiled(
 ) -> Loaded:
     """Load the file that `build` writes, building it only if the cache has no intact one for `key`.
 
-    A cache that cannot be used costs time, never the result.
+    If the cache cannot be used, the file is built in a temporary folder.
     """
     stem = _digest("\0".join(key).encode())
     with contextlib.suppress(OSError, RuntimeError):
@@ -51,7 +51,7 @@ def _private_folder() -> Path:
     folder = (root if root.is_absolute() else Path.home() / ".cache") / "graphopt" / "kernels"
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
-    # What lies here is executed.
+    # The files in this folder are run as code, so nobody else may write to it.
     if os.name == "posix" and (status.st_uid != os.getuid() or status.st_mode & 0o022):
         raise PermissionError(f"others can write to {folder}")
     return folder

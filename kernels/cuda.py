@@ -23,7 +23,7 @@ class Device:
 
     def __init__(self) -> None:
         try:
-            # Asked first, since it takes far less time than importing the bindings.
+            # Looking for the driver takes far less time than importing the bindings.
             ctypes.CDLL(_DRIVER_LIBRARY)
         except OSError as error:
             raise CannotVerifyError(f"no NVIDIA driver ({_DRIVER_LIBRARY} cannot be loaded)") from error
@@ -66,7 +66,7 @@ class Device:
         with self.current(), ExitStack() as memory:
             x = _upload(job.x, memory)
             gradient = x if job.gradient is None else _upload(job.gradient, memory)
-            # The device's copy of x is ours to overwrite.
+            # The kernel writes in place, since nothing else reads the device's copy of x.
             self.launch(job.kernel, x, x, gradient, job.count, job.parameters)
             call("cuStreamSynchronize", 0)
             call("cuMemcpyDtoH", job.out.ctypes.data, x, job.out.size)
@@ -98,7 +98,7 @@ def call(function: str, *arguments: object) -> Any:
 
 @contextmanager
 def released_by(function: str, *arguments: object) -> Iterator[None]:
-    """Make a driver call on the way out. After a fault every call fails, and the first error is the news."""
+    """Make a driver call on the way out. After a fault every call fails, so the first error is kept."""
     try:
         yield
     except BaseException:

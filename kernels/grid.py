@@ -8,7 +8,7 @@ from graphopt.kernels.table import FloatFormat
 
 THREADS = 256
 METAL_PIECE_BYTES = 1 << 26
-"""Far inside both the 32-bit thread index and the largest buffer of any Metal device."""
+"""Metal gets this much at a time, well within its 32-bit thread index and any device's largest buffer."""
 
 _PACK_BYTES = 16
 _MAX_CUDA_BLOCKS = 2**31 - 1

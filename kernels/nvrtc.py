@@ -10,7 +10,7 @@ from graphopt.kernels.table import Kernel
 
 INSTALL_HINT = "install it with: pip install 'graphopt[cuda]'"
 
-# The formulas say where they fuse, so with contraction off a device rounds as the host build does.
+# Each fused multiply-add is explicit, so with contraction off a device rounds as the host build does.
 _OPTIONS = ("--std=c++17", "--fmad=false", "--ftz=false", "--prec-div=true")
 
 

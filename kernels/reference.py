@@ -60,8 +60,8 @@ def _gelu_tanh_slope(x: Values) -> Values:
     return _gelu_tanh_gate(x) + x * _sech_squared(_tanh_argument(x)) * inner / 2
 
 
-def _single(x: Values) -> Values:
-    """A branch is chosen on a float32 value."""
+def _as_float32(x: Values) -> Values:
+    """Round to float32, in which a kernel chooses its branch."""
     return x.astype(np.float32).astype(np.float64)
 
 
@@ -95,19 +95,19 @@ DEFINITIONS = {
         lambda y, alpha: np.where(y > 0, 1, y / alpha + 1),
     ),
     "softplus": Definition(
-        lambda x, beta, limit: np.where(_single(beta * x) > limit, x, _softplus(beta * x) / beta),
-        lambda x, beta, limit: np.where(_single(beta * x) > limit, 1, _sigmoid(beta * x)),
+        lambda x, beta, limit: np.where(_as_float32(beta * x) > limit, x, _softplus(beta * x) / beta),
+        lambda x, beta, limit: np.where(_as_float32(beta * x) > limit, 1, _sigmoid(beta * x)),
     ),
     "hardsigmoid": Definition(
         lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1),
-        lambda x, alpha, beta: alpha * _within(_single(alpha * x + beta), 0, 1),
+        lambda x, alpha, beta: alpha * _within(_as_float32(alpha * x + beta), 0, 1),
     ),
     "hardswish": Definition(
         lambda x: x * np.clip(x + 3, 0, 6) / 6,
         lambda x: np.where(x >= 3, 1, _within(x, -3, 3) * (2 * x + 3) / 6),
     ),
     "hardtanh": Definition(
-        lambda x, low, high: np.clip(x, low, high), lambda x, low, high: _within(_single(x), low, high)
+        lambda x, low, high: np.clip(x, low, high), lambda x, low, high: _within(_as_float32(x), low, high)
     ),
     "softshrink": Definition(
         lambda x, lambd: np.sign(x) * np.maximum(np.abs(x) - lambd, 0),

@@ -16,7 +16,7 @@ from graphopt.kernels.table import FLOAT32, KERNELS, FloatFormat, Kernel
 
 HALF_ULPS = 1
 HALF_INEXACT_SHARE = 0.01
-"""With HALF_ULPS, what a forward kernel must hold over all inputs of a 16-bit dtype."""
+"""A 16-bit forward kernel may be off by HALF_ULPS, and on no more than this share of all inputs."""
 
 # Tried beside the defaults. No 16-bit dtype holds these values, so a narrowed parameter shows.
 OTHER_PARAMETERS: Mapping[str, Mapping[str, float]] = {

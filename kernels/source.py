@@ -1,4 +1,4 @@
-"""Assembles the text that a compiler gets: an entry file, its headers inlined, and a line a kernel."""
+"""Assembles a compiler's input: an entry file with its headers inlined, and one line for each kernel."""
 
 import functools
 import re

@@ -17,6 +17,8 @@ from graphopt.kernels.backend import Backend, Bytes, Job
 from graphopt.kernels.choice import on_backend
 from graphopt.kernels.table import ACTIVATIONS, FORMATS, Activation, Direction, FloatFormat, Kernel
 
+__all__ = ["backward", "forward", "forward_"]
+
 Array = NDArray[Any]
 
 
@@ -98,7 +100,7 @@ def fill(call: Call, backend: str | Backend) -> Array:
     """Compute a declared call. Kernels see flat memory, so other layouts are staged through a copy."""
     if isinstance(backend, str):
         backend = on_backend(backend, lambda chosen: chosen)
-    # Walking in the output's own order spares a transposed or channels-last array that copy.
+    # With the axes in the output's memory order, a transposed or channels-last array needs no copy.
     axes = sorted(range(call.out.ndim), key=lambda axis: -abs(call.out.strides[axis]))
     out = call.out.transpose(axes)
     staged = out if out.flags.c_contiguous and out.flags.aligned else np.empty(out.shape, out.dtype)
@@ -167,14 +169,9 @@ def _steps(array: Array) -> list[tuple[int, int]]:
 
 
 def _overlaps_itself(array: Array) -> bool:
-    """Two elements that overlap differ first on some axis, and can be shifted so that one is at 0 there."""
-    if array.size == 0:
-        return False
-    for axis in range(array.ndim):
-        rest = array[(0,) * axis]
-        if np.shares_memory(rest[:1], rest[1:]):
-            return True
-    return False
+    """Strides are the same everywhere, so it is enough to compare each axis's first slice with the rest."""
+    parts = (array[(0,) * axis] for axis in range(array.ndim))
+    return array.size > 0 and any(np.shares_memory(part[:1], part[1:]) for part in parts)
 
 
 def _flat(array: Array) -> Bytes:
