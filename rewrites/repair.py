@@ -61,7 +61,10 @@ def _missing_kernels(model: Model) -> list[str]:
     missing: dict[str, list[Node]] = {}
     for node in [node for node in model.graph.walk() if ONNXRUNTIME.lacks_kernel(node, model.opset)]:
         if not any(try_rule(editor, rule, node, k, fire=False) for rule, k in index.candidates(node)):
-            missing.setdefault(f"{node.op} on {data_type(node, model.opset)}", []).append(node)
+            types = [data_type(node, model.opset)]
+            if types[0] not in ONNXRUNTIME.missing_types(node.op, model.opset):  # another input is at fault
+                types = [*dict.fromkeys(value.dtype for value in node.inputs if value)]
+            missing.setdefault(f"{node.op} on {' and '.join(map(str, types))}", []).append(node)
     return [
         f"onnxruntime has no CPU kernel for {what}, and nothing exact can take its place: {_named(nodes)}."
         for what, nodes in missing.items()

@@ -12,6 +12,7 @@ import onnxruntime
 import pytest
 from onnx import helper
 
+import graphopt
 from graphopt.graph.dtypes import HALVES, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Port
@@ -84,6 +85,24 @@ def test_a_fallback_runs_and_is_never_produced():
     node = node_of("Softplus", 18, [F64])
     assert not ONNXRUNTIME.lacks_kernel(node, 18) and ONNXRUNTIME.lacks_kernel(node, 19)
     assert ONNXRUNTIME.lacks_kernel(node, 18, fallbacks=False) and not ONNXRUNTIME.accepts(node, 18)
+
+
+@pytest.mark.parametrize(
+    ("opset", "graph", "missing"),
+    [
+        (17, "(float[4] x, uint64[4] e) => (float[4] y) { y = Pow(x, e) }", "Pow on float32 and uint64"),
+        (17, "(float16[4] x, uint8[4] e) => (float16[4] y) { y = Pow(x, e) }", None),
+        (22, "(float[1,1,2] x) => (float[1,1,1] y) { y = GlobalLpPool(x) }", "GlobalLpPool on float32"),
+        (18, "(double[4] x) => (double[4] y) { y = LeakyRelu(x) }", None),
+        (19, "(double[4] x) => (double[4] y) { y = LeakyRelu(x) }", "LeakyRelu on float64"),
+    ],
+)
+def test_the_report_names_what_is_left_without_a_kernel(tmp_path, opset, graph, missing):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}]> g {graph}')
+    onnx.save(model, path := tmp_path / "model.onnx")
+    notes = graphopt.rewrite(path, tmp_path / "out.onnx", verify=False).notes
+    named = [note.split(",")[0] for note in notes if "no CPU kernel" in note]
+    assert named == ([f"onnxruntime has no CPU kernel for {missing}"] if missing else [])
 
 
 def test_another_runtime_is_another_table(tmp_path):
