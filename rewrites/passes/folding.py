@@ -44,6 +44,9 @@ def _fold(sweep: Sweep, node: Node) -> bool:
         return False
     tensors = None
     if (contents := dims.static(node.output.elements)) is not None and len(node.outputs) == 1:
+        # ONNX forbids this target. onnxruntime runs it if it is computed, and refuses it as a constant.
+        if {0, -1} <= {*contents} and any(user.attrs.get("allowzero") for user in node.output.uses):
+            return False
         tensors = [Tensor.of(np.reshape(contents, dims.static(node.output.shape) or ()), node.output.dtype)]
     elif any(v is not None and v.const is None for v in inputs) or signature_of(node, editor.opset) is None:
         return False

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from checks import check, compare, model, shared_runtime
+from checks import check, compare, model, old_release, shared_runtime
 from models import f32, i64, parse, rand, write
 from needs import has_onnxruntime
 
@@ -82,10 +82,6 @@ def test_a_fault_is_in_the_releases_that_the_table_says(fault, shown):
     infer(probe)
     assert fault in [*Release("1.23.2").faults([*probe.graph.nodes], feed)]
     assert fault.mended_in <= CURRENT
-
-
-def old_release(worker=None):
-    return Release("1.24.4")
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 import numpy as np
 import onnx
 import pytest
-from models import f32, i64, ops, parse, rand, run, write
+from models import default_session, f32, i64, ops, parse, rand, run, write
 
 import graphopt
 from graphopt.formats.tensor import FileRange
@@ -237,3 +237,18 @@ def test_loop_state_that_starts_as_a_scalar_may_grow():
 def test_two_outputs_that_fold_to_one_large_constant():
     text = "(float[2] x) => (float[50,50] y, float[50,50] z) { y = Transpose(w)  z = Transpose(w) }"
     assert simplified(parse(text, w=rand(50, 50)), {"x": rand(2)}).ByteSize() < 11_000
+
+
+def test_a_target_that_onnxruntime_runs_only_when_computed_is_not_folded():
+    text = """(float[0,2] x) => (float[?,?,?] y) { s = Shape<end=1>(x)  t = Concat<axis=0>(s, rest)
+        y = Reshape<allowzero=1>(x, t) }"""
+    model = parse(text, rest=i64([2, -1]))
+    (want,) = run(model, x=np.zeros((0, 2), np.float32))
+    (got,) = run(graphopt.optimize(model, verify=False), x=np.zeros((0, 2), np.float32))
+    assert got.shape == want.shape
+
+
+def test_a_relu_under_a_negative_maximum_loads_in_opset_10():
+    model = parse("(float[n] x) => (float[n] y) { r = Relu(x)  y = Clip(r, , top) }", opset=13, top=f32(-1))
+    (got,) = default_session(graphopt.optimize(model, opset=10)).run(None, {"x": f32([-5, 0, 5])})
+    assert got.tolist() == [-1, -1, -1]

@@ -2,12 +2,16 @@ import node_cases
 import numpy as np
 import pytest
 from models import i64, parse
+from needs import has_onnx
 
 from graphopt.formats import dims
+from graphopt.formats.dtypes import NATIVE, DType
 from graphopt.formats.onnx.read import from_proto
 from graphopt.rewrites.shapes import infer
 
 N, M = dims.symbol("named", "n"), dims.symbol("named", "m")
+# Before 1.19, onnx's node tests hold narrow floats and integers in arrays of other types.
+TYPES = {*DType} if has_onnx("1.19") else NATIVE
 
 
 def test_polynomials():
@@ -59,7 +63,7 @@ def test_inferred_types_and_sizes_are_those_of_onnxs_node_tests():
         model = from_proto(node_cases.with_constant_inputs(case.model, feed)[0])
         infer(model)
         for value, array in zip(model.graph.outputs, map(node_cases.plain, outputs), strict=True):
-            if value.shape is not None and isinstance(array, np.ndarray):
+            if value.shape is not None and isinstance(array, np.ndarray) and value.dtype in TYPES:
                 checked += 1
                 sizes = zip(value.shape, array.shape, strict=False)
                 fits = len(value.shape) == array.ndim and all(a == b for a, b in sizes if isinstance(a, int))

@@ -7,6 +7,7 @@ from models import parse
 
 from graphopt.formats.onnx.read import from_proto
 from graphopt.parity.check import compare_models
+from graphopt.parity.releases import Release
 from graphopt.parity.runtime import Runtime
 from graphopt.parity.soundness import check_model
 from graphopt.parity.verdict import Settings
@@ -29,3 +30,8 @@ def compare(a, b, **settings):
 
 def check(a, **settings):
     return check_model(a, Settings(**settings), shared_runtime())
+
+
+def old_release(worker=None):
+    """It stands here, where the worker can import it."""
+    return Release("1.24.4")
