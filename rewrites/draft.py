@@ -198,19 +198,3 @@ def _untyped_attribute(given: Any) -> Any:
     kind = "STRING" if str in kinds else "FLOAT" if float in kinds else "INT"
     is_tensor = isinstance(given, Value | Tensor)
     return _attribute("TENSOR" if is_tensor else kind + "S" * isinstance(given, tuple), given)
-
-
-def runs_on_cpu(node: Node, opset: int) -> bool:
-    """Whether onnxruntime is known to have a kernel. It runs float16 wherever it runs float32."""
-    schema = signature(node.op, opset)
-    if schema is None:
-        return False
-    # An operator without kernels is a function, or newer than the table.
-    kernels = next((s.cpu for s in reversed(versions(node.op)) if s.cpu and s.since <= schema.since), None)
-    inputs = [(schema.formal(k), v) for k, v in enumerate(node.inputs)]
-    for formal, value in (*inputs, *zip(schema.outputs, node.outputs, strict=False)):
-        if formal and value and len(schema.types[formal.type]) > 1:
-            have = kernels.get(formal.type, DType) if kernels else {DType.FLOAT32}
-            if value.dtype not in have and (value.dtype is not DType.FLOAT16 or DType.FLOAT32 not in have):
-                return False
-    return True

@@ -11,7 +11,8 @@ from graphopt.graph.signatures import NEWEST_OPSET, signature_of, versions
 from graphopt.graph.tensor import LARGE, Deferred, Tensor
 from graphopt.graph.vendors import lacks_vendor_kernel
 from graphopt.rewrites.bookkeeping import may_round
-from graphopt.rewrites.draft import Draft, runs_on_cpu
+from graphopt.rewrites.draft import Draft
+from graphopt.runtimes.support import ONNXRUNTIME
 
 #: How much one rewrite, and how much all of them together, may add to the constants.
 MAX_GROWTH_EACH = 256 * 1024
@@ -147,12 +148,14 @@ class Editor:
             return self.target.buildable(node)
         types = [v and v.dtype for v in node.inputs[:1]], node.output.dtype
         return (
-            runs_on_cpu(node, self.opset)
+            ONNXRUNTIME.accepts(node, self.opset)
             or any(
                 m.op == node.op and ([v and v.dtype for v in m.inputs[:1]], m.output.dtype) == types
                 for m in matched
             )
-            or any(m.output.dtype.name == "BFLOAT16" and not runs_on_cpu(m, self.opset) for m in matched)
+            or any(
+                m.output.dtype.name == "BFLOAT16" and not ONNXRUNTIME.accepts(m, self.opset) for m in matched
+            )
         )
 
     def commit(

@@ -11,15 +11,7 @@ from graphopt.graph.signatures import versions
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.language.interpreter import holds, value_of
-from graphopt.rewrites.language.syntax import (
-    Bindings,
-    Constant,
-    Literal,
-    Operator,
-    Pattern,
-    Rule,
-    roots,
-)
+from graphopt.rewrites.language.syntax import Bindings, Constant, Literal, Operator, Pattern, Rule, roots
 from graphopt.rewrites.match import NODES, Matcher
 
 _CONSTANT = "<constant>"

@@ -12,14 +12,7 @@ from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, NATIVE, Array, DType
 from graphopt.graph.ir import Graph, Model, Node, Port, constant
 from graphopt.graph.properties import Trait
-from graphopt.graph.records import (
-    BROADCASTING,
-    INT64_ORDERING,
-    REDUCTIONS,
-    UNARY,
-    VIEWS,
-    having,
-)
+from graphopt.graph.records import BROADCASTING, INT64_ORDERING, REDUCTIONS, UNARY, VIEWS, having
 from graphopt.graph.shapes.facts import UndefinedError, UnknownError, axis_of, numbers, require, shape_of
 from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.graph.signatures import schema

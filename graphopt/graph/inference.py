@@ -19,17 +19,6 @@ from graphopt.graph.shapes.validation import attributes_fit, is_complete
 from graphopt.graph.shapes.wrapping import wrapped
 from graphopt.graph.signatures import Schema, signature_of, versions
 
-#: Only for `rewrites/opsets` and `parity/activations_search.py`, until they catch `UnknownError` alone.
-MALFORMED = (
-    UnknownError,
-    ArithmeticError,
-    AssertionError,
-    AttributeError,
-    LookupError,
-    TypeError,
-    ValueError,
-)
-
 # Converters write these for "some size", and two of them need not be equal.
 _ANONYMOUS = {"?", "*", "none", "unk", "unknown", "dynamic", "-1"}
 

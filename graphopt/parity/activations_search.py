@@ -15,7 +15,6 @@ import numpy as np
 
 from graphopt.errors import UsageError
 from graphopt.graph.dtypes import FLOATS, LARGEST, PRECISION, Array, DType
-from graphopt.graph.inference import MALFORMED
 from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.properties import Form, Trait
 from graphopt.graph.records import record_of
@@ -24,6 +23,9 @@ from graphopt.kernels.reference import reference
 from graphopt.kernels.structured import resolve_parameters
 from graphopt.kernels.table import ACTIVATIONS, FLOAT32, FORMATS, FloatFormat, Kernel
 from graphopt.parity.operands import attributes, operands
+
+#: What `_evaluate` raises for a node that it does not know, or whose operands numpy refuses.
+_NOT_ELEMENTWISE = (LookupError, TypeError, ValueError)
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def _form(node: Node, opset: int, dtype: FloatFormat) -> Form | None:
     """The kernel for a single operator, if it has one that accepts its parameters."""
     schema = signature_of(node, opset)
     defaults = {name: attribute.default for name, attribute in schema.attrs.items()} if schema else {}
-    with suppress(UsageError, *MALFORMED):
+    with suppress(UsageError, *_NOT_ELEMENTWISE):
         numbers = [float(_scalar(value, opset)) for value in operands(node)[1:]]
         if (kernel := record_of(node).activation) and (form := kernel(defaults | attributes(node), *numbers)):
             resolve_parameters(ACTIVATIONS[form[0]], dtype, form[1])
@@ -123,7 +125,7 @@ def _downstream(x: Value, opset: int) -> Iterator[tuple[Array, frozenset[Node]]]
         node = heapq.heappop(queue)[2]
         try:
             result = _evaluate(node, opset, lambda v: values[v] if v in values else _scalar(v, opset))
-        except MALFORMED:
+        except _NOT_ELEMENTWISE:
             continue
         if result.shape == _PROBES.shape:
             values[node.output] = result
@@ -133,7 +135,7 @@ def _downstream(x: Value, opset: int) -> Iterator[tuple[Array, frozenset[Node]]]
 
 
 def _evaluate(node: Node, opset: int, operand: Callable[[Value | None], Array]) -> Array:
-    """An element-wise node in float64. Raises one of MALFORMED for any other node."""
+    """An element-wise node in float64."""
     record, given = record_of(node), operands(node)
     if Trait.CONVERTS in record.traits and node.output.dtype in FLOATS | {DType.BOOL}:
         x = operand(given[0])

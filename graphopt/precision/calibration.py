@@ -13,12 +13,12 @@ from graphopt.graph.properties import Kind
 from graphopt.graph.records import REARRANGING, having
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.inputs import input_sets
-from graphopt.parity.stepper import Stepper, key, prepared
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.precision.hazards import pole_operand
 from graphopt.precision.operands import among, standard_op, upstream
 from graphopt.precision.ranges import Stats, merged, stats_of
 from graphopt.runtimes.runtime import Runtime
+from graphopt.runtimes.stepper import Stepper, key, prepared
 from graphopt.runtimes.worker import Worker
 
 _CONTROL_FLOW = having(Kind.CONTROL)

@@ -5,8 +5,9 @@ the target's attributes, inputs and types. `normal_form` already hides the attri
 """
 
 from graphopt.errors import UsageError
-from graphopt.graph.inference import MALFORMED, infer
+from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model
+from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.signatures import NEWEST_OPSET, schema
 from graphopt.rewrites.draft import OLDEST_OPSET, Draft
 from graphopt.rewrites.editor import Editor, Log, Target
@@ -84,7 +85,7 @@ def _convert(move: Move, typed: bool) -> str | None:
         conform(move, typed)
     except NoEquivalentError as error:
         reason = str(error)
-    except MALFORMED:
+    except (UnknownError, LookupError, TypeError, ValueError):  # a wrong rank, or an attribute's length
         reason = "its inputs or attributes do not fit the operator there"
     else:
         return None

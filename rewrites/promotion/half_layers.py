@@ -9,9 +9,7 @@ from collections.abc import Collection
 from graphopt.graph.dtypes import FLOATS, HALVES, DType
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.properties import Trait
-from graphopt.graph.records import (
-    having,
-)
+from graphopt.graph.records import having
 
 LAYERS = having(Trait.WEIGHTED)
 

@@ -7,9 +7,7 @@ import numpy as np
 from graphopt.graph.dtypes import COMPLEX, FLOATS, HALVES, INTEGERS, SIGNED, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Promotion, Trait
-from graphopt.graph.records import (
-    record_of,
-)
+from graphopt.graph.records import record_of
 from graphopt.graph.signatures import NUMBERS, Schema, data_variable, signature
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.helpers.dtypes import lossless

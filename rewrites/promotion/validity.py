@@ -5,9 +5,7 @@ from functools import cache
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.properties import Kind
-from graphopt.graph.records import (
-    having,
-)
+from graphopt.graph.records import having
 from graphopt.graph.shapes.types import infer_types, infer_vendor_types
 from graphopt.graph.signatures import Schema, signature, signature_of
 from graphopt.graph.vendors import vendor_signature

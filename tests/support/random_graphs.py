@@ -23,13 +23,13 @@ from graphopt.graph.ir import Graph, Model, Port, constant
 from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.releases import installed
-from graphopt.parity.stepper import prepared
 from graphopt.proofs import samples
 from graphopt.proofs.instances import Instance, Slot
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.language.syntax import Operator, Rule, Variadic, parts
 from graphopt.runtimes.runtime import CrashError, Runtime
+from graphopt.runtimes.stepper import prepared
 from graphopt.transform import Request, transform
 
 EXCUSED = "the original crashes onnxruntime, overflows, or amplifies its own rounding"

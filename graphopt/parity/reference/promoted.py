@@ -10,12 +10,12 @@ from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, SIGNED, DType
 from graphopt.graph.inference import infer, infer_node
 from graphopt.graph.ir import Graph, Model, Node, Value
 from graphopt.graph.shapes.types import infer_vendor_types
-from graphopt.graph.signatures import Schema, signature_of, versions
+from graphopt.graph.signatures import NUMBERS, Schema, data_variable, signature_of, versions
 from graphopt.graph.vendors import vendor_signature
 from graphopt.parity.reference.graft import Graft
 from graphopt.parity.reference.layers import Weights, cast_vendor_operands, is_layer, round_features
-from graphopt.rewrites.promotion.missing_kernels import NUMBERS, data_variable, missing_types
 from graphopt.rewrites.promotion.validity import agree, input_groups, misdeclared, well_typed
+from graphopt.runtimes.support import ONNXRUNTIME
 
 # Where PyTorch and ONNX's signatures differ on whether integers give integers.
 _REAL = {"Div", "GridSample", "ReduceL2", "ReduceMean", "Shrink"}
@@ -130,7 +130,7 @@ def _compute(graft: Graft, schema: Schema, operands: dict[int, Value], half: DTy
     if scaled or (dtype in HALVES and not taken):
         wide = DType.FLOAT32
     elif not taken:
-        runs = schema.types[variable] - missing_types(node.op, graft.opset)
+        runs = schema.types[variable] - ONNXRUNTIME.missing_types(node.op, graft.opset)
         widest = [DType.INT64, DType.FLOAT64, DType.FLOAT32, DType.UINT64]
         wide = next((t for t in widest[dtype in FLOATS :] if t in runs), dtype)
     if node.op.startswith(_NORMS) and values[0].dtype in HALVES and {v.dtype for v in values[1:]} == {wide}:

@@ -3,10 +3,10 @@
 from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.inference import infer_node
 from graphopt.graph.ir import Node
-from graphopt.graph.signatures import signature_of
+from graphopt.graph.signatures import data_type, data_variable, signature_of
 from graphopt.parity.reference.graft import Graft, number
-from graphopt.rewrites.promotion.missing_kernels import data_type, data_variable, lacks_kernel, missing_types
 from graphopt.rewrites.promotion.validity import input_groups
+from graphopt.runtimes.support import ONNXRUNTIME
 
 _ORDERING = ("Arg", "Clip", "Max", "Min", "ReduceMax", "ReduceMin")
 
@@ -14,7 +14,7 @@ _ORDERING = ("Arg", "Clip", "Max", "Min", "ReduceMax", "ReduceMin")
 def make_runnable(node: Node, opset: int) -> bool:
     """Whether the node had to change, and could."""
     schema, x = signature_of(node, opset), node.inputs[0]
-    if schema is None or x is None or not lacks_kernel(node, opset):
+    if schema is None or x is None or not ONNXRUNTIME.lacks_kernel(node, opset):
         return False
     op, dtype, variable = Graft(node, opset), data_type(node, opset), data_variable(schema)
     if node.op == "Relu":
@@ -44,7 +44,7 @@ def make_runnable(node: Node, opset: int) -> bool:
         product = op("Transpose", op("MatMul", op("Transpose", b, perm=(1, 0)), a), perm=(1, 0))
         op.become("Add", product, node.input(2) or number(0, dtype))
     else:
-        runs = schema.types[variable] - missing_types(node.op, opset)
+        runs = schema.types[variable] - ONNXRUNTIME.missing_types(node.op, opset)
         wider = next((t for t in (DType.INT64, DType.FLOAT64, DType.FLOAT32) if t in runs), None)
         if wider is None or dtype in FLOATS or (dtype is DType.UINT64 and node.op.startswith(_ORDERING)):
             return False

@@ -1,1 +1,0 @@
-from graphopt.runtimes.stepper import Stepper as Stepper, key as key, prepared as prepared  # noqa: I001
