@@ -77,7 +77,7 @@ def inspect_file(location: PathLike) -> Inspection:
         functions=len(model.functions),
         operators=dict(operators.most_common()),
         weights=_by_type(contents.weights),
-        rewritten_with=[name.replace("_", "-") for name in recorded(model).names()],
+        rewritten_with=recorded(model).options(),
         # PyTorch promotes by itself, so a program has no such faults.
         type_faults=type_faults(model) if found.operators == "onnx" else [],
     )

@@ -119,7 +119,12 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
             ).apply
         request = Request(
             selection=catalog.select(options.select, options.ignore, options.rules),
-            meaning=Meaning(options.sanitize_relu, options.propagate_nan, options.compute_at_float),
+            meaning=Meaning(
+                options.sanitize_relu,
+                options.propagate_nan,
+                options.compute_at_float,
+                propagate_nan_ties=options.propagate_nan,
+            ),
             opset=options.opset,
             shape=options.shape,
             dim=options.dim,

@@ -29,7 +29,7 @@ _FOLDER = Path(__file__).with_name("rules")
 PROMOTE_TYPES = Pass(
     "promote-types",
     "types",
-    "Give ill-typed nodes the casts that PyTorch's promotion rules call for.",
+    "Give ill-typed nodes the casts that PyTorch would make, by the rules of the topic `types`.",
     phase=Phase.PROMOTE_TYPES,
 )
 #: In the order in which they are tried at a node, before any rule.
@@ -111,6 +111,9 @@ def select(
     if options := sorted(wanted & {w for r in known if r.topic in OPTION_TOPICS for w in (r.name, r.topic)}):
         topic = next(r.topic for r in known if options[0] in (r.name, r.topic))
         raise UsageError(f"{options[0]} changes what the model computes; ask for it with --{topic}")
+    promotions = {r.name for r in known if isinstance(r, Rule) and phase_of(r) is Phase.PROMOTE_TYPES}
+    if parts := sorted(unwanted & promotions):
+        raise UsageError(f"{parts[0]} cannot be ignored by itself; use --ignore {PROMOTE_TYPES.name}")
     chosen, offered = [], []
     for rewrite in known:
         labels = _labels(rewrite)
@@ -154,10 +157,14 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
             if r.topic in OPTION_TOPICS
             else f"with --select default,{r.name}"
             if _is_opt_in(r)
-            else f"by default; --ignore {r.name} turns it off",
+            else f"by default; --ignore {_switch(r).name} turns it off",
         )
         for r in found
     ]
+
+
+def _switch(rewrite: Rewrite) -> Rewrite:
+    return PROMOTE_TYPES if phase_of(rewrite) is Phase.PROMOTE_TYPES else rewrite
 
 
 def _is_opt_in(rewrite: Rewrite) -> bool:

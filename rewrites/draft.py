@@ -28,7 +28,7 @@ _MERGING = frozenset({"Add", "Concat", "Max", "Min", "Mul", "Sub"})
 class Draft:
     """Builds the nodes that may replace `root`. What the opset cannot express raises `UnknownError`."""
 
-    __slots__ = ("constants", "later_opset", "nodes", "opset", "root")
+    __slots__ = ("constants", "later_opset", "nodes", "opset", "root", "stated_type")
 
     def __init__(self, root: Node, opset: int) -> None:
         self.root, self.opset = root, opset
@@ -36,6 +36,8 @@ class Draft:
         self.constants: list[Value] = []
         #: The opset that has an operator which was asked for, and which this one lacks.
         self.later_opset = 0
+        #: For a torch call that is being promoted: the type that it computes in.
+        self.stated_type = DType.UNKNOWN
 
     def add(self, op: str, /, *operands: Any, **keywords: Any) -> Value:
         """The result of a new node, or of computing it now if its inputs are constant.

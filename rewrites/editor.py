@@ -244,8 +244,8 @@ class Editor:
 
 
 def _is_only_recorded(node: Node) -> bool:
-    """Whether the operator has a record, and no signature in any opset."""
-    return record_of(node) is not UNKNOWN and not versions(node.qualified)
+    """Whether the operator has a record, and no signature in any opset. A torch call may have effects."""
+    return node.domain != "aten" and record_of(node) is not UNKNOWN and not versions(node.qualified)
 
 
 def _sharing_scope(value: Value, readers: Iterable[Node]) -> object:

@@ -102,13 +102,18 @@ def _first_match(
     return None
 
 
-def _build(rule: Rule, bound: Bindings, draft: Draft, olds: list[Value]) -> dict[Value, Value] | None:
+def right_side(rule: Rule, bound: Bindings, draft: Draft) -> Any:
+    """Evaluate the clauses and then the right side. Raises `UnknownError` if a guard fails."""
     for name, term in rule.clauses:
         if name is not None:
             bound[name] = value_of(term, bound, draft)
         elif not holds(term, bound, draft):
-            return None
-    result = value_of(rule.replacement, bound, draft)
+            raise UnknownError
+    return value_of(rule.replacement, bound, draft)
+
+
+def _build(rule: Rule, bound: Bindings, draft: Draft, olds: list[Value]) -> dict[Value, Value]:
+    result = right_side(rule, bound, draft)
     results = result if rule.replaces_all else [_as_value(result, olds[0], draft)]
     pairs = {old: at(results, k) for k, old in enumerate(olds) if old.uses}
     require(all(isinstance(new, Value) for new in pairs.values()))

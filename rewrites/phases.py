@@ -52,4 +52,5 @@ TOPICS = {
     "sanitize-relu": Phase.CHANGE_MEANING,
     "sequences": Phase.SIMPLIFY,
     "slices": Phase.SIMPLIFY,
+    "types": Phase.PROMOTE_TYPES,
 }

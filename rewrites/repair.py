@@ -18,7 +18,6 @@ from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.promotion.mend import mend_in_detail, type_faults
 from graphopt.rewrites.promotion.validity import plainly_healthy
-from graphopt.rewrites.tie_masks import share_between_nans
 from graphopt.runtimes.support import ONNXRUNTIME
 
 _NAN_DROPPING = having(Trait.DROPS_NAN)
@@ -91,7 +90,6 @@ def change_meaning(model: Model, meaning: Meaning, log: Log, target: Target | No
                 notes.append("--sanitize-relu changed nothing: no Relu in the model can receive NaN or +Inf.")
         if meaning.propagate_nan:
             fired, present = log.fired.total(), bool(_standard(model, _NAN_DROPPING))
-            share_between_nans(model, log)
             _split_pools(model)
             apply_once(model, topic_rules("propagate-nan"), log, target)
             open_ = [

@@ -19,12 +19,19 @@ class Meaning:
     compute_at_float: bool = False
     #: A rule tagged `unsafe` or `changes-nan` fired, so results on NaN, Inf and zeros are not promised.
     edge_values_change: bool = False
+    #: `propagate_nan` alone mends the ties along given axes only in a program, and those with one number
+    #: only in ONNX. With this it mends both in both. The option sets the two.
+    propagate_nan_ties: bool = False
 
     def __or__(self, other: "Meaning") -> "Meaning":
         return Meaning(**dict.fromkeys((*self.names(), *other.names()), True))
 
     def names(self) -> list[str]:
         return [name for name, on in asdict(self).items() if on]
+
+    def options(self) -> list[str]:
+        """The names as the command line spells them, once each."""
+        return [*dict.fromkeys(name.removesuffix("_ties").replace("_", "-") for name in self.names())]
 
 
 def recorded(model: Model) -> Meaning:

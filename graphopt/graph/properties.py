@@ -37,7 +37,7 @@ class Kind(Enum):
 
 
 class Promotion(Enum):
-    """Which type the operands are cast to when they disagree.
+    """Which type the operands are cast to when they disagree. `rules/types.rules` has a rule for each.
 
     The operands are the inputs that have the type of the operator's data. Its other inputs are arguments:
     conditions, indices and scales, which take the type that the operator asks for.
@@ -89,8 +89,6 @@ class Trait(Flag):
     FIXED_TYPE = auto()
     #: All its inputs are operands for promotion, though a valid node may mix types among them.
     PROMOTES_ALL = auto()
-    #: A 0-dim operand stays at float precision beside a half-precision tensor.
-    SCALES = auto()
     #: onnxruntime may fold it. That holds for the elementwise kinds and reductions without saying so.
     FOLDS = auto()
     #: It gives its first operand in another type.
@@ -153,8 +151,6 @@ class Operator:
     uses: Mapping[int, Use] = field(default_factory=dict)
     #: For each input that holds indices, the input whose rows they pick.
     indices: Mapping[int, int] = field(default_factory=dict)
-    #: The operator that does the same on bool.
-    on_bool: str | None = None
     #: The ranks that its inputs may have, by position, where ONNX's checker overlooks a wrong one.
     ranks: Mapping[int, tuple[int, ...]] = field(default_factory=dict)
     #: For an elementwise operator, the numpy function of its inputs that it computes.

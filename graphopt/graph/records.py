@@ -26,7 +26,7 @@ RECORDS: dict[str, Operator] = {
     "Abs": Operator(K.UNARY, P.DEFAULT, T.EXACT),
     "Acos": Operator(K.UNARY, P.INT_TO_FLOAT, uses={0: U.POSITIVE}),
     "Acosh": Operator(K.UNARY, P.INT_TO_FLOAT),
-    "Add": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.ADDITIVE, on_bool="Or", function=np.add),
+    "Add": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.ADDITIVE, function=np.add),
     "AffineGrid": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES),
     "And": Operator(K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE, function=np.logical_and),
     "ArgMax": Operator(
@@ -51,10 +51,10 @@ RECORDS: dict[str, Operator] = {
     ),
     "BitCast": Operator(K.OTHER, P.OPAQUE, T.FIXED_TYPE | T.READS_BITS, dtype=TypeAttribute("to")),
     "BitShift": Operator(K.BROADCASTING, P.DEFAULT),
-    "BitwiseAnd": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, on_bool="And"),
-    "BitwiseNot": Operator(K.UNARY, P.DEFAULT, on_bool="Not"),
-    "BitwiseOr": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, on_bool="Or"),
-    "BitwiseXor": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, on_bool="Xor"),
+    "BitwiseAnd": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE),
+    "BitwiseNot": Operator(K.UNARY, P.DEFAULT),
+    "BitwiseOr": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE),
+    "BitwiseXor": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE),
     "BlackmanWindow": Operator(
         K.OTHER, P.ARGUMENTS, T.FIXED_TYPE, dtype=TypeAttribute("output_datatype", default=DType.FLOAT32),
     ),
@@ -110,7 +110,7 @@ RECORDS: dict[str, Operator] = {
     ),
     "DequantizePacked": Operator(K.QUANTIZER, P.ARGUMENTS),
     "Det": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, shape=compute.det_shape),
-    "Div": Operator(K.BROADCASTING, P.INT_TO_FLOAT, T.SCALES, uses={1: U.POSITIVE}, function=np.divide),
+    "Div": Operator(K.BROADCASTING, P.INT_TO_FLOAT, uses={1: U.POSITIVE}, function=np.divide),
     "Dropout": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape),
     "DynamicQuantizeLinear": Operator(K.QUANTIZER, P.ARGUMENTS, shape=compute.dynamic_quantize_linear_shape),
     "Einsum": Operator(K.HEAVY, P.DEFAULT, T.WEIGHTED | T.FOLDS, shape=compute.einsum_shape),
@@ -205,7 +205,7 @@ RECORDS: dict[str, Operator] = {
     "MatMulInteger": Operator(K.HEAVY, P.ARGUMENTS, shape=compute.matmul_shape),
     "Max": Operator(
         K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.EXACT | T.LIMIT_AT_INF,
-        uses={0: U.CARRIED, 1: U.CARRIED}, on_bool="Or", function=np.maximum,
+        uses={0: U.CARRIED, 1: U.CARRIED}, function=np.maximum,
     ),
     "MaxPool": Operator(
         K.POOL, P.DEFAULT, T.EXACT | T.WINDOWED | T.DROPS_NAN | T.LIMIT_AT_INF | T.FOLDS,
@@ -220,15 +220,17 @@ RECORDS: dict[str, Operator] = {
     ),
     "Min": Operator(
         K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.EXACT | T.LIMIT_AT_INF,
-        uses={0: U.CARRIED, 1: U.CARRIED}, on_bool="And", function=np.minimum,
+        uses={0: U.CARRIED, 1: U.CARRIED}, function=np.minimum,
     ),
     "Mish": Operator(K.UNARY, P.INT_TO_FLOAT, activation=lambda _: ("mish", {})),
     "Mod": Operator(K.BROADCASTING, P.DEFAULT, T.COORDINATES, uses={1: U.POSITIVE}),
-    "Mul": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.SCALES, on_bool="And", function=np.multiply),
+    "Mul": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, function=np.multiply),
     "Multinomial": Operator(
         K.RANDOM, P.INT_TO_FLOAT, shape=compute.multinomial_shape,
         dtype=TypeAttribute("dtype", default=DType.INT32),
     ),
+    # No opset has it. In a rule it stands for torch's `nan_to_num`.
+    "NanToNum": Operator(K.OTHER, shape=compute.same_shape),
     "Neg": Operator(K.UNARY, P.DEFAULT, T.ADDITIVE | T.EXACT, function=np.negative),
     "NegativeLogLikelihoodLoss": Operator(K.OTHER, P.INT_TO_FLOAT),
     "NonMaxSuppression": Operator(K.OTHER, P.ARGUMENTS, T.STEPPED, shape=layout.non_max_suppression_shape),
@@ -455,4 +457,9 @@ EXACT = MOVING | having(T.EXACT)
 #: Before 1.32, onnxruntime gets these wrong on int64 numbers of over 31 bits.
 INT64_ORDERING = frozenset({"Clip", "Max", "Min", "ReduceMax", "ReduceMin", "Relu", "Sign"})
 #: The groups that a rule can name, as in `for Op in Unary`.
-NAMED = {"Unary": UNARY, "Comparisons": COMPARISONS, "Reductions": REDUCTIONS, "Views": VIEWS}
+NAMED = {
+    "Unary": UNARY, "Comparisons": COMPARISONS, "Reductions": REDUCTIONS, "Views": VIEWS,
+    "Promoting": having(*{*P} - {P.ARGUMENTS, P.OPAQUE}), "IntToFloat": having(P.INT_TO_FLOAT),
+    "Accumulating": having(P.ACCUMULATING), "Logical": having(P.LOGICAL), "LikeFirst": having(P.FIRST),
+    "Normalizing": having(P.NORMALIZING), "Rounding": having(P.ROUNDING),
+}  # fmt: skip

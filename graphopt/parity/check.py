@@ -95,12 +95,14 @@ def _probe_kinds(a: Model, b: Model, empty: bool) -> set[Kind]:
 def _lacking(model: Model, other: Model, other_name: str, notes: list[str]) -> Meaning:
     """Return the changes of meaning that only the other model records, and note each."""
     names = [name for name in recorded(other).names() if name not in recorded(model).names()]
+    lacking = Meaning(**dict.fromkeys(names, True))
     notes += [
-        f"The {other_name} was written with --{name.replace('_', '-')}, "
+        f"The {other_name} was written with "
+        f"{'an opt-in rule' if option == 'edge-values-change' else f'--{option}'}, "
         "so the check expects that change of behaviour and no other."
-        for name in names
+        for option in lacking.options()
     ]
-    return Meaning(**dict.fromkeys(names, True))
+    return lacking
 
 
 def _present(names: Sequence[str], model: Model) -> list[str]:

@@ -1,6 +1,6 @@
 """Every rule tests itself: its left side becomes a model, the rule must fire, and both sides must agree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from random import Random
@@ -18,19 +18,23 @@ from graphopt.graph.ir import Graph, Model, Node, Port
 from graphopt.graph.shapes.facts import UnknownError, require
 from graphopt.graph.signatures import schema
 from graphopt.parity.reference import reference_model
+from graphopt.parity.reference.nan import nan_to_num
 from graphopt.parity.releases import installed
 from graphopt.proofs.instances import Instance, Slot
 from graphopt.proofs.judging import Pair, foreign_refusal
 from graphopt.proofs.operands import DTYPES
+from graphopt.rewrites.catalog import phase_of
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
+from graphopt.rewrites.phases import Phase
+from graphopt.rewrites.promotion.mend import mend_in_detail
 from graphopt.runtimes.session import LoadError, RunError
 
 # These topics change the meaning, or mend what cannot run. Their right sides are compared with a reference.
 _MEANINGS = {
     "sanitize-relu": Meaning(sanitize_relu=True),
-    "propagate-nan": Meaning(propagate_nan=True),
+    "propagate-nan": Meaning(propagate_nan=True, propagate_nan_ties=True),
     "kernels": Meaning(),
 }
 # The first is the newest that a built-in rule needs; the others spell axes and bounds differently.
@@ -129,37 +133,60 @@ def _attempt(
     dtype = float_type if plain or rng.random() < 0.4 else rng.choice(DTYPES)
     shape = _EVERY_HALF[attempt % len(_EVERY_HALF)] if search.exhaustive else rng.choice(_SHAPES)
     opset = search.given.get("opset") or (_OPSETS[0] if plain else rng.choice(_OPSETS))
-    graph = Graph()
+    graph, promotes = Graph(), phase_of(rule) is Phase.PROMOTE_TYPES
     try:
         require(isinstance(opset, int))
-        instance = Instance(graph, opset, rng, search.given, float_type)
+        instance = Instance(graph, opset, rng, search.given, float_type, ill_typed=promotes)
         result = instance.root(rule.pattern, Slot(dtype, shape), rule.replaces_all)
         assert result.producer is not None
         for k, value in enumerate(result.producer.outputs if rule.replaces_all else [result]):
-            graph.add_output(value, Port(f"result{k}", value.dtype, item=value.item))
+            # An ill-typed result is declared in half of the attempts, as its first operand's type.
+            declared = value.dtype if attempt % 2 or not promotes else DType.UNKNOWN
+            graph.add_output(value, Port(f"result{k}", declared, item=value.item))
+            value.source = graph.output_ports[k] if promotes else None
+        if "reader" in search.given:
+            graph.add_output(instance.get("reader"), Port("reader"))
         left = Model(graph, {"": opset} | {node.domain: 1 for node in graph.nodes if node.domain})
         Editor(left, Target(), Log()).release([v for n in graph.nodes for v in n.outputs], [*graph.nodes])
         right = left.clone()
         infer(right)
     except UnknownError:
         return None
-    old = right.graph.outputs[0]
-    assert old.producer is not None
-    # Readers after the root, since a node that writes a graph's output cannot simply go.
-    outputs = [right.graph.add("Identity", [v]).output if v.dtype else v for v in right.graph.outputs]
-    right.graph.sink.set_inputs(outputs)
-    if not try_rule(Editor(right, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)):
+    if not (rule.name in mend_in_detail(right).rules if promotes else _fires(rule, right)):
         return None
     release, nodes = installed(), [*left.graph.walk()]
     if fault := next((fault for fault in release.faults(nodes, {}) if fault.invalid), None):
         raise UntestedError(release.phrase(fault))
     try:
-        reference = reference_model(left, _MEANINGS[rule.topic]) if rule.topic in _MEANINGS else left
+        meaning = Meaning() if promotes else _MEANINGS.get(rule.topic)
+        reference = reference_model(left, meaning) if meaning else left
         return _loaded(rule, left, reference, right, custom_ops)
     except RunError as error:
         if phrase := release.explain_error(str(error), nodes, opset, {}) or foreign_refusal(error, left):
             raise UntestedError(phrase) from None
         return None
+
+
+class _TorchEditor(Editor):
+    """It also builds NanToNum, which only a program can hold."""
+
+    def can_build(self, nodes: Iterable[Node], replaced: Sequence[Node]) -> bool:
+        return super().can_build([node for node in nodes if node.qualified != "NanToNum"], replaced)
+
+
+def _fires(rule: Rule, model: Model) -> bool:
+    old = model.graph.outputs[0]
+    assert old.producer is not None
+    # Readers after the root, since a node that writes a graph's output cannot simply go.
+    outputs = [model.graph.add("Identity", [v]).output if v.dtype else v for v in model.graph.outputs]
+    model.graph.sink.set_inputs(outputs)
+    fired = try_rule(
+        _TorchEditor(model, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)
+    )
+    for node in [node for node in model.graph.nodes if node.qualified == "NanToNum"]:
+        node.op = "Identity"
+        nan_to_num(node, model.opset)
+    return fired
 
 
 def _loaded(rule: Rule, left: Model, reference: Model, right: Model, custom_ops: tuple[Path, ...]) -> Pair:

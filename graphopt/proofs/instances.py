@@ -62,6 +62,11 @@ class Slot:
     constant: bool = False
 
 
+class _IllTypedDraft(Draft):
+    def _typed(self, schema: Schema, operands: list[Any]) -> list[Value | None]:
+        return [v if isinstance(v, Value | None) else self.constant(v, DType.INT64) for v in operands]
+
+
 @dataclass
 class Instance:
     """Adds one random instance of a pattern to a graph. What cannot be built raises `UnknownError`."""
@@ -73,13 +78,15 @@ class Instance:
     #: Every float32 of an example becomes this type.
     float_type: DType = DType.FLOAT32
     bound: dict[str, Any] = field(default_factory=dict)
+    #: Whether operands may have types that their operator does not take.
+    ill_typed: bool = False
 
     def __post_init__(self) -> None:
         # A draft wants a root, for its place and for the type of bare numbers.
         root = self.graph.add("Identity")
         self.graph.remove(root)
         root.output.dtype = self.float_type
-        self.draft = Draft(root, self.opset)
+        self.draft = (_IllTypedDraft if self.ill_typed else Draft)(root, self.opset)
         self.base_type = self.float_type
         #: The operators that are built with any number of outputs.
         self.roots: list[Pattern] = []
@@ -94,6 +101,7 @@ class Instance:
     def get(self, name: str) -> Any:
         """A name of the example, for its expressions."""
         if name not in self.bound:
+            require(name in self.given)
             self.bound[name] = None  # so that a name which refers to itself ends
             given = self.given[name]
             plain = not isinstance(given, Term | TensorExample)

@@ -28,12 +28,12 @@ def check_rules(
     untested: dict[str, str] = {}
 
     def check(rule: Rule) -> str | None:
-        runtime = idle.get()
+        runtime, where = idle.get(), (rule.file_text, rule.name, rule.topic, rule.location)
         try:
             try:
-                return runtime.call(_check, rule.file_text, rule.name, rule.topic, seed, True, custom_ops)
+                return runtime.call(_check, *where, seed, True, custom_ops)
             except CrashError:  # some kernels crash on an empty tensor, whatever the rule did
-                return runtime.call(_check, rule.file_text, rule.name, rule.topic, seed, False, custom_ops)
+                return runtime.call(_check, *where, seed, False, custom_ops)
         except CrashError as error:
             return str(error)
         except UntestedError as error:
@@ -62,7 +62,14 @@ def _parsed(text: str) -> dict[str, Rule]:
 
 
 def _check(
-    worker: Worker, text: str, name: str, topic: str, seed: int, empty: bool, custom_ops: tuple[Path, ...]
+    worker: Worker,
+    text: str,
+    name: str,
+    topic: str,
+    location: str,
+    seed: int,
+    empty: bool,
+    custom_ops: tuple[Path, ...],
 ) -> str | None:
     """A rule travels as text, since a deep tree would overflow pickle's stack."""
-    return check_rule(replace(_parsed(text)[name], topic=topic), seed, empty, custom_ops)
+    return check_rule(replace(_parsed(text)[name], topic=topic, location=location), seed, empty, custom_ops)

@@ -221,7 +221,7 @@ def _change_meaning(graph: Any, meaning: Meaning) -> bool:
     for node in graph.nodes:
         if meaning.sanitize_relu and node.target in (_aten.relu.default, _aten.relu_.default):
             node.target, changed = _guarded if node.target is _aten.relu.default else _guarded_in_place, True
-        elif meaning.propagate_nan and node.target is _aten.eq.Tensor and _is_tie_mask(node):
+        elif node.target is _aten.eq.Tensor and _is_tie_mask(node, meaning):
             node.target, changed = _ties, True
     return changed
 
@@ -238,8 +238,8 @@ def _ties(a: Any, b: Any) -> Any:
     return torch.where(a.isnan(), b.isnan(), a == b)
 
 
-def _is_tie_mask(node: Any) -> bool:
-    """Whether it compares x with amax(x) or amin(x), and something is divided by its count."""
+def _is_tie_mask(node: Any, meaning: Meaning) -> bool:
+    """Whether it compares x with amax(x), amin(x) or one number, and something is divided by its count."""
 
     def name(other: Any) -> str:
         return str(getattr(other.target, "overloadpacket", "")).removeprefix("aten.")
@@ -254,4 +254,11 @@ def _is_tie_mask(node: Any) -> bool:
 
     sides = [source(side) for side in node.args if isinstance(side, torch.fx.Node)]
     extreme = any(name(a) in ("amax", "amin") and source(a.args[0]) in sides for a in sides)
-    return extreme and any(readers(count, "div") for count in readers(node, "sum"))
+    divisions = [division for count in readers(node, "sum") for division in readers(count, "div")]
+    if not meaning.propagate_nan_ties:
+        return meaning.propagate_nan and extreme and bool(divisions)
+    tensors = [side.meta["val"] for side in sides if side.op != "get_attr" and "val" in side.meta]
+    single = len(tensors) == 2 and any(all(str(size) == "1" for size in x.shape) for x in tensors)
+    counts = [count for total in readers(node, "sum") for count in (total, *total.users)]
+    is_float = all(x.is_floating_point() for x in tensors)
+    return is_float and (extreme or single) and any(division.args[1] in counts for division in divisions)

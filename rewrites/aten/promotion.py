@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum
+from functools import reduce
 from typing import Any
 
 from graphopt.formats.pt2.calls import add_call, arguments, edit_call, is_tensor, succeed
@@ -12,6 +13,7 @@ from graphopt.rewrites.aten.memory import family
 from graphopt.rewrites.catalog import PROMOTE_TYPES
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.promotion.lattice import DEFAULT_FLOAT, NoCommonTypeError, Priority, result_type
+from graphopt.rewrites.promotion.plan import promoted
 
 
 class Kind(Enum):
@@ -122,15 +124,22 @@ def cast(value: Any, dtype: DType, near: Node) -> Any:
 
 def _promote(node: Node, dtype: DType) -> bool:
     given = operands(node)
-    if all(item.dtype is dtype for a in given.values() for item in _items(a) if is_tensor(item)):
+    tensors = [item for argument in given.values() for item in _items(argument) if is_tensor(item)]
+    if all(tensor.dtype is dtype for tensor in tensors):
         return False
-    factor = given.get("other")
-    single = isinstance(factor, Value) and is_tensor(factor) and {*(factor.shape or ())} <= {1}
-    if single and factor.dtype is not dtype and dtype in HALVES and _functional(node) in KEEPS_FACTOR_WIDE:  # type: ignore[union-attr]
-        compute_wide(node, dtype)
-        return True
-    changes = {name: cast(argument, dtype, node) for name, argument in given.items()}
-    if out_of_place(node.op) and changes.get("self") is not given.get("self"):
+    # The rules see the call as an operator that promotes as it does.
+    op = "Mul" if _functional(node) in KEEPS_FACTOR_WIDE else "Concat"
+    _, _, routes, result = promoted(node, op, tensors, dtype)
+
+    def routed(item: Any) -> Any:
+        if isinstance(item, list):
+            return [*map(routed, item)]
+        return reduce(lambda v, step: cast(v, step, node), routes[item], item) if is_tensor(item) else item
+
+    changes = {name: routed(argument) for name, argument in given.items()}
+    if result:
+        compute_apart(node, changes, routes[tensors[0]][-1])
+    elif out_of_place(node.op) and changes.get("self") is not given.get("self"):
         compute_apart(node, changes, DType.BOOL if KINDS[_functional(node)] is Kind.COMMON else dtype)
     else:
         edit_call(node, node.op, changes)

@@ -17,7 +17,7 @@ from graphopt.rewrites.aten import guards, in_place, layout
 from graphopt.rewrites.aten.memory import Memory, family, is_random
 from graphopt.rewrites.aten.promotion import promote
 from graphopt.rewrites.aten.translate import Translation
-from graphopt.rewrites.catalog import Selection
+from graphopt.rewrites.catalog import OPTION_TOPICS, Selection, topic_rules
 from graphopt.rewrites.editor import Log, Target
 from graphopt.rewrites.passes.redundancy import DEAD_CODE, DUPLICATE_WEIGHTS
 from graphopt.rewrites.simplify import simplify, unsettled
@@ -37,11 +37,9 @@ def promote_types(model: Model, log: Log) -> None:
 
 
 def change_meaning(model: Model, meaning: Meaning, log: Log) -> None:
+    rules = [r for topic in sorted(OPTION_TOPICS.intersection(meaning.options())) for r in topic_rules(topic)]
     for graph in [*model.graph.graphs()]:
-        if meaning.sanitize_relu:
-            guards.sanitize_relu(graph, log)
-        if meaning.propagate_nan:
-            guards.propagate_nan(graph, log)
+        guards.apply_guards(graph, rules, log)
         layout.describe_new(graph, program_of(model))
 
 

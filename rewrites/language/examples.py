@@ -33,7 +33,7 @@ def read_example(text: str, line: int, names: set[str]) -> dict[str, Any]:
                 used.add(node.id)
         scope = Scope({argument.arg: argument.arg for argument, _ in arguments})
         return {
-            a.arg: _entry(a, default, names | used | {"opset", "left", "outputs"}, scope)
+            a.arg: _entry(a, default, names | used | {"opset", "left", "outputs", "reader"}, scope)
             for a, default in arguments
         }
     except (SyntaxError, RecursionError, MemoryError, ValueError):

@@ -1,7 +1,7 @@
 """Keep a model that onnxruntime ran running in its new opset, whose operators may have fewer kernels."""
 
 from graphopt.graph.ir import Model, Node
-from graphopt.graph.signatures import data_type
+from graphopt.graph.signatures import NEWEST_OPSET, data_type
 from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, try_rule
@@ -15,7 +15,7 @@ def loadable_opset(model: Model, target: int) -> tuple[int, list[str]]:
     """The opset nearest to `target` at which onnxruntime still loads the model, and why if it is another."""
     ops = {node.op for node in model.graph.walk() if not node.domain} - _REPLACED
     last = min([target, *(opset for opset in map(ONNXRUNTIME.last_opset, ops) if opset >= model.opset)])
-    if last == target:
+    if last == target or target > NEWEST_OPSET:  # `convert_opset` refuses the latter
         return target, []
     names = ", ".join(sorted(op for op in ops if ONNXRUNTIME.last_opset(op) == last))
     return last, [f"The model has opset {last}, not {target}: onnxruntime cannot run {names} in a later one."]

@@ -103,7 +103,8 @@ def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
         offer(value, value.shape, True)
     for node in graph.nodes:
         for value in node.outputs:
-            offer(value, value.shape, True)
+            # `shape-of-cast` would move a Shape off a Cast again.
+            offer((node.input(0) if node.qualified == "Cast" else None) or value, value.shape, True)
             sizes = value.elements
             if (
                 not sizes

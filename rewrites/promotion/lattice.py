@@ -5,6 +5,7 @@ from enum import IntEnum
 from functools import reduce
 
 from graphopt.graph.dtypes import COMPLEX, FLOATS, HALVES, SIGNED, UNSIGNED, DType
+from graphopt.graph.ir import Value
 
 #: What integers become in a function of real numbers, and what a Python float counts as.
 DEFAULT_FLOAT = DType.FLOAT32
@@ -61,6 +62,14 @@ def result_type(operands: Iterable[tuple[DType, Priority]]) -> DType:
         groups.setdefault(priority, []).append(counted)
     rising = [reduce(promote_types, groups[priority]) for priority in sorted(groups)]
     return reduce(lambda lower, higher: _outranked(higher, lower), rising)
+
+
+def tensors_type(values: Iterable[Value]) -> DType:
+    """A value of unknown rank counts as having dimensions, and one of unknown type does not count."""
+    ranked = [
+        (v.dtype, Priority.ZERO_DIM if v.shape == () else Priority.DIMENSIONED) for v in values if v.dtype
+    ]
+    return result_type(ranked) if ranked else DType.UNKNOWN
 
 
 def _outranked(higher: DType, lower: DType) -> DType:

@@ -42,6 +42,7 @@ class Mended:
     faults: list[TypeFault]
     #: The layers whose wider operands are rounded to the half-precision type of their weights.
     kept_half: list[Node]
+    rules: set[str]
 
 
 def type_faults(model: Model) -> list[TypeFault]:
@@ -60,7 +61,7 @@ def mend(model: Model) -> list[TypeFault]:
 
 def mend_in_detail(model: Model) -> Mended:
     if model.opset < OLDEST_OPSET:
-        return Mended([], [])
+        return Mended([], [], set())
     model.graph.sort()
     mender = _Mender(model)
     infer(model, mender.visit)
@@ -68,7 +69,7 @@ def mend_in_detail(model: Model) -> Mended:
     if mender.faults:
         mender.round_features()
         model.graph.sort()
-    return Mended(mender.faults, mender.kept_half)
+    return Mended(mender.faults, mender.kept_half, mender.rules)
 
 
 class _Mender:
@@ -76,6 +77,7 @@ class _Mender:
         self.model, self.opset, self.layers = model, model.opset, HalfLayers(model)
         self.faults: list[TypeFault] = []
         self.kept_half: list[Node] = []
+        self.rules: set[str] = set()
         self._casts: dict[tuple[Value, DType], Value] = {}
 
     def visit(self, node: Node) -> None:
@@ -88,6 +90,7 @@ class _Mender:
             try:
                 found = plan(node, schema, self.opset, self.layers)
                 self.kept_half += [node] * found.keeps_half
+                self.rules.add(found.rule)
                 steps = [f"use {found.op}"] * (found.op != node.op)
                 steps += [self._input(node, index, route) for index, route in sorted(found.inputs.items())]
                 node.op = found.op

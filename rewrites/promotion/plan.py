@@ -1,18 +1,19 @@
 """Decide which casts one ill-typed node needs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
-import numpy as np
-
-from graphopt.graph.dtypes import COMPLEX, FLOATS, HALVES, INTEGERS, SIGNED, DType
+from graphopt.graph.dtypes import FLOATS, INTEGERS, SIGNED, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Promotion, Trait
 from graphopt.graph.records import record_of
-from graphopt.graph.signatures import NUMBERS, Schema, data_variable, signature
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.signatures import NUMBERS, Schema, data_variable
+from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.helpers.dtypes import lossless
+from graphopt.rewrites.preview import preview, view_of
 from graphopt.rewrites.promotion.half_layers import LAYERS, HalfLayers
-from graphopt.rewrites.promotion.lattice import DEFAULT_FLOAT, NoCommonTypeError, Priority, result_type
+from graphopt.rewrites.promotion.lattice import NoCommonTypeError, tensors_type
 from graphopt.rewrites.promotion.validity import agree, input_groups
 from graphopt.runtimes.support import ONNXRUNTIME
 
@@ -37,6 +38,7 @@ class Plan:
     inexact: bool = False
     #: Whether that is so because the node keeps the half-precision type of its weights.
     keeps_half: bool = False
+    rule: str = ""
 
 
 def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers) -> Plan:
@@ -60,58 +62,43 @@ def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers) -> Plan:
     return found
 
 
-def common_type(values: dict[int, Value]) -> DType:
-    """A value of unknown rank counts as having dimensions."""
-    return result_type(
-        (value.dtype, Priority.ZERO_DIM if value.shape == () else Priority.DIMENSIONED)
-        for value in values.values()
-        if value.dtype
-    )
+def promoted(
+    node: Node, op: str, operands: Sequence[Value], stated: DType = DType.UNKNOWN
+) -> tuple[str, str, dict[Value, Route], DType]:
+    """Ask the rules. Return the rule, its operator, each operand's casts, and any cast of the result."""
+    found = preview(topic_rules("types"), view_of(node, op, operands), stated=stated)
+    if found is None:
+        tensors_type(operands)  # it raises the error that names two types
+        raise UnmendableError(f"no rule promotes {op}")
+    core, after = _under_casts(found[1], operands)
+    if core in operands or core.producer is None:
+        return found[0].name, "Identity", {}, DType.UNKNOWN
+    routes = dict(_under_casts(value, operands) for value in core.producer.inputs if value)
+    return found[0].name, core.producer.op, routes, after[-1] if after else DType.UNKNOWN
 
 
-def _promoted_type(node: Node, operands: dict[int, Value]) -> DType:
-    kind, first = record_of(node).promotion, operands[min(operands)].dtype
-    if kind is Promotion.LOGICAL:
-        return DType.BOOL
-    if kind is Promotion.FIRST and first:
-        return first
-    common = common_type(operands)
-    if common in FLOATS | COMPLEX or common not in NUMBERS:
-        return common
-    if node.op == "Div" and node.output.source and node.output.source.dtype in INTEGERS:
-        return common  # a quotient that is declared whole was a truncating division
-    if kind in (Promotion.INT_TO_FLOAT, Promotion.NORMALIZING):
-        return DEFAULT_FLOAT
-    return DType.INT64 if kind is Promotion.ACCUMULATING else common
+def _under_casts(value: Value, operands: Sequence[Value]) -> tuple[Value, Route]:
+    if value in operands or not value.producer or value.producer.op != "Cast":
+        return value, ()
+    inner, route = _under_casts(cast(Value, value.producer.inputs[0]), operands)
+    return inner, (*route, value.dtype)
 
 
 def _plan_operands(
     node: Node, schema: Schema, opset: int, operands: dict[int, Value], kept: DType, found: Plan
 ) -> None:
+    """Follow the rule, as far as the model's half-precision weights and its opset allow."""
     if odd := {value.dtype for value in operands.values()} & {DType.STRING}:
         raise UnmendableError(f"a {odd.pop()} is no number")
-    kind = record_of(node).promotion
-    result = computed = _promoted_type(node, operands)
-    if kept and result in FLOATS - {kept}:
-        result = computed = kept
+    found.rule, found.op, routes, result = promoted(node, node.op, [v for _, v in sorted(operands.items())])
+    if found.op != node.op:
+        return
+    computed = next((route[-1] for route in routes.values() if route), operands[min(operands)].dtype)
+    found.inputs = {index: routes[value] for index, value in operands.items()}
+    if kept and computed in FLOATS - {kept}:
+        computed, found.inputs = kept, dict.fromkeys(operands, (kept,))
         found.inexact = found.keeps_half = True
-    first, *others = (value.dtype for _, value in sorted(operands.items()))
-    if kind is Promotion.NORMALIZING and first in HALVES and set(others) == {DType.FLOAT32}:
-        result = first
-    if kind is Promotion.ROUNDING and result not in FLOATS:
-        found.op = "Identity"
-        return
-    on_bool = record_of(node).on_bool
-    twin = signature(on_bool, opset) if result is DType.BOOL and on_bool else None
-    if twin and len(twin.inputs) == len(node.inputs):
-        found.op = twin.op
-        return
-    found.inputs = dict.fromkeys(operands, (computed,))
-    if Trait.SCALES in record_of(node).traits and result in HALVES:
-        wide = [k for k, value in operands.items() if value.shape == () and not _holds(result, value)]
-        if wide:
-            computed = DType.FLOAT32
-            found.inputs = {k: (computed,) if k in wide else (result, computed) for k in operands}
+    result = result or computed
     variables = {formal.type for index in operands if (formal := schema.formal(index))}
     if computed not in (allowed := frozenset(DType).intersection(*(schema.types[v] for v in variables))):
         computed = _carrier(node, schema, opset, computed, allowed)
@@ -122,14 +109,6 @@ def _plan_operands(
         back = (DType.INT64, result) if computed in FLOATS and result in INTEGERS else (result,)
         outputs = [schema.outputs[min(k, len(schema.outputs) - 1)] for k in range(len(node.outputs))]
         found.results = {k: back for k, formal in enumerate(outputs) if formal.type in variables}
-
-
-def _holds(dtype: DType, scalar: Value) -> bool:
-    if lossless(scalar.dtype, dtype) or scalar.const is None:
-        return lossless(scalar.dtype, dtype)
-    with np.errstate(all="ignore"):
-        wide = Tensor.of(scalar.const.array(), DType.FLOAT32).array()
-        return bool(wide.astype(dtype.numpy).astype(np.float32) == wide)
 
 
 def _carrier(node: Node, schema: Schema, opset: int, dtype: DType, allowed: frozenset[DType]) -> DType:
@@ -152,7 +131,7 @@ def _argument_type(group: dict[int, Value], schema: Schema, variable: str) -> DT
         if allowed <= _INDICES and known.isdisjoint(FLOATS):
             return max(allowed)
         if DType.FLOAT32 in allowed:
-            common = common_type(group)
+            common = tensors_type(group.values())
             return common if common in allowed else DType.FLOAT32
     inputs = " and ".join(dict.fromkeys(f.name for f in schema.inputs if f.type == variable))
     wanted = " or ".join(map(str, sorted(allowed & NUMBERS or allowed)))

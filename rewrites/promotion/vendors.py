@@ -9,7 +9,8 @@ from graphopt.graph.ir import Node, Value
 from graphopt.graph.signatures import Schema
 from graphopt.rewrites.helpers.dtypes import lossless
 from graphopt.rewrites.promotion.half_layers import HalfLayers
-from graphopt.rewrites.promotion.plan import Plan, common_type
+from graphopt.rewrites.promotion.lattice import tensors_type
+from graphopt.rewrites.promotion.plan import Plan
 from graphopt.rewrites.promotion.validity import agree, input_groups
 from graphopt.runtimes.support import ONNXRUNTIME
 
@@ -29,17 +30,17 @@ def plan_vendor(node: Node, schema: Schema, layers: HalfLayers) -> Plan:
             kept = layers.kept_type(node, group.values())
             dtype = kept if kept in allowed else _float_type(node, group, schema, variable)
             found.inputs |= dict.fromkeys(group, (dtype,))
-            if not lossless(common_type(_floats(group)), dtype):
+            if not lossless(tensors_type(_floats(group)), dtype):
                 found.inexact, found.keeps_half = True, dtype is kept
     return found
 
 
-def _floats(group: dict[int, Value]) -> dict[int, Value]:
-    return {index: value for index, value in group.items() if value.dtype in FLOATS}
+def _floats(group: dict[int, Value]) -> list[Value]:
+    return [value for value in group.values() if value.dtype in FLOATS]
 
 
 def _float_type(node: Node, group: dict[int, Value], schema: Schema, variable: str) -> DType:
     lacking = {DType.FLOAT64} if ONNXRUNTIME.lacks_float64(node, variable) else set()
     allowed = schema.types[variable] - lacking
-    choices = (common_type(_floats(group)), DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
+    choices = (tensors_type(_floats(group)), DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
     return next(dtype for dtype in choices if dtype in allowed)

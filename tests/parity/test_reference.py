@@ -1,18 +1,16 @@
 """Each repair passes the check, and fails it once it is broken: the reference shares nothing with it."""
 
 import json
-from dataclasses import replace
 
 import pytest
 from models import f32, parse, write
 
 from graphopt.cli.main import run
 from graphopt.graph.dtypes import DType
-from graphopt.graph.properties import Promotion, Trait
-from graphopt.graph.records import RECORDS
-from graphopt.rewrites import catalog, repair, tie_masks
+from graphopt.rewrites import catalog, repair
+from graphopt.rewrites.helpers import ties
 from graphopt.rewrites.language.parse import parse_rules
-from graphopt.rewrites.promotion import lattice
+from graphopt.rewrites.promotion import lattice, plan
 
 RELU = "(float[n, 70] x) => (float[n, 70] y) { y = Relu(x) }"
 TIES = """(float[70] x) => (float[70] y) { m = ReduceMax<keepdims=0>(x)  e = Equal(x, m)  f = Cast<to=1>(e)
@@ -29,14 +27,14 @@ def rules(topic, text):
 
     def apply(monkeypatch):
         wrong = tuple(parse_rules(f"wrong: {text}", topic=topic))
-        for module in (catalog, repair):
+        for module in (catalog, repair, plan):
             monkeypatch.setattr(module, "topic_rules", lambda name: wrong if name == topic else real(name))
 
     return apply
 
 
-def record(op, **changes):
-    return lambda patch: patch.setitem(RECORDS, op, replace(RECORDS[op], **changes))
+def _never(*values):
+    return False
 
 
 BREAKAGES = {
@@ -48,17 +46,17 @@ BREAKAGES = {
     "table": (
         "(int32[70] a) => (float[70] y) { y = Sigmoid(a) }",
         [],
-        record("Sigmoid", promotion=Promotion.DEFAULT),
+        rules("types", "Sigmoid(x) => Cast(Sigmoid(Cast(x, to=f32)), to=dtype(x))"),
     ),
     "bool arithmetic": (
         "(bool[70] a, bool[70] b) => (bool[70] y) { y = Add(a, b) }",
         [],
-        record("Add", on_bool="Xor"),
+        rules("types", "Add(a, b) => Xor(a, b)"),
     ),
     "wide factor": (
         "(float16[70] a) => (float16[70] y) { y = Div(a, huge) }",
         [],
-        record("Div", traits=Trait.NONE),
+        rules("types", "Div(*xs) => Div(*cast_all(xs, common_type(xs)))"),
     ),
     "kernel": (
         "(int64[70] x) => (int64[70] y) { y = Relu(x) }",
@@ -94,7 +92,9 @@ BREAKAGES = {
     "ties": (
         TIES,
         ["--propagate-nan"],
-        lambda patch: patch.setattr(tie_masks, "_is_tie_mask", lambda node: False),
+        lambda patch: (
+            patch.setattr(ties, "_is_extreme", _never) or patch.setattr(ties, "_is_one_number", _never)
+        ),
     ),
 }
 

@@ -17,7 +17,7 @@ from graphopt.formats.meaning import Meaning
 torch = pytest.importorskip("torch")
 
 NAN, INF = math.nan, math.inf
-SANITIZE, PROPAGATE = Meaning(sanitize_relu=True), Meaning(propagate_nan=True)
+SANITIZE, PROPAGATE = Meaning(sanitize_relu=True), Meaning(propagate_nan=True, propagate_nan_ties=True)
 ONNX_NAMES = {
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
@@ -227,20 +227,25 @@ def test_nan_is_propagated_in_every_float_type(name, opset):
     assert np.isnan(both_ways(model, PROPAGATE, x=x)).all()
 
 
+def _amax(x):
+    return x.amax(0)
+
+
 @pytest.mark.parametrize(
     ("reduction", "dynamo"),
-    [(torch.max, True), (torch.max, False), (torch.min, False), (lambda x: x.amax(0), False)],
+    [(torch.max, True), (torch.max, False), (torch.min, False), (_amax, False), (_amax, True)],
 )
 def test_exported_gradients_are_pytorchs(reduction, dynamo):
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    def gradient(x):
+    def gradient(x, reduction=reduction):
         return torch.autograd.grad(reduction(x := x.detach().requires_grad_()), x)[0]
 
-    model = exported(make_fx(gradient)(torch.ones(4)), torch.ones(4), dynamo)
+    model = exported(make_fx(lambda x: gradient(x))(torch.ones(4)), torch.ones(4), dynamo)
     for x in (f32([1, NAN, 3, NAN]), f32([3, 1, 3, 1])):
         for (found,) in both_ways(model, PROPAGATE, x=x):
-            np.testing.assert_array_equal(found, gradient(torch.tensor(x)).numpy())
+            like = torch.max if reduction is _amax else reduction  # the gradient of torch's amax is NaN
+            np.testing.assert_array_equal(found, gradient(torch.tensor(x), like).numpy())
 
 
 SHARE = "e = Equal(x, m)  f = Cast<to=1>(e)  n = ReduceSum<keepdims=0>(f)  d = Div(one, n)  y = Mul(f, d)"

@@ -2,9 +2,13 @@ import numpy as np
 import onnx
 import pytest
 from models import default_session, f32, i64, ops, parse, rand, run, write
+from needs import needs_onnxruntime
 
 import graphopt
+from graphopt.formats.onnx.read import from_proto
 from graphopt.graph.tensor import FileRange
+from graphopt.rewrites.catalog import select
+from graphopt.rewrites.simplify import simplify
 
 
 def simplified(model, *feeds, **options):
@@ -239,6 +243,7 @@ def test_two_outputs_that_fold_to_one_large_constant():
     assert simplified(parse(text, w=rand(50, 50)), {"x": rand(2)}).ByteSize() < 11_000
 
 
+@needs_onnxruntime("1.32", "it runs this Reshape")
 def test_a_target_that_onnxruntime_runs_only_when_computed_is_not_folded():
     text = """(float[0,2] x) => (float[?,?,?] y) { s = Shape<end=1>(x)  t = Concat<axis=0>(s, rest)
         y = Reshape<allowzero=1>(x, t) }"""
@@ -252,3 +257,17 @@ def test_a_relu_under_a_negative_maximum_loads_in_opset_10():
     model = parse("(float[n] x) => (float[n] y) { r = Relu(x)  y = Clip(r, , top) }", opset=13, top=f32(-1))
     (got,) = default_session(graphopt.optimize(model, opset=10)).run(None, {"x": f32([-5, 0, 5])})
     assert got.tolist() == [-1, -1, -1]
+
+
+def test_sizes_that_a_branch_first_sees_on_a_cast_settle():
+    branch = """() => (uint8[?] c{0}, int64[?] s{0})
+        {{ c{0} = Cast<to=2>(x)  r{0} = Relu(w)  s{0} = Shape(r{0}) }}"""
+    text = f"""(bool[n] x, float[n] w, bool go) => (uint8[?] c, int64[?] s) {{
+        c, s = If(go) <then_branch = a {branch.format(1)}, else_branch = b {branch.format(2)}> }}"""
+    assert simplify(from_proto(parse(text)), select()).notes == []
+
+
+def test_a_product_of_sizes_beyond_53_bits_is_what_onnxruntime_gives():
+    text = "(float[3,3] x) => (int64 y) { s = Shape(x)  m = Mul(s, k)  y = ReduceProd<keepdims=0>(m) }"
+    model, x = parse(text, k=i64([143885255])), rand(3, 3)
+    assert run(graphopt.optimize(model, verify=False), x=x) == run(model, x=x)

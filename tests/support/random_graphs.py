@@ -58,7 +58,7 @@ o: Cast(Div(Mul(Cast(Shape(x), to=6), 1000000000), 1000000000 | 3), to=7) => x
 
 @cache
 def patterns():
-    rules = [r for r in catalog.everything() if isinstance(r, Rule)]
+    rules = [r for r in catalog.everything() if isinstance(r, Rule) and r.topic != "types"]
     ops = sorted({op for r in rules for p in parts(r.pattern) if isinstance(p, Operator) for op in p.ops})
     singles = [Operator(frozenset({op}), None, (Variadic(None),), {}, "_") for op in ops]
     return rules, parse_rules(SHAPE_IDIOMS), singles
@@ -191,6 +191,8 @@ def _well_behaved(graph):
             and not _is_scaled_size(first)
         ):
             return False
+        if node.op == "Expand" and len(node.inputs[1].shape or ()) != 1:
+            return False  # ONNX wants a vector, though onnxruntime takes others
         if node.op in ("Div", "Mod", "Pow") and first.dtype not in FLOATS and node.inputs[1].const is None:
             return False
     if any(fault.invalid for fault in installed().faults([*graph.nodes], {})):  # later releases refuse these

@@ -132,7 +132,10 @@ def _product(node: Node) -> Shape:
     contents = elements_of(node.input(0))
     if dims.product(shape_of(node.output)) != 1 or any(map(dims.is_datum, contents)):
         raise UnknownError
-    return (dims.product(contents),)
+    total = dims.product(contents)
+    if isinstance(total, int) and abs(total) > 2**53:  # onnxruntime multiplies in float64
+        raise UnknownError
+    return (total,)
 
 
 #: Each gives the contents of a node's only output, whose type is tracked and whose shape is small and known.

@@ -15,7 +15,8 @@ from graphopt.rewrites.promotion.validity import plainly_healthy
 
 def reference_model(model: Model, meaning: Meaning) -> Model:
     """The model itself if there is nothing to do, and otherwise a copy with the same names."""
-    asked = meaning.sanitize_relu or meaning.propagate_nan or meaning.compute_at_float
+    ties = meaning.propagate_nan or meaning.propagate_nan_ties
+    asked = meaning.sanitize_relu or ties or meaning.compute_at_float
     model.graph.sort()
     if not asked and plainly_healthy(model):
         return model
@@ -23,7 +24,7 @@ def reference_model(model: Model, meaning: Meaning) -> Model:
     inline_functions(twin)
     changed = promote(twin)
     nodes = [n for n in twin.graph.walk() if not n.domain and n.outputs and n.input(0)]
-    for node in tie_masks(nodes) if meaning.propagate_nan else ():
+    for node in tie_masks(nodes, meaning.propagate_nan_ties) if ties else ():
         tie_nans(node, twin.opset)
     for node in nodes:
         if meaning.sanitize_relu:

@@ -6,19 +6,20 @@ from graphopt.graph.dtypes import FLOATS, LARGEST, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.parity.reference.graft import Graft, number
 
+_EXTREMES = ("ReduceMax", "ReduceMin")
+
 
 def guard_relu(node: Node, opset: int) -> None:
     """`nan_to_num(relu(x))`."""
-    if node.op != "Relu" or (dtype := node.output.dtype) not in FLOATS:
-        return
-    op, largest = Graft(node, opset), number(LARGEST[dtype], dtype)
+    if node.op == "Relu" and node.output.dtype in FLOATS:
+        nan_to_num(node, opset)
 
-    def nan_to_num(y: Value) -> Value:
-        return op(
-            "Where", op("IsNaN", y), number(0, dtype), op("Where", op("Greater", y, largest), largest, y)
-        )
 
-    op.finish(0, nan_to_num)
+def nan_to_num(node: Node, opset: int) -> None:
+    """Follow a node, whose result is never -Inf, with torch's `nan_to_num`."""
+    op, dtype = Graft(node, opset), node.output.dtype
+    zero, top = number(0, dtype), number(LARGEST[dtype], dtype)
+    op.finish(0, lambda y: op("Where", op("IsNaN", y), zero, op("Where", op("Greater", y, top), top, y)))
 
 
 def keep_nan(node: Node, opset: int) -> None:
@@ -48,22 +49,42 @@ def keep_nan(node: Node, opset: int) -> None:
         op.finish(index, lambda plain, answer=answer: op("Where", found, answer, plain))  # type: ignore[misc]
 
 
-def tie_masks(nodes: list[Node]) -> list[Node]:
-    """Each Equal of a tensor and one number, whose hits are counted to divide by, as amax's are not."""
+def tie_masks(nodes: list[Node], along_axes: bool) -> list[Node]:
+    """Each Equal of a tensor and one number, whose hits are counted to divide by.
+
+    With `along_axes`, the number may also be the tensor's extremes, and the count may keep given axes.
+    """
     found: dict[Node, None] = {}
     for node in nodes:
         count = _before_casts(node.input(1)) if node.op == "Div" else None
-        if (
-            count is None
-            or count.op != "ReduceSum"
-            or (_lists_axes(count) and count.attrs.get("keepdims", 1))
-        ):
+        if count is None or count.op != "ReduceSum":
             continue
         mask = _before_casts(count.input(0))
         sides = [v for v in mask.inputs if v and v.const is None] if mask and mask.op == "Equal" else []
-        if mask and len(sides) == 2 and sides[0].dtype in FLOATS and any(map(_single, sides)):
+        if not mask or len(sides) != 2 or sides[0].dtype not in FLOATS:
+            continue
+        if along_axes:
+            sides = [*map(_unshaped, sides)]
+            reductions = [v.producer for v in sides if v.producer and v.producer.op in _EXTREMES]
+            is_tie = any(_unshaped(x) in sides for r in reductions for x in r.inputs[:1] if x)
+            is_tie |= any(v.const is None and _single(v) for v in sides)
+        else:
+            is_tie = any(map(_single, sides)) and not (_lists_axes(count) and count.attrs.get("keepdims", 1))
+        if is_tie:
             found[mask] = None
     return [*found]
+
+
+def _unshaped(value: Value) -> Value:
+    """Look through reshapes, and through the Where of a reduction that already keeps NaN."""
+    if (node := value.producer) is None:
+        return value
+    if node.op in ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+        return _unshaped(node.input(0) or Value())
+    fill = node.input(1) if node.op == "Where" else None
+    if fill and fill.const and str(fill.const.array().ravel()) == "[nan]":
+        return _unshaped(node.input(2) or Value())
+    return value
 
 
 def tie_nans(mask: Node, opset: int) -> None:
@@ -87,4 +108,4 @@ def _single(value: Value) -> bool:
         return _single(source)
     if value.shape is not None:
         return all(size == 1 for size in value.shape)
-    return node is not None and node.op in ("ReduceMax", "ReduceMin") and not _lists_axes(node)
+    return node is not None and node.op in _EXTREMES and not _lists_axes(node)
