@@ -58,7 +58,8 @@ def unsettled(limit: str, places: Sequence[tuple[str, object]]) -> str:
 
 def apply_rules(model: Model, rules: Sequence[Rewrite]) -> Log:
     """One sweep, which may leave more to do."""
-    _sweep(editor := Editor(model, Target(), Log(), share_constants=True), rules, ())
+    swept = [rule for rule in rules if phase_of(rule) in SWEEPS]
+    _sweep(editor := Editor(model, Target(), Log(), share_constants=True), swept, ())
     return editor.log
 
 

@@ -1,4 +1,4 @@
-"""The steps of the check that depend on a model's file format. Each format's folder fills them in."""
+"""The steps of the check that depend on whose operators a model has, ONNX's or PyTorch's."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.files import Source
-from graphopt.formats.format import Stored
+from graphopt.formats.format import Stored, format_named
 from graphopt.formats.meaning import Meaning
 from graphopt.graph.ir import Model, Value
 from graphopt.parity.inputs import Inputs, Trial
@@ -18,6 +18,9 @@ from graphopt.parity.regions import RegionResults
 from graphopt.parity.verdict import Feed, Settings, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor
 from graphopt.runtimes.runtime import Runtime
+
+#: For each `Format.operators`, the module that has its `CHECKS`.
+_MODULES = {"onnx": "graphopt.parity.onnx.checks", "aten": "graphopt.parity.pt2.checks"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,5 +112,5 @@ class FormatChecks(ABC):
 
 
 def checks_for(model: Model) -> FormatChecks:
-    found: FormatChecks = import_module(f"graphopt.parity.{model.format}.checks").CHECKS
+    found: FormatChecks = import_module(_MODULES[format_named(model.format).operators]).CHECKS
     return found

@@ -26,7 +26,7 @@ def rules(topic, text):
     real = catalog.topic_rules
 
     def apply(monkeypatch):
-        wrong = tuple(parse_rules(f"wrong: {text}", topic=topic))
+        wrong = tuple(parse_rules(f"wrong: {text}", str(catalog._FOLDER / topic), topic))
         for module in (catalog, repair, plan):
             monkeypatch.setattr(module, "topic_rules", lambda name: wrong if name == topic else real(name))
 
@@ -46,7 +46,7 @@ BREAKAGES = {
     "table": (
         "(int32[70] a) => (float[70] y) { y = Sigmoid(a) }",
         [],
-        rules("types", "Sigmoid(x) => Cast(Sigmoid(Cast(x, to=f32)), to=dtype(x))"),
+        rules("types", "Sigmoid(x) => Cast(Sigmoid(Cast(x, to=f32)), to=i32)"),
     ),
     "bool arithmetic": (
         "(bool[70] a, bool[70] b) => (bool[70] y) { y = Add(a, b) }",

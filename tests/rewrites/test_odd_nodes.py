@@ -19,7 +19,7 @@ from graphopt.rewrites import evaluate
 NUMBERS = (0, 0, 1, 1, -1, 2, 2, -2, 3, 9, 2**31, 2**63 - 1, -(2**63))
 TYPES = (*[DType.INT64] * 6, DType.INT32, DType.FLOAT32, DType.FLOAT32, DType.BOOL, DType.STRING)
 TEXTS = ("SAME_UPPER", "VALID", "ij,jk->ik", "...i->j", "i", "bidirectional", "")
-OPS = [op for op, record in RECORDS.items() if shape_function(record)]
+OPS = [op for op, record in RECORDS.items() if shape_function(record) and signature(op, 29)]
 
 
 def any_tensor(rng):

@@ -27,5 +27,5 @@ def run_rounded(model, meaning=None, **feed):
 def both_ways(model, meaning=None, **feed):
     """The results of the rewritten model, and those of the reference."""
     meaning = meaning or Meaning()
-    result = rewritten(model, **dict.fromkeys(meaning.names(), True))
+    result = rewritten(model, **{option.replace("-", "_"): True for option in meaning.options()})
     return run_rounded(result, **feed), run_rounded(model, meaning, **feed)
