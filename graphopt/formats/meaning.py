@@ -19,8 +19,8 @@ class Meaning:
     compute_at_float: bool = False
     #: A rule tagged `unsafe` or `changes-nan` fired, so results on NaN, Inf and zeros are not promised.
     edge_values_change: bool = False
-    #: `propagate_nan` alone mends the ties along given axes only in a program, and those with one number
-    #: only in ONNX. With this it mends both in both. The option sets the two.
+    #: Every mask of ties is mended. Files with `propagate_nan` alone have only some: in ONNX those of `max`
+    #: and `median`, in a program those of `amax`. The option sets both flags.
     propagate_nan_ties: bool = False
 
     def __or__(self, other: "Meaning") -> "Meaning":

@@ -37,7 +37,7 @@ class Kind(Enum):
 
 
 class Promotion(Enum):
-    """Which type the operands are cast to when they disagree. `rules/types.rules` has a rule for each.
+    """Which type the operands are cast to when they disagree. `rules/types.rules` applies it.
 
     The operands are the inputs that have the type of the operator's data. Its other inputs are arguments:
     conditions, indices and scales, which take the type that the operator asks for.
@@ -119,6 +119,8 @@ class Use(Enum):
 
 
 class Special(Flag):
+    """The values that are no finite number."""
+
     NONE = 0
     NAN = auto()
     POSINF = auto()
@@ -139,11 +141,12 @@ class TypeAttribute:
 @dataclass(frozen=True, slots=True)
 class Operator:
     kind: Kind
+    #: It counts only for a standard operator, whose signature says which inputs share a type.
     promotion: Promotion = Promotion.OPAQUE
     traits: Trait = Trait.NONE
     #: Without one, the shape follows from the kind or stays unknown.
     shape: ShapeFunction | None = None
-    #: Without one, the result's type follows from the signature.
+    #: Without one, the result's type follows from the signature, or is that of the first input.
     dtype: TypeAttribute | None = None
     #: For a function that makes no NaN or Inf of its own: those that it can hand on.
     passes: Special | None = None
@@ -158,8 +161,8 @@ class Operator:
     #: For an activation: takes its attributes and then its further inputs as numbers, and gives the native
     #: kernel that computes it. It gives None, or the call fails, where no kernel has such parameters.
     activation: Callable[..., Form | None] | None = None
-    #: If it can be the first nonlinear step of an activation that is spelled out in several nodes: how many
-    #: nodes may lie between that activation's input and it.
+    #: Where to look for an activation that is written as several nodes: its input may lie this many nodes
+    #: before this one. In `0.5 * x * (1 + Erf(x / k))` it lies one node before the Erf.
     depth: int | None = None
     #: For an ATen operator, the names of the arguments that the positions above stand for.
     arguments: tuple[str, ...] = ()

@@ -244,13 +244,22 @@ def _is_tie_mask(node: Any, meaning: Meaning) -> bool:
     def name(other: Any) -> str:
         return str(getattr(other.target, "overloadpacket", "")).removeprefix("aten.")
 
+    views = {"alias", "clone", "detach", "expand", "reshape", "unsqueeze", "view", "_unsafe_view"}
+    casts = {"to", "_to_copy"}
+    if meaning.propagate_nan_ties:
+        casts |= {"type_as"}
+        views |= {"flatten", "squeeze", "unflatten", *casts}
+
     def source(other: Any) -> Any:
-        kept = ("alias", "clone", "detach", "expand", "reshape", "unsqueeze", "view", "_unsafe_view")
-        return source(other.args[0]) if name(other) in kept else other
+        return source(other.args[0]) if name(other) in views else other
+
+    def copies(other: Any) -> list[Any]:
+        """The value and its casts."""
+        cast = (user for user in other.users if name(user) in casts and user.args[0] is other)
+        return [other, *(copy for user in cast for copy in copies(user))]
 
     def readers(other: Any, wanted: str) -> list[Any]:
-        casts = [r for user in other.users if name(user) in ("to", "_to_copy") for r in user.users]
-        return [user for user in (*other.users, *casts) if name(user) == wanted]
+        return [user for copy in copies(other) for user in copy.users if name(user) == wanted]
 
     sides = [source(side) for side in node.args if isinstance(side, torch.fx.Node)]
     extreme = any(name(a) in ("amax", "amin") and source(a.args[0]) in sides for a in sides)
@@ -259,6 +268,5 @@ def _is_tie_mask(node: Any, meaning: Meaning) -> bool:
         return meaning.propagate_nan and extreme and bool(divisions)
     tensors = [side.meta["val"] for side in sides if side.op != "get_attr" and "val" in side.meta]
     single = len(tensors) == 2 and any(all(str(size) == "1" for size in x.shape) for x in tensors)
-    counts = [count for total in readers(node, "sum") for count in (total, *total.users)]
-    is_float = all(x.is_floating_point() for x in tensors)
-    return is_float and (extreme or single) and any(division.args[1] in counts for division in divisions)
+    counts = [count for total in readers(node, "sum") for count in copies(total)]
+    return (extreme or single) and any(division.args[1] in counts for division in divisions)

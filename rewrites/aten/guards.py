@@ -13,7 +13,7 @@ _CALLS = {"And": "logical_and", "IsNaN": "isnan", "NanToNum": "nan_to_num", "Or"
 
 
 def apply_guards(graph: Graph, rules: Sequence[Rule], log: Log) -> None:
-    """Each rule's right side holds its left, so the call stays, and new calls follow it."""
+    """These rules only wrap the matched call, so it stays, and the new calls read its result."""
     for node in [*graph.nodes]:
         if node.op not in _OPERATORS or len(node.outputs) != 1 or _is_guarded(node):
             continue

@@ -24,15 +24,19 @@ def _name(node: Node | None) -> str:
     return node.op.partition(".")[0] if node and node.domain in ("", "aten") else ""
 
 
+def _is_cast(node: Node) -> bool:
+    return Trait.CONVERTS in record_of(node).traits or _name(node) == "Identity"
+
+
 def _source(value: Value) -> Value:
-    """The value before any reshapes and copies, and before the Where that makes a reduction keep NaN."""
+    """Look through reshapes, casts and copies, and through the Where that makes a reduction keep NaN."""
     while node := value.producer:
         fill = node.input(1) if _name(node) == "Where" else None
         if fill and fill.const and fill.const.size == 1 and math.isnan(fill.const.array().item()):
             before = node.input(2)
         else:
-            copies = _name(node) in ("Expand", "Identity", "alias", "clone", "detach", "expand")
-            before = node.input(0) if copies or record_of(node).kind is Kind.VIEW else None
+            copies = _name(node) in ("Expand", "alias", "clone", "detach", "expand")
+            before = node.input(0) if copies or _is_cast(node) or record_of(node).kind is Kind.VIEW else None
         if before is None:
             break
         value = before
@@ -56,7 +60,6 @@ def _readers(value: Value) -> list[tuple[Node, Value]]:
     """The nodes that read a value or a cast of it, each with what it reads."""
     found = [(node, value) for node in value.uses if node.outputs]
     for node, read in found:
-        is_cast = Trait.CONVERTS in record_of(node).traits or _name(node) == "Identity"
-        if is_cast and (node.input(0) is read or read is value):
+        if _is_cast(node) and (node.input(0) is read or read is value):
             found += [(user, node.output) for user in node.output.uses if user.outputs]
     return found

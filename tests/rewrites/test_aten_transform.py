@@ -358,6 +358,23 @@ def test_propagate_nan_splits_the_gradient_over_the_nans(rewritten, tmp_path, re
     same(after(net.w.detach(), x), before(net.w.detach(), x))
 
 
+TIES = {
+    "type_as": lambda x: (m := (x == x.amax(1, keepdim=True)).type_as(x)) / m.sum(1, keepdim=True),
+    "squeeze": lambda x: (m := x == x.amax(0, keepdim=True).squeeze(0)) / m.sum(0),
+    "two casts": lambda x: (m := x == x.max()) / m.float().double().sum(),
+    "mixed types": lambda x: (m := x.half() == x.max()) / m.sum(),
+}
+
+
+@pytest.mark.parametrize("forward", TIES.values(), ids=TIES)
+def test_the_rule_and_the_check_know_the_same_masks_of_ties(tmp_path, forward):
+    torch.export.save(
+        torch.export.export(Net(lambda n, x: forward(x)), (torch.ones(3, 4),)), tmp_path / "m.pt2"
+    )
+    report = graphopt.rewrite(tmp_path / "m.pt2", propagate_nan=True, ignore="promote-types")
+    assert (report.status, report.rules["propagate-nan-ties"]) == ("verified", 1)
+
+
 def test_an_unknown_operator_keeps_its_operands_to_itself(tmp_path):
     def disguise(entries):
         entries[MODEL]["graph_module"]["graph"]["nodes"][2]["target"] = "torch.ops.mine.poke.default"

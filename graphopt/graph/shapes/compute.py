@@ -28,6 +28,8 @@ def broadcast_shape(node: Node) -> Shape:
 
 
 def reduced_axes(node: Node) -> tuple[int, ...]:
+    if node.domain:  # it may name its axes in any way, so its record needs a shape function
+        raise UnknownError
     rank = len(shape_of(node.input(0)))
     axes = normal_axes(ints_of(node.input(1)), rank) if node.input(1) else ()
     return axes or (() if flag(node, "noop_with_empty_axes") else tuple(range(rank)))

@@ -79,7 +79,7 @@ def _unshaped(value: Value) -> Value:
     """Look through reshapes, and through the Where of a reduction that already keeps NaN."""
     if (node := value.producer) is None:
         return value
-    if node.op in ("Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
+    if node.op in ("Cast", "CastLike", "Expand", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"):
         return _unshaped(node.input(0) or Value())
     fill = node.input(1) if node.op == "Where" else None
     if fill and fill.const and str(fill.const.array().ravel()) == "[nan]":
