@@ -9,8 +9,7 @@ from typing import Any
 
 from graphopt.errors import CannotVerifyError
 from graphopt.kernels import nvrtc
-from graphopt.kernels.backend import Backend, Bytes, Job
-from graphopt.kernels.grid import THREADS, cuda_blocks
+from graphopt.kernels.backend import THREADS, Backend, Bytes, Job, cuda_blocks
 from graphopt.kernels.source import program_of
 from graphopt.kernels.table import Kernel
 

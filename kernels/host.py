@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 
 from graphopt.errors import CannotVerifyError
-from graphopt.kernels.backend import Backend, Job
+from graphopt.kernels.backend import THREADS, Backend, Job, cuda_blocks, metal_groups, metal_pieces
 from graphopt.kernels.cache import load_compiled
-from graphopt.kernels.grid import THREADS, cuda_blocks, metal_groups, metal_pieces
 from graphopt.kernels.source import Language, native_text, program_of, program_source
 from graphopt.kernels.table import Kernel
 

@@ -6,8 +6,7 @@ import struct
 from typing import Any
 
 from graphopt.errors import CannotVerifyError
-from graphopt.kernels.backend import Backend, Bytes, Job
-from graphopt.kernels.grid import THREADS, metal_groups, metal_pieces
+from graphopt.kernels.backend import THREADS, Backend, Bytes, Job, metal_groups, metal_pieces
 from graphopt.kernels.source import program_of, program_source
 from graphopt.kernels.table import Kernel
 

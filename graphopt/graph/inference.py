@@ -4,20 +4,22 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+import numpy as np
+
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim, Shape
-from graphopt.graph.dtypes import DType
-from graphopt.graph.ir import Graph, Model, Node, Port, Value
+from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
 from graphopt.graph.properties import Kind
 from graphopt.graph.records import record_of, shape_function
 from graphopt.graph.shapes import compute
 from graphopt.graph.shapes.contents import CONTENTS
 from graphopt.graph.shapes.facts import MAX_ELEMENTS, TRACKED, UnknownError, paired, require
-from graphopt.graph.shapes.normal_form import normalize
 from graphopt.graph.shapes.types import infer_recorded_types, infer_types
 from graphopt.graph.shapes.validation import attributes_fit, is_complete
 from graphopt.graph.shapes.wrapping import wrapped
-from graphopt.graph.signatures import Schema, signature_of, versions
+from graphopt.graph.signatures import MOVED, Schema, signature_of, versions
+from graphopt.graph.tensor import Tensor
 
 # Converters write these for "some size", and two of them need not be equal.
 _ANONYMOUS = {"?", "*", "none", "unk", "unknown", "dynamic", "-1"}
@@ -147,3 +149,31 @@ def _leave(node: Node) -> None:
         value.dtype, value.item = a.dtype or b.dtype, a.item or b.item
         if a.shape is not None and b.shape is not None and len(a.shape) == len(b.shape):
             value.shape = tuple(m if m == n else dims.fresh() for m, n in zip(a.shape, b.shape, strict=True))
+
+
+def normalize(node: Node, opset: int) -> None:
+    """Give a node one form in every opset, so that shapes and rules need to know only that one.
+
+    What `MOVED` lists goes from attributes to inputs, and a Transpose gets its `perm`.
+    """
+    first = node.input(0)
+    if first is None:
+        return
+    if node.op == "Transpose" and "perm" not in node.attrs and first.shape:
+        node.attrs["perm"] = tuple(reversed(range(len(first.shape))))
+    if node.op not in MOVED or opset >= MOVED[node.op][0]:
+        return
+    moved = {name: index for name, index in MOVED[node.op][1].items() if name in node.attrs}
+    if node.op in ("Clip", "Pad") and first.dtype not in FLOATS:
+        return  # their numbers take the input's type
+    for name, index in moved.items():
+        given = node.attrs[name]
+        if isinstance(given, float) and (name == "ratio" or first.dtype in FLOATS):
+            with np.errstate(over="ignore"):
+                tensor = Tensor.of(given, DType.FLOAT32 if name == "ratio" else first.dtype)
+        elif isinstance(given, int | tuple) and np.asarray(given or 0).dtype.kind == "i":
+            tensor = Tensor.of(np.reshape(given, -1), DType.INT64)
+        else:
+            continue
+        del node.attrs[name]
+        node.set_input(index, constant(tensor))

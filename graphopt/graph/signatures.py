@@ -19,7 +19,7 @@ NEWEST_OPSET = 29
 NUMBERS = FLOATS | INTEGERS | {DType.BOOL}
 
 #: What began as an attribute and became an input: operator to (opset, {attribute: input index}).
-#: In memory it is always an input (see `shapes.normal_form`); the writer moves it back.
+#: In memory it is always an input (see `inference.normalize`); the writer moves it back.
 MOVED: dict[str, tuple[int, dict[str, int]]] = {
     "Clip": (11, {"min": 1, "max": 2}),
     "Dropout": (12, {"ratio": 1}),

@@ -2,5 +2,5 @@
 
 `--dtype` measures the values (`calibration`), lists the nodes that must keep float32 (`hazards`), adds to
 them if a trial run is too far off (`trials`), chooses among the rest (`placement`), and converts (`narrow`).
-`--compute-at-float` goes the other way (`at_float`). Both change types through `retype`.
+`--compute-at-float` goes the other way. Both change types through `retype`.
 """

@@ -11,11 +11,13 @@ from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node
 from graphopt.graph.records import HEAVY
 from graphopt.parity.verdict import Settings
-from graphopt.precision.at_float import compute_at_float
 from graphopt.precision.calibration import Calibration, calibrate
+from graphopt.precision.formulas import formulas
 from graphopt.precision.hazards import Reason, hazards
 from graphopt.precision.narrow import narrow, opset_for, widen_other_half
+from graphopt.precision.operands import Slots, slots_of, standard_op
 from graphopt.precision.ranges import Ranges
+from graphopt.precision.retype import retype
 from graphopt.precision.trials import Trial, best_trial, target_error
 from graphopt.precision.weights import WeightCache
 from graphopt.rewrites.catalog import Selection
@@ -28,6 +30,7 @@ from graphopt.runtimes.runtime import Runtime
 HEADROOM_GIVEN, HEADROOM_GENERATED = 4.0, 8.0
 #: For these reasons the report names the first node, since a user may want to look at it.
 _LOCATED = (Reason.OVERFLOW, Reason.UNDERFLOW, Reason.SENSITIVE, Reason.NO_TYPE, Reason.UNKNOWN)
+_AT_FLOAT = "compute-at-float"
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,3 +137,29 @@ def _caveats(model: Model, measured: Calibration, ranges: Ranges, change: Precis
             f"Initializers that are also inputs are part of the interface and stay float32: {count}."
         )
     return notes
+
+
+def compute_at_float(model: Model, log: Log) -> int:
+    """Make half-precision activations and norms compute in float32 and round once, as fused operators do.
+
+    The model must be inferred. Returns how many places changed.
+    """
+    before = log.fired[_AT_FLOAT]
+    for half in sorted(HALVES):
+        plan: dict[Node, Slots] = {}
+        for formula in formulas(model):
+            steps = {n: slots for n in formula if (slots := slots_of(n, model.opset, half, DType.FLOAT32))}
+            if steps:
+                log.add(_AT_FLOAT, steps)
+                plan |= steps
+        if plan:
+            nodes = len([*model.graph.walk()])
+            retype(model, plan, half, DType.FLOAT32)
+            log.saved[_AT_FLOAT] += nodes - len([*model.graph.walk()])
+            model.graph.sort()
+    for node in model.graph.walk():
+        half_statistics = standard_op(node) and node.attrs.get("stash_type") in HALVES
+        if half_statistics and not node.pinned and not any(value.uses for value in node.outputs[1:]):
+            del node.attrs["stash_type"]
+            log.add(_AT_FLOAT, [node])
+    return log.fired[_AT_FLOAT] - before

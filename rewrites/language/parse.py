@@ -9,11 +9,10 @@ from pathlib import Path
 from graphopt.errors import RuleError
 from graphopt.graph.records import NAMED
 from graphopt.graph.signatures import versions
-from graphopt.rewrites.language.broadcasts import drops_operand
 from graphopt.rewrites.language.entries import Entry, entries, parse_expression
 from graphopt.rewrites.language.examples import read_example
 from graphopt.rewrites.language.expressions import Scope, may_hold
-from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern, name_types
+from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern, drops_operand, name_types
 from graphopt.rewrites.language.syntax import (
     TAGS,
     Literal,

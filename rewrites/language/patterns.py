@@ -1,8 +1,9 @@
-"""Read a rule's left side, expanding named sub-patterns."""
+"""Read a rule's left side, expanding named sub-patterns, and tell what follows from its form."""
 
 import ast
 from dataclasses import dataclass, field, replace
 
+from graphopt.graph.records import BROADCASTING
 from graphopt.rewrites.language.expressions import Scope
 from graphopt.rewrites.language.syntax import (
     Constant,
@@ -17,7 +18,7 @@ from graphopt.rewrites.language.syntax import (
     children,
     parts,
 )
-from graphopt.rewrites.language.terms import Type
+from graphopt.rewrites.language.terms import Term, Type, Variable, subterms
 from graphopt.rewrites.language.vocabulary import (
     CONSTANTS,
     NOT_LITERAL,
@@ -33,6 +34,7 @@ from graphopt.rewrites.language.vocabulary import (
 MAX_PARTS = 5000
 FORMS = ("const", "scalar", "optional", "maybe", "near")
 _ATTRIBUTE = Type.NUMBER | Type.LIST | Type.STRING | Type.TENSOR_ATTRIBUTE | Type.NONE
+_GROWING = BROADCASTING | {"Expand"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,3 +164,32 @@ def name_types(pattern: Pattern) -> dict[str, Type]:
         if name is not None:
             types[name] = types.get(name, absent) | found
     return types
+
+
+def drops_operand(left: list[Pattern], right: list[Term]) -> bool:
+    """Whether a rule may lose its root's shape by dropping an operand that was broadcast.
+
+    `left` holds every part of the left side, and `right` the right side and its `let` clauses.
+    """
+    # A name that only a helper reads does not pass its shape on to the result.
+    kept = {t.name for term in right for t in subterms(term, in_helpers=False) if isinstance(t, Variable)}
+    for part in left:
+        if isinstance(part, Name) and part.name in kept and part.inner is not None:
+            kept |= {inner.name for inner in parts(part.inner) if isinstance(inner, Name) and inner.name}
+    growing = (part for part in left if isinstance(part, Operator) and part.ops & _GROWING)
+    return any(_lost(operand, kept) for part in growing for operand in part.inputs)
+
+
+def _lost(operand: Pattern, kept: set[str]) -> bool:
+    match operand:
+        case Name(name) | Variadic(name) if name in kept:
+            return False
+        case Name(_, None) | Variadic():
+            return True
+        case Name(_, inner) | Constant(inner, False) | Optional(inner) | Guarded(inner) if inner is not None:
+            return _lost(inner, kept)
+        case Either(options):
+            return any(_lost(option, kept) for option in options)
+        case Operator(ops, _, (first, *_)):  # `drops_operand` checks a broadcasting one separately
+            return ops.isdisjoint(BROADCASTING) and _lost(first, kept)
+    return False  # a literal or a scalar matches only where it does not broadcast

@@ -1,31 +1,33 @@
 """Move a model to another opset, node for node, or say which node cannot move and why.
 
 A node takes the steps that `changes` lists for each version that it crosses. Then `signatures` holds it to
-the target's attributes, inputs and types. `normal_form` already hides the attributes that became inputs.
+the target's attributes, inputs and types. Inference has already made inputs of what `MOVED` lists.
 """
 
 from graphopt.errors import UsageError
 from graphopt.graph.inference import infer
-from graphopt.graph.ir import Model
+from graphopt.graph.ir import Model, Node
 from graphopt.graph.shapes.facts import UnknownError
-from graphopt.graph.signatures import NEWEST_OPSET, schema
+from graphopt.graph.signatures import NEWEST_OPSET, data_type, schema
+from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.draft import OLDEST_OPSET, Draft
 from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.engine import RuleIndex, try_rule
 from graphopt.rewrites.interface import declare_output_sizes
 from graphopt.rewrites.opsets.changes import steps_for
 from graphopt.rewrites.opsets.constants import Constants
 from graphopt.rewrites.opsets.control import declare_results
 from graphopt.rewrites.opsets.loop_ranks import infer_with_loop_ranks
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError
-from graphopt.rewrites.opsets.runnable import keep_running, loadable_opset, runs
 from graphopt.rewrites.opsets.signatures import conform, unwritable_output
 from graphopt.rewrites.passes.redundancy import remove_dead_code
 from graphopt.rewrites.promotion.validity import well_typed
-
-__all__ = ["convert_opset", "loadable_opset"]
+from graphopt.runtimes.support import ONNXRUNTIME
 
 #: The oldest IR version that may hold each opset, from the opset on which it is needed.
 _IR_VERSIONS = {9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
+#: ONNX has retired these operators, and a move replaces them with their successors.
+_REPLACED = {"Scatter", "Upsample"}
 
 
 def convert_opset(model: Model, target: int) -> None:
@@ -48,7 +50,7 @@ def _convert_nodes(model: Model, source: int, target: int) -> None:
     names = {n: str(n) for n in model.graph.walk() if not n.domain and schema(n.op, source)}
     # An ill-typed node is left to `promote-types`, which runs after a move up and before a move down.
     typed = {node for node in names if target < source or well_typed(node, source)}
-    ran = [node for node in names if node in typed and runs(node, source)]
+    ran = [node for node in names if node in typed and _runs(node, source)]
     resized = source < 22 <= target and any(node.attrs.get("ceil_mode") for node in names)
     constants, refusals = Constants(names, source), {}
     for node in names:
@@ -62,7 +64,7 @@ def _convert_nodes(model: Model, source: int, target: int) -> None:
     if refusals:  # a node that no output depends on does not stop the move
         remove_dead_code(Editor(model, Target(), Log()))
     model.opsets[""] = target
-    refusals |= keep_running(model, [node for node in ran if node.alive and node not in refusals])
+    refusals |= _keep_running(model, [node for node in ran if node.alive and node not in refusals])
     if left := [node for node in refusals if node.alive]:
         more = len(left) - 1
         others = f" ({more} more node{'s' * (more > 1)} cannot move either)" * bool(more)
@@ -90,3 +92,30 @@ def _convert(move: Move, typed: bool) -> str | None:
     else:
         return None
     return None if move.constants.fold(results, node) else reason
+
+
+def loadable_opset(model: Model, target: int) -> tuple[int, list[str]]:
+    """The opset nearest to `target` at which onnxruntime still loads the model, and why if it is another."""
+    ops = {node.op for node in model.graph.walk() if not node.domain} - _REPLACED
+    last = min([target, *(opset for opset in map(ONNXRUNTIME.last_opset, ops) if opset >= model.opset)])
+    if last == target or target > NEWEST_OPSET:  # `convert_opset` refuses the latter
+        return target, []
+    names = ", ".join(sorted(op for op in ops if ONNXRUNTIME.last_opset(op) == last))
+    return last, [f"The model has opset {last}, not {target}: onnxruntime cannot run {names} in a later one."]
+
+
+def _runs(node: Node, opset: int) -> bool:
+    return opset >= ONNXRUNTIME.opsets[0] and not ONNXRUNTIME.lacks_kernel(node, opset)
+
+
+def _keep_running(model: Model, nodes: list[Node]) -> dict[Node, str]:
+    """Rewrite the nodes that have no kernel in the new opset. Returns a reason for each that remains."""
+    # An operator that runs in no type at all is for `loadable_opset` to avoid, if the caller wants that.
+    lost = [n for n in nodes if not _runs(n, model.opset) and ONNXRUNTIME.forms(n.op, model.opset)]
+    if lost:
+        index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), Log())
+        for node in lost:
+            for rule, output in index.candidates(node):
+                if not node.alive or try_rule(editor, rule, node, output):
+                    break
+    return {n: f"onnxruntime cannot run it there on {data_type(n, model.opset)}" for n in lost if n.alive}

@@ -13,9 +13,8 @@ from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.evaluate import evaluate
 from graphopt.rewrites.promotion.half_layers import HalfLayers
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
-from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan
+from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan, plan_vendor
 from graphopt.rewrites.promotion.validity import misdeclared, plainly_healthy, well_typed
-from graphopt.rewrites.promotion.vendors import plan_vendor
 from graphopt.runtimes.support import ONNXRUNTIME
 
 #: Larger constants get a Cast node, which the folder removes if the file can afford it.

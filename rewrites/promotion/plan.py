@@ -136,3 +136,37 @@ def _argument_type(group: dict[int, Value], schema: Schema, variable: str) -> DT
     inputs = " and ".join(dict.fromkeys(f.name for f in schema.inputs if f.type == variable))
     wanted = " or ".join(map(str, sorted(allowed & NUMBERS or allowed)))
     raise UnmendableError(f"{inputs} must be {'one of ' * (len(group) > 1)}{wanted}")
+
+
+def plan_vendor(node: Node, schema: Schema, layers: HalfLayers) -> Plan:
+    """For an operator of scikit-learn or onnxruntime.
+
+    A later release of onnxruntime may take more types than the table lists, so what no cast here mends is
+    left for the runtime to judge.
+    """
+    found = Plan(node.op)
+    for variable, group in input_groups(node, schema).items():
+        allowed, known = schema.types[variable], {value.dtype for value in group.values()} - {DType.UNKNOWN}
+        if agree(group, allowed):
+            continue
+        if known <= INTEGERS | {DType.BOOL} and allowed <= _INDICES:
+            found.inputs |= dict.fromkeys(group, (max(allowed),))
+        # Where an operator takes floats and integers alike, the integers may be quantized data.
+        elif known & FLOATS and allowed & FLOATS and known - FLOATS <= (INTEGERS | {DType.BOOL}) - allowed:
+            kept = layers.kept_type(node, group.values())
+            dtype = kept if kept in allowed else _float_type(node, group, schema, variable)
+            found.inputs |= dict.fromkeys(group, (dtype,))
+            if not lossless(tensors_type(_floats(group)), dtype):
+                found.inexact, found.keeps_half = True, dtype is kept
+    return found
+
+
+def _floats(group: dict[int, Value]) -> list[Value]:
+    return [value for value in group.values() if value.dtype in FLOATS]
+
+
+def _float_type(node: Node, group: dict[int, Value], schema: Schema, variable: str) -> DType:
+    lacking = {DType.FLOAT64} if ONNXRUNTIME.lacks_float64(node, variable) else set()
+    allowed = schema.types[variable] - lacking
+    choices = (tensors_type(_floats(group)), DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16, DType.FLOAT64)
+    return next(dtype for dtype in choices if dtype in allowed)

@@ -7,7 +7,7 @@ import pytest
 from kernel_builds import BY_SYMBOL, launch
 
 from graphopt.errors import CannotVerifyError, UsageError
-from graphopt.kernels import grid, host
+from graphopt.kernels import backend, host
 from graphopt.kernels.cache import load_compiled
 from graphopt.kernels.choice import require_backend
 from graphopt.kernels.structured import backward
@@ -19,7 +19,7 @@ RELU = BY_SYMBOL["relu_forward_float32"]
 @pytest.mark.parametrize("language", ["cuda", "metal"])
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])
 def test_any_length_and_alignment_is_covered_and_not_overrun(language, dtype, monkeypatch):
-    monkeypatch.setattr(grid, "METAL_PIECE_BYTES", 1024)
+    monkeypatch.setattr("graphopt.kernels.backend.METAL_PIECE_BYTES", 1024)
     backend = host.open_backend(language)
     x, gradient = np.random.default_rng(0).normal(size=(2, 4200)).astype(dtype)
     for count in (1, 3, 4, 7, 8, 9, 255, 256, 257, 2048, 4099):
@@ -35,14 +35,14 @@ def test_a_small_cuda_grid_strides_over_the_rest():
     x = np.full(9001, -1, np.float32)
     launch(RELU, *[x.ctypes.data] * 3, x.size, (0, 0), blocks=2)
     assert not x.any()
-    assert grid.cuda_blocks(1 << 45, FLOAT32) == 2**31 - 1
+    assert backend.cuda_blocks(1 << 45, FLOAT32) == 2**31 - 1
 
 
 def test_cuda_indices_have_64_bits():
     """Runs only the last block over 2**35 elements, with the address shifted so that it lands on an array."""
-    count, x = 1 << 35, np.full(4 * grid.THREADS, -1, np.float32)
+    count, x = 1 << 35, np.full(4 * backend.THREADS, -1, np.float32)
     start = (x.ctypes.data - 4 * (count - x.size)) % 2**64
-    launch(RELU, start, start, start, count, (0, 0), only=grid.cuda_blocks(count, FLOAT32) - 1)
+    launch(RELU, start, start, start, count, (0, 0), only=backend.cuda_blocks(count, FLOAT32) - 1)
     assert not x.any()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from graphopt.errors import CannotVerifyError
-from graphopt.kernels import grid, host, metal
+from graphopt.kernels import backend, host, metal
 from graphopt.kernels.source import native_text
 from graphopt.kernels.structured import backward, forward, forward_
 
@@ -138,7 +138,7 @@ def test_results_match_the_host_build_with_fast_math_off(gpu, modern):
 
 
 def test_a_long_array_goes_in_pieces(gpu, monkeypatch):
-    monkeypatch.setattr(grid, "METAL_PIECE_BYTES", 512)
+    monkeypatch.setattr(backend, "METAL_PIECE_BYTES", 512)
     expected = backward("gelu", GRADIENT, X, backend="host")
     assert np.array_equal(backward("gelu", GRADIENT, X, backend="metal"), expected)
     assert gpu.sizes == [512] * 9 + [470] * 3

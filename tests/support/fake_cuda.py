@@ -16,8 +16,8 @@ from kernel_builds import BY_SYMBOL, launch
 
 from graphopt.errors import CannotVerifyError
 from graphopt.kernels import cuda, host
+from graphopt.kernels.backend import THREADS
 from graphopt.kernels.choice import on_backend
-from graphopt.kernels.grid import THREADS
 from graphopt.kernels.structured import backward, forward
 
 STUB = """

@@ -3,8 +3,7 @@
 import ctypes
 
 from graphopt.kernels import host
-from graphopt.kernels.backend import Backend
-from graphopt.kernels.grid import THREADS, cuda_blocks
+from graphopt.kernels.backend import THREADS, Backend, cuda_blocks
 from graphopt.kernels.source import program_of
 from graphopt.kernels.table import KERNELS
 
