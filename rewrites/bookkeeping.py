@@ -14,6 +14,7 @@ from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.properties import Trait
 from graphopt.graph.records import COMPARISONS, HEAVY, having
 from graphopt.graph.tensor import LARGE
+from graphopt.graph.traversal import reachable
 
 #: Geometry is done with matrices of up to 4 by 4. A larger constant that a layer reads is taken for weights.
 _SMALL = 16
@@ -130,10 +131,4 @@ def _flows(node: Node) -> Iterator[tuple[Value, Value]]:
 
 
 def _reach(start: Iterable[Value], flows: _Flows, passes: Callable[[Value], bool]) -> set[Value]:
-    found: set[Value] = set()
-    pending = [*start]
-    while pending:
-        if (value := pending.pop()) not in found and passes(value):
-            found.add(value)
-            pending += flows.get(value, ())
-    return found
+    return reachable(filter(passes, start), lambda value: filter(passes, flows.get(value, ())))

@@ -1,6 +1,7 @@
 """Apply rules at one node."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from graphopt.errors import RuleError
@@ -74,6 +75,11 @@ def try_rule(editor: Editor, rule: Rule, node: Node, output: int, fire: bool = T
     return found is not None
 
 
+def try_rules(editor: Editor, index: RuleIndex, node: Node, fire: bool = True) -> bool:
+    """Apply the first of the rules that fits."""
+    return any(try_rule(editor, rule, node, output, fire) for rule, output in index.candidates(node))
+
+
 def _fault_note(rule: Rule) -> str:
     outcome = "can never fire" if rule.is_dead else "has a branch that can never hold"
     return f"The rule {rule.name} {outcome}: {rule.fault.splitlines()[0]}."
@@ -140,16 +146,10 @@ def _as_value(result: Any, old: Value, draft: Draft) -> Value:
     return draft.add("Expand", fill, shape) if shape else fill
 
 
-def apply_once(model: Model, rules: Iterable[Rule], log: Log, target: Target | None = None) -> None:
+def apply_once(model: Model, rules: Iterable[Rule], log: Log) -> None:
     """Try the rules on each node that is there now, and on none that they add.
 
     This is for rules that change meaning, whose right side often holds their left.
     """
-    index, editor = RuleIndex(rules), Editor(model, target or Target(), log)
-
-    def visit(node: Node) -> None:
-        for rule, output in index.candidates(node):
-            if try_rule(editor, rule, node, output):
-                break
-
-    infer(model, visit)
+    index, editor = RuleIndex(rules), Editor(model, Target(), log)
+    infer(model, partial(try_rules, editor, index))

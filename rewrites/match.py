@@ -51,26 +51,23 @@ class Matcher:
         self.steps += 1
         if self.steps > MAX_STEPS:
             return
-        if value is None:
+        if type(pattern) is Either:
+            for option in pattern.options:
+                yield from self.value(option, value, user, bound)
+        elif value is None:
             if type(pattern) is Optional or (type(pattern) is Literal and pattern.value is None):
                 yield bound
-            elif type(pattern) is Either:
-                for option in pattern.options:
-                    yield from self.value(option, value, user, bound)
         elif type(pattern) is Operator:
             node = value.producer
             if node is not None and node.qualified in pattern.ops:
                 yield from self._node(pattern, node, value, bound)
         elif type(pattern) is Name:
             if pattern.name in bound and pattern.name is not None:
-                if not _same(bound[pattern.name], value):
+                if not values.same_value(bound[pattern.name], value):
                     return
             elif pattern.name is not None:
                 bound = {**bound, pattern.name: value}
             yield from self.value(pattern.inner, value, user, bound) if pattern.inner else (bound,)
-        elif type(pattern) is Either:
-            for option in pattern.options:
-                yield from self.value(option, value, user, bound)
         elif type(pattern) is Optional:
             yield from self.value(pattern.inner, value, user, bound)
         elif type(pattern) is Guarded:
@@ -170,17 +167,6 @@ def _operands(node: Node) -> tuple[Value | None, ...]:
         node.memo = node.output.shape, values.Operands(node.inputs)
     operands: values.Operands = node.memo[1]
     return operands
-
-
-def _same(a: Any, b: Value) -> bool:
-    if a is b:
-        return True
-    return (
-        type(a) is Value
-        and a.const is not None
-        and b.const is not None
-        and values.same_tensor(a.const, b.const)
-    )
 
 
 def _scalar(value: Value, user: Node) -> Value | None:

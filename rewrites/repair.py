@@ -13,7 +13,7 @@ from graphopt.graph.records import having
 from graphopt.graph.signatures import data_type, versions
 from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
-from graphopt.rewrites.engine import RuleIndex, apply_once, try_rule
+from graphopt.rewrites.engine import RuleIndex, apply_once, try_rules
 from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.promotion.mend import mend_in_detail, type_faults
@@ -59,7 +59,7 @@ def _missing_kernels(model: Model) -> list[str]:
     index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), Log())
     missing: dict[str, list[Node]] = {}
     for node in [node for node in model.graph.walk() if ONNXRUNTIME.lacks_kernel(node, model.opset)]:
-        if not any(try_rule(editor, rule, node, k, fire=False) for rule, k in index.candidates(node)):
+        if not try_rules(editor, index, node, fire=False):
             types = [data_type(node, model.opset)]
             if types[0] not in ONNXRUNTIME.missing_types(node.op, model.opset):  # another input is at fault
                 types = [*dict.fromkeys(value.dtype for value in node.inputs if value)]
@@ -70,7 +70,7 @@ def _missing_kernels(model: Model) -> list[str]:
     ]
 
 
-def change_meaning(model: Model, meaning: Meaning, log: Log, target: Target | None = None) -> list[str]:
+def change_meaning(model: Model, meaning: Meaning, log: Log) -> list[str]:
     """Apply --sanitize-relu and --propagate-nan. Returns notes for the report."""
     if not (meaning.sanitize_relu or meaning.propagate_nan):
         return []
@@ -78,7 +78,7 @@ def change_meaning(model: Model, meaning: Meaning, log: Log, target: Target | No
     with _unpinned(model):
         if meaning.sanitize_relu:
             fired, present = log.fired.total(), bool(_standard(model, {"Relu"}))
-            apply_once(model, topic_rules("sanitize-relu"), log, target)
+            apply_once(model, topic_rules("sanitize-relu"), log)
             relus = [(n, x) for n in _standard(model, {"Relu"}) if (x := n.input(0))]
             open_ = [n for n, x in relus if may_be_nan(x) or may_be_posinf(x)]
             notes += _left_out("--sanitize-relu", model, open_)
@@ -91,7 +91,7 @@ def change_meaning(model: Model, meaning: Meaning, log: Log, target: Target | No
         if meaning.propagate_nan:
             fired, present = log.fired.total(), bool(_standard(model, _NAN_DROPPING))
             _split_pools(model)
-            apply_once(model, topic_rules("propagate-nan"), log, target)
+            apply_once(model, topic_rules("propagate-nan"), log)
             open_ = [
                 n for n in _standard(model, _NAN_DROPPING) if n.input(0) and any(map(drops_nan, n.outputs))
             ]

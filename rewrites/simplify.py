@@ -9,7 +9,7 @@ from graphopt.graph.ir import Model, Node
 from graphopt.rewrites.bookkeeping import bookkeeping
 from graphopt.rewrites.catalog import Rewrite, Selection, phase_of
 from graphopt.rewrites.editor import Editor, Log, Target
-from graphopt.rewrites.engine import RuleIndex, try_rule
+from graphopt.rewrites.engine import RuleIndex, try_rule, try_rules
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.passes import ModelPass, NodePass, Sweep, redundancy
 from graphopt.rewrites.phases import SWEEPS, Phase
@@ -75,9 +75,8 @@ def _sweep(editor: Editor, active: Sequence[Rewrite], offered: Sequence[Rule]) -
         for ops, at_node in passes:
             if (not ops or (node.op in ops and not node.domain)) and at_node(sweep, node):
                 return
-        for rule, output in index.candidates(node):
-            if try_rule(editor, rule, node, output):
-                return
+        if try_rules(editor, index, node):
+            return
         for rule, output in offers.candidates(node):
             if rule.name not in log.declined and try_rule(editor, rule, node, output, fire=False):
                 log.declined.add(rule.name)

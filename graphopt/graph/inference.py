@@ -25,7 +25,7 @@ from graphopt.graph.tensor import Tensor
 _ANONYMOUS = {"?", "*", "none", "unk", "unknown", "dynamic", "-1"}
 
 
-def infer(model: Model, visit: Callable[[Node], None] | None = None) -> None:
+def infer(model: Model, visit: Callable[[Node], object] | None = None) -> None:
     """Sort the model and set every value's `dtype`, `item`, `shape` and `elements`.
 
     `visit` sees each node after those that it depends on, its own subgraphs included, and after it has been
@@ -49,7 +49,7 @@ def _declared_dim(size: int | str | None) -> Dim:
     return size if isinstance(size, int) and size > 0 else dims.fresh()
 
 
-def _infer_graph(graph: Graph, opset: int, visit: Callable[[Node], None] | None) -> None:
+def _infer_graph(graph: Graph, opset: int, visit: Callable[[Node], object] | None) -> None:
     nodes = graph.nodes
     for node in [*nodes]:
         if node not in nodes:

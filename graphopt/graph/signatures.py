@@ -83,8 +83,9 @@ class Schema:
 
 
 @cache
-def _rows() -> dict[str, str]:
-    lines = Path(__file__).with_name("operators.jsonl").read_text("utf-8").splitlines()
+def table_lines(file: str = "operators.jsonl") -> dict[str, str]:
+    """A table's lines by operator, so that only those in use are parsed."""
+    lines = Path(__file__).with_name(file).read_text("utf-8").splitlines()
     return {line[2 : line.index('"', 2)]: line for line in lines}
 
 
@@ -94,27 +95,30 @@ def _types(mask: int) -> frozenset[DType]:
 
 
 def operator_names() -> list[str]:
-    return [*_rows()]
+    return [*table_lines()]
+
+
+def read_schema(op: str, row: dict[str, Any]) -> Schema:
+    """A vendor's table gives no versions and no attributes."""
+    return Schema(
+        op,
+        row.get("since", 1),
+        tuple(Formal(*formal) for formal in row["inputs"]),
+        tuple(Formal(*formal) for formal in row["outputs"]),
+        {
+            name: Attribute(kind, required, tuple(default) if isinstance(default, list) else default)
+            for name, (kind, required, default) in row.get("attrs", {}).items()
+        },
+        {name: _types(mask) for name, mask in row["types"].items()},
+        {name: _types(mask) for name, mask in row["cpu"].items()},
+    )
 
 
 @cache
 def versions(op: str) -> tuple[Schema, ...]:
     """Every version of an operator, oldest first; none for an unknown one."""
-    return tuple(
-        Schema(
-            op,
-            row["since"],
-            tuple(Formal(*formal) for formal in row["inputs"]),
-            tuple(Formal(*formal) for formal in row["outputs"]),
-            {
-                name: Attribute(kind, required, tuple(default) if isinstance(default, list) else default)
-                for name, (kind, required, default) in row["attrs"].items()
-            },
-            {name: _types(mask) for name, mask in row["types"].items()},
-            {name: _types(mask) for name, mask in row["cpu"].items()},
-        )
-        for row in (json.loads(_rows()[op])[1] if op in _rows() else ())
-    )
+    line = table_lines().get(op)
+    return tuple(read_schema(op, row) for row in json.loads(line)[1]) if line else ()
 
 
 @cache

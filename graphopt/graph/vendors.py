@@ -6,11 +6,10 @@ table comes from scripts/write_vendor_table.py.
 
 import json
 from functools import cache
-from pathlib import Path
 
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Model, Node
-from graphopt.graph.signatures import Formal, Schema
+from graphopt.graph.signatures import Schema, read_schema, table_lines
 
 ML = "ai.onnx.ml"
 
@@ -34,19 +33,6 @@ def lacks_vendor_kernel(node: Node) -> bool:
 
 
 @cache
-def _rows() -> dict[str, str]:
-    lines = Path(__file__).with_name("vendor_operators.jsonl").read_text("utf-8").splitlines()
-    return {line[2 : line.index('"', 2)]: line for line in lines}
-
-
-@cache
 def vendor_schema(domain: str, op: str) -> Schema | None:
-    if (line := _rows().get(f"{domain}:{op}")) is None:
-        return None
-    row = json.loads(line)[1]
-    inputs, outputs = (tuple(Formal(*formal) for formal in row[side]) for side in ("inputs", "outputs"))
-    types, cpu = (
-        {name: frozenset(t for t in DType if mask >> t & 1) for name, mask in row[key].items()}
-        for key in ("types", "cpu")
-    )
-    return Schema(op, 1, inputs, outputs, {}, types, cpu)
+    line = table_lines("vendor_operators.jsonl").get(f"{domain}:{op}")
+    return read_schema(op, json.loads(line)[1]) if line else None

@@ -9,6 +9,7 @@ from graphopt.graph.properties import Kind, Trait
 from graphopt.graph.records import HEAVY, having, is_random
 from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import Tensor
+from graphopt.graph.traversal import reachable
 
 #: These operators read their operand's shape and not its elements.
 READS_SHAPE = frozenset({"Shape", "Size"})
@@ -114,21 +115,11 @@ def among(ops: Container[str]) -> Edges:
 
 def downstream(seeds: Iterable[Value], edges: Edges = float_inputs) -> set[Value]:
     """The seeds, and the floats that are computed from them."""
-    return _closure(
+    return reachable(
         seeds, lambda v: (made for node in v.uses if v in edges(node) for made in float_outputs(node))
     )
 
 
 def upstream(seeds: Iterable[Value], edges: Edges) -> set[Value]:
     """The seeds, and the floats that they are computed from."""
-    return _closure(seeds, lambda value: edges(value.producer) if value.producer else ())
-
-
-def _closure(seeds: Iterable[Value], step: Callable[[Value], Iterable[Value]]) -> set[Value]:
-    found = set(seeds)
-    pending = [*found]
-    while pending:
-        fresh = set(step(pending.pop())) - found
-        found |= fresh
-        pending += fresh
-    return found
+    return reachable(seeds, lambda value: edges(value.producer) if value.producer else ())

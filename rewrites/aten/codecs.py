@@ -14,7 +14,7 @@ from graphopt.formats.pt2.calls import is_tensor
 from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.shapes.facts import UndefinedError, at, only, paired, require
+from graphopt.graph.shapes.facts import UndefinedError, at, only, paired, rank_of, require
 from graphopt.graph.signatures import NEWEST_OPSET, signature
 from graphopt.graph.tensor import Tensor
 
@@ -77,10 +77,6 @@ def attribute_of(node: Node, name: str) -> Any:
     return node.attrs.get(name, need(signature(node.op, NEWEST_OPSET)).attrs[name].default)
 
 
-def shape_of(node: Node, index: int = 0) -> Shape:
-    return need(need(node.input(index)).shape)
-
-
 def integers_of(node: Node, index: int) -> list[int]:
     found: list[int] = need(need(node.input(index)).const).array().reshape(-1).tolist()
     return found
@@ -105,9 +101,7 @@ def tensor(index: int, rank: int | None = None, optional: bool = False) -> Codec
 
 def tensors() -> Codec:
     def up(form: Form, given: Any) -> None:
-        ranks = {
-            len(need(value.shape)) for value in list_of(given, Value)
-        }  # torch skips an empty vector among matrices
+        ranks = {*map(rank_of, list_of(given, Value))}  # torch skips an empty vector among matrices
         form.inputs |= dict(enumerate(need(given, len(ranks) == 1)))
 
     return Codec(up, lambda node: [*node.inputs], tuple(range(1024)))
@@ -211,7 +205,7 @@ def window(name: str, default: int) -> Codec:
         form.attrs[name] = tuple(need(listed, len(listed) == count > 0)) * repeats
 
     def down(node: Node) -> list[int]:
-        count = len(shape_of(node)) - 2
+        count = rank_of(node.input(0)) - 2
         listed = tuple(node.attrs.get(name, (default,) * count * repeats))
         return need([*listed[:count]], listed == listed[:count] * repeats)
 

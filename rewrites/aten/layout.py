@@ -6,6 +6,7 @@ writes to an output could overwrite a weight.
 
 from collections.abc import Callable
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,7 @@ _KEEPS_CONTIGUITY = (
 class Layout:
     """How a graph stood before it was rewritten."""
 
-    #: Each call's operator, and the layouts of its inputs.
+    #: Each call's operator, and shallow copies of its inputs, which keep the layouts that they had.
     calls: dict[Node, tuple[str, list[Value | None]]]
     #: For each output: its storage, or None if that is an input's or a weight's.
     storages: list[Value | None]
@@ -58,15 +59,7 @@ class Layout:
 def survey(graph: Graph, program: Program) -> Layout:
     memory = Memory(graph, program)
     storages = [None if s in memory.external else s for s in map(memory.storage, graph.outputs)]
-    return Layout({n: (n.op, [*map(_snapshot, n.inputs)]) for n in (*graph.nodes, graph.sink)}, storages)
-
-
-def _snapshot(value: Value | None) -> Value | None:
-    if value is None:
-        return None
-    twin = Value()
-    twin.source = value.source
-    return twin
+    return Layout({n: (n.op, [*map(copy, n.inputs)]) for n in (*graph.nodes, graph.sink)}, storages)
 
 
 def _layout(value: Value | None) -> tuple[Shape, Shape] | None:

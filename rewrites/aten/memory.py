@@ -7,6 +7,7 @@ from graphopt.formats.pt2.calls import arguments, is_tensor
 from graphopt.formats.pt2.operators import LOOPS, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import Program
 from graphopt.graph.ir import Graph, Node, Value
+from graphopt.graph.traversal import find_root
 
 #: While this argument is true they update their running statistics, which their schemas do not say.
 _TRACKS_STATISTICS = {"instance_norm": "use_input_stats"} | dict.fromkeys(
@@ -72,12 +73,7 @@ class Memory:
 
     def storage(self, value: Value) -> Value:
         """The value that stands for all that may overlap with this one."""
-        root = value
-        while root in self._parents:
-            root = self._parents[root]
-        while value is not root:
-            self._parents[value], value = root, self._parents[value]
-        return root
+        return find_root(self._parents, value)
 
     def is_volatile(self, value: Value | None) -> bool:
         return value is not None and self.storage(value) in self.volatile

@@ -15,7 +15,7 @@ from graphopt.formats.pt2.schema import STRIDED
 from graphopt.graph import dims
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.shapes.facts import at, only, require
+from graphopt.graph.shapes.facts import at, only, rank_of, require, shape_of
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten.codecs import (
     Codec,
@@ -33,8 +33,6 @@ from graphopt.rewrites.aten.codecs import (
     list_of,
     need,
     number,
-    refuse,
-    shape_of,
     sizes,
     tensor,
     tensors,
@@ -112,7 +110,7 @@ def _statistic(index: int, fill: float | None) -> Codec:
 
     def down(node: Node) -> Any:
         if node.op != "BatchNormalization" and node.input(index):  # only ONNX broadcasts them
-            require(shape_of(node, index) == shape_of(node)[attribute_of(node, "axis") :])
+            require(shape_of(node.input(index)) == shape_of(node.input(0))[attribute_of(node, "axis") :])
         return node.input(index)
 
     return Codec(up, down, (index,))
@@ -126,7 +124,7 @@ def _pads_up(form: Form, given: list[int]) -> None:
 
 
 def _pads_down(node: Node) -> list[int]:
-    listed, rank = integers_of(node, 1), len(shape_of(node))
+    listed, rank = integers_of(node, 1), rank_of(node.input(0))
     return [at(listed, end * rank + axis) for axis in reversed(range(rank)) for end in (0, 1)]
 
 
@@ -153,7 +151,7 @@ X, A, B = tensor(0), tensor(0), tensor(1)
 #: On integers, torch and ONNX give different types or results.
 FLOATS_ONLY = frozenset({"Div", "Pow"})
 PRESERVE_FORMAT = Tagged("as_memory_format", 4)
-UP_ONLY = Codec(lambda form, given: None, refuse)
+UP_ONLY = derived(lambda form: None)
 #: Where a tensor lies is checked apart: a call goes up only if all its tensors are on one device.
 _PLACEMENT = {
     "dtype": ignored(),
@@ -170,7 +168,9 @@ _TO = Codec(
 _CONVOLUTION = {"stride": window("strides", 1), "padding": window("pads", 0)}
 _DILATION, _GROUPS = window("dilations", 1), attribute("group", int, 1)
 _NORMALIZED = Codec(
-    _last_axes, lambda node: [*need(dims.static(shape_of(node)[attribute_of(node, "axis") :]))], ("axis",)
+    _last_axes,
+    lambda node: [*need(dims.static(shape_of(node.input(0))[attribute_of(node, "axis") :]))],
+    ("axis",),
 )
 _NORM = {"input": X, "weight": _statistic(1, 1), "bias": _statistic(2, 0)}
 _NORM |= {"running_mean": tensor(3), "running_var": tensor(4)}
@@ -219,10 +219,10 @@ ROWS = (
     row("Clip", "hardtanh", self=X, min_val=number(1, default=-1), max_val=number(2, default=1)),
     row("Clip", "relu6", self=X, _min=number(1, default=0), _max=number(2, default=6), _=UP_ONLY),
     *(
-        row(op, f"{name}.{overload}", self=A, other=other, **alpha)
+        row(op, f"{name}.{overload}", self=A, other=number(1), **alpha)
         for op, name in (("Add", "add"), ("Sub", "sub"), ("Mul", "mul"), ("Div", "div"))
         for alpha in [{"alpha": absent(1)} if op in ("Add", "Sub") else {}]
-        for overload, other in (("Tensor", number(1)), ("Scalar", number(1)))
+        for overload in ("Tensor", "Scalar")
     ),
     row("Add", "add.Tensor", self=B, other=number(0), alpha=absent(1)),
     row("Mul", "mul.Tensor", self=B, other=number(0)),

@@ -92,9 +92,12 @@ def uniform(tensor: Tensor) -> Tensor | None:
     return Tensor(tensor.dtype, (), first)
 
 
-def same_tensor(a: Tensor, b: Tensor) -> bool:
-    return a is b or (
-        (a.dtype, a.shape, a.head()) == (b.dtype, b.shape, b.head()) and a.digest() == b.digest()
+def same_value(a: Any, b: Value) -> bool:
+    """Whether the two are one value, or constants with the same type, shape and bits."""
+    if type(a) is not Value or (x := a.const) is None or (y := b.const) is None:
+        return a is b
+    return x is y or (
+        (x.dtype, x.shape, x.head()) == (y.dtype, y.shape, y.head()) and x.digest() == y.digest()
     )
 
 
@@ -106,7 +109,7 @@ def equal(a: Any, b: Any) -> bool:
             return True
         raise UnknownError
     if isinstance(a, Value) and isinstance(b, Value) and a.const is not None and b.const is not None:
-        return same_tensor(a.const, b.const)
+        return same_value(a, b)
     if a is None or b is None or isinstance(a, str | dict) or isinstance(b, str | dict):
         return bool(a == b)
     if isinstance(a, tuple | Value) and isinstance(b, tuple | Value):

@@ -12,7 +12,7 @@ from graphopt.graph.signatures import NEWEST_OPSET, data_type, schema
 from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.draft import OLDEST_OPSET, Draft
 from graphopt.rewrites.editor import Editor, Log, Target
-from graphopt.rewrites.engine import RuleIndex, try_rule
+from graphopt.rewrites.engine import RuleIndex, try_rules
 from graphopt.rewrites.interface import declare_output_sizes
 from graphopt.rewrites.opsets.changes import steps_for
 from graphopt.rewrites.opsets.constants import Constants
@@ -115,7 +115,6 @@ def _keep_running(model: Model, nodes: list[Node]) -> dict[Node, str]:
     if lost:
         index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), Log())
         for node in lost:
-            for rule, output in index.candidates(node):
-                if not node.alive or try_rule(editor, rule, node, output):
-                    break
+            if node.alive:
+                try_rules(editor, index, node)
     return {n: f"onnxruntime cannot run it there on {data_type(n, model.opset)}" for n in lost if n.alive}

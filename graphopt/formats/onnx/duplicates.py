@@ -1,10 +1,12 @@
 """Decide whether two definitions of one name give the same value, so that either may stand for both."""
 
+from functools import partial
 from typing import Any
 
 from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.records import is_random
 from graphopt.graph.tensor import Tensor
+from graphopt.graph.traversal import find_root
 
 
 def first_conflict(pairs: list[tuple[Value, Value]], graph: Graph) -> Value | None:
@@ -14,14 +16,7 @@ def first_conflict(pairs: list[tuple[Value, Value]], graph: Graph) -> Value | No
     """
     # Values that were found or assumed equal are merged, so that no two are compared twice.
     merged: dict[Value, Value] = {}
-
-    def leader(value: Value) -> Value:
-        path = []
-        while value in merged:
-            path.append(value)
-            value = merged[value]
-        merged.update(dict.fromkeys(path, value))
-        return value
+    leader = partial(find_root, merged)
 
     for pair in pairs:
         pending = [pair]

@@ -6,6 +6,7 @@ from graphopt.errors import ModelError
 from graphopt.formats.onnx.read import constant_tensor, name_nodes
 from graphopt.graph.ir import Function, Model, Node, Value, constant
 from graphopt.graph.signatures import schema
+from graphopt.graph.traversal import reachable
 
 #: A few nested functions can stand for billions of nodes.
 MAX_INLINED_NODES = 500_000
@@ -39,9 +40,9 @@ def inline_functions(model: Model, required: bool = False) -> list[Node]:
         calls.append(node)
         if len(calls) > 2 * MAX_INLINED_NODES:  # calls of empty functions are no nodes, but take time
             raise ModelError(f"its functions make more than {2 * MAX_INLINED_NODES:,} calls")
-    bodies = [model.graph]
-    for body in bodies:
-        bodies += {f.body for n in body.walk() if (f := model.function_of(n))} - set(bodies)
+    bodies = reachable(
+        [model.graph], lambda body: (f.body for n in body.walk() if (f := model.function_of(n)))
+    )
     gone = {key[0] for key, function in model.functions.items() if function.body not in bodies}
     model.functions = {key: function for key, function in model.functions.items() if function.body in bodies}
     for domain in gone - {node.domain for body in bodies for node in body.walk()} - {""}:

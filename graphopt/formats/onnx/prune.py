@@ -1,8 +1,9 @@
 """Cut a ModelProto down to what some of its values need, before it is read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from graphopt.formats.onnx.messages import pb
+from graphopt.graph.traversal import reachable
 
 
 def defined_names(graph: pb.GraphProto) -> set[str]:
@@ -18,13 +19,11 @@ def pruned(proto: pb.ModelProto, wanted: Sequence[str]) -> pb.ModelProto:
     for index, node in enumerate(proto.graph.node):
         for name in filter(None, node.output):
             makers.setdefault(name, []).append(index)
-    needed: set[int] = set()
-    pending = [*wanted]
-    while pending:
-        for index in makers.pop(pending.pop(), ()):
-            if index not in needed:
-                needed.add(index)
-                pending += _names_read(proto.graph.node[index])
+
+    def makers_of(names: Iterable[str]) -> list[int]:
+        return [index for name in names for index in makers.pop(name, ())]
+
+    needed = reachable(makers_of(wanted), lambda index: makers_of(_names_read(proto.graph.node[index])))
     copy = pb.ModelProto()
     copy.CopyFrom(proto)
     del copy.graph.node[:], copy.graph.output[:]
