@@ -36,7 +36,8 @@ def shield_outputs(model: Model, in_use: set[str]) -> None:
     makes the output a value of its own. The model must be inferred.
     """
     sizes: dict[str, set[Dim | None]] = {}
-    for value, port in (*zip(model.graph.inputs, model.graph.input_ports, strict=True), *_ports(model)):
+    results = [(value, port) for _, value, port in _outputs(model)]
+    for value, port in (*zip(model.graph.inputs, model.graph.input_ports, strict=True), *results):
         for name, size in _dimensions(value, port):
             if isinstance(name, str):
                 sizes.setdefault(name, set()).add(size)
@@ -56,9 +57,9 @@ def shield_outputs(model: Model, in_use: set[str]) -> None:
 
 
 def drop_stale_shapes(model: Model) -> None:
-    """Only the file knows what an unknown operator gives, so its word stands unless it is wrong elsewhere.
+    """Drop the declared shapes of unknown operators' results, if the file declares any shape wrongly.
 
-    The model must be inferred.
+    Otherwise they stay, since nothing else says what such an operator gives. The model must be inferred.
     """
     values = [value for node in model.graph.walk() for value in node.outputs if value.source]
     if any(_contradicts(value.source, value) for value in values if value.source):
@@ -81,10 +82,6 @@ def _contradicts(port: Port, value: Value) -> bool:
 def _outputs(model: Model) -> list[tuple[Graph, Value, Port]]:
     graphs = model.graph.graphs()
     return [(g, value, port) for g in graphs for value, port in zip(g.outputs, g.output_ports, strict=True)]
-
-
-def _ports(model: Model) -> list[tuple[Value, Port]]:
-    return [(value, port) for _, value, port in _outputs(model)]
 
 
 def _dimensions(value: Value, port: Port) -> Iterator[tuple[int | str | None, Dim | None]]:

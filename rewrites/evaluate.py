@@ -85,7 +85,7 @@ def _apply(kernel: Kernel, inputs: Sequence[Tensor], like: Tensor, name: str) ->
 
 
 def _kernels(node: Node) -> list[Kernel] | None:
-    """One kernel for each output. None refers to the graph, which may change before a deferred one runs."""
+    """One kernel for each output. No kernel reads the graph, which may change before a deferred one runs."""
     op, first, result = node.op, node.inputs[0], node.output
     assert first is not None
     shape = numbers(shape_of(result))
@@ -190,7 +190,7 @@ def _with_runtime(node: Node, opset: int, wanted: list[Tensor]) -> list[Tensor] 
     return results if [t.shape for t in results] == [t.shape for t in wanted] else None
 
 
-# IEEE 754 and two's complement leave these no freedom.
+# IEEE 754 and two's complement fix the results of these, so numpy gives the bits that any runtime does.
 _PLAIN: dict[str, Kernel] = {
     "Abs": np.abs,
     "Add": np.add,

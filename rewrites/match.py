@@ -98,7 +98,7 @@ class Matcher:
         schema, op = signature_of(node, self.opset), node.qualified
         if node.pinned or node.malformed or node.graph is not self.root.graph:
             return
-        if schema is None and (versions(op) or "." in node.op):  # the opset lacks it, or its name is false
+        if schema is None and (versions(op) or "." in node.op):  # not in this opset, or a faked domain
             return
         if pattern.output is None and not (self.any_outputs and node is self.root):
             # A piece of a Split that is left out still takes its share of the input.

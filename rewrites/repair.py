@@ -16,7 +16,7 @@ from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, apply_once, try_rules
 from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
-from graphopt.rewrites.promotion.mend import mend_in_detail, type_faults
+from graphopt.rewrites.promotion.mend import mend, type_faults
 from graphopt.rewrites.promotion.validity import plainly_healthy
 from graphopt.runtimes.support import ONNXRUNTIME
 
@@ -34,7 +34,7 @@ def repair_types(model: Model, log: Log) -> list[str]:
     if model.functions and type_faults(model):
         for call in inline_functions(model, required=True):
             log.add(INLINE_FUNCTIONS.name, [call])
-    mended = mend_in_detail(model)
+    mended = mend(model)
     faults, kept = mended.faults, {node.name for node in mended.kept_half}
     if hopeless := [fault for fault in faults if fault.remedy is None]:
         more = f" ({len(hopeless) - 1} more; `graphopt inspect` lists them)" * (len(hopeless) > 1)

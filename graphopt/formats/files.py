@@ -85,14 +85,14 @@ def _spool(pipe: IO[bytes]) -> tuple[object, Path]:
 
 
 def is_stream(destination: str | os.PathLike[str]) -> bool:
-    """Whether output must be poured in, not renamed into place: standard output, a pipe or a device."""
+    """Whether output must be copied in, not renamed into place: standard output, a pipe or a device."""
     name = os.fspath(destination)
     return name == STANDARD_STREAM or (os.path.exists(name) and not os.path.isfile(name))
 
 
 def free_weights_name(destination: Path, in_use: frozenset[Path]) -> str:
     """A name for the destination's weight file that overwrites none of `in_use`."""
-    # The model holds the name as UTF-8, so a byte that is none is spelled out.
+    # The model holds the name as UTF-8, so a byte that is not valid UTF-8 is percent-encoded.
     stem = re.sub("[\udc80-\udcff]", lambda byte: f"%{ord(byte[0]) & 0xFF:X}", destination.name)
     names = (f"{stem}{f'.{k}' if k else ''}.data" for k in count())
     return next(name for name in names if destination.with_name(name).resolve() not in in_use)

@@ -99,7 +99,7 @@ def _add_absmax_output(node: Node, opset: int) -> tuple[Value, list[Value]] | No
         return None
     for graph in parts:
         pieces = [
-            maxima if owner is graph else _floats([_UNSEEN] * len(values))
+            maxima if owner is graph else _constant([_UNSEEN] * len(values))
             for owner, part in parts.items()
             for maxima, values in part
         ]
@@ -118,26 +118,22 @@ def _add_absmax_nodes(graph: Graph, opset: int) -> list[tuple[Value, list[Value]
         return graph.add(op, operands, attrs).output
 
     def columns(rows: Value, width: int) -> Value:
-        table = add("Reshape", rows, _integers([-1, width]))
-        padded = add("Concat", table, _floats([[_UNSEEN] * width]), axis=0)
-        return add("ReduceMax", padded, _integers([0]), keepdims=0)
+        table = add("Reshape", rows, _constant([-1, width], DType.INT64))
+        padded = add("Concat", table, _constant([[_UNSEEN] * width]), axis=0)
+        return add("ReduceMax", padded, _constant([0], DType.INT64), keepdims=0)
 
     own = _own_values(graph)
     reports = filter(None, [_add_absmax_output(node, opset) for node in [*graph.nodes]])
     found = [(columns(report, len(values)), values) for report, values in reports]
     for value in own:
         size = add("Abs", value)
-        finite = add("Where", add("Less", size, _floats(np.inf)), size, _floats(_UNSEEN))
+        finite = add("Where", add("Less", size, _constant(np.inf)), size, _constant(_UNSEEN))
         found.append((columns(finite, 1), [value]))
     return found
 
 
-def _floats(values: Any) -> Value:
-    return constant(Tensor.of(values, DType.FLOAT32))
-
-
-def _integers(values: list[int]) -> Value:
-    return constant(Tensor.of(values, DType.INT64))
+def _constant(values: Any, dtype: DType = DType.FLOAT32) -> Value:
+    return constant(Tensor.of(values, dtype))
 
 
 def _read_stats(worker: Worker, names: list[tuple[str, bool]]) -> list[Stats | None]:

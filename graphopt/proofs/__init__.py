@@ -28,7 +28,7 @@ from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.phases import Phase
-from graphopt.rewrites.promotion.mend import mend_in_detail
+from graphopt.rewrites.promotion.mend import mend
 from graphopt.runtimes.session import LoadError, RunError
 
 # These topics change the meaning, or mend what cannot run. Their right sides are compared with a reference.
@@ -152,7 +152,7 @@ def _attempt(
         infer(right)
     except UnknownError:
         return None
-    if not (rule.name in mend_in_detail(right).rules if promotes else _fires(rule, right)):
+    if not (rule.name in mend(right).rules if promotes else _fires(rule, right)):
         return None
     release, nodes = installed(), [*left.graph.walk()]
     if fault := next((fault for fault in release.faults(nodes, {}) if fault.invalid), None):

@@ -132,10 +132,6 @@ def _layer_norm(shape: Shape, rng: Random) -> dict[str, Any]:
     return {"axis": axis} | dict.fromkeys(("Scale", "scale", "B"), shaped(*shape[axis:]))
 
 
-def _clip(shape: Shape, rng: Random) -> dict[str, Any]:
-    return {name: rng.choice((None, -1, 0, 0, 1, 2, 6)) for name in ("min", "max")}
-
-
 PROPOSALS: dict[str, Proposal] = {
     **dict.fromkeys(
         REDUCTIONS, lambda s, r: {"axes": _axes([*range(len(s))], len(s), r), "keepdims": r.randint(0, 1)}
@@ -149,7 +145,7 @@ PROPOSALS: dict[str, Proposal] = {
     **dict.fromkeys(("LayerNormalization", "RMSNormalization"), _layer_norm),
     **dict.fromkeys(("Elu", "HardSigmoid", "LeakyRelu"), lambda s, r: {"alpha": r.choice((0.1, 0.5, 2.0))}),
     "Cast": lambda s, r: {"to": r.choice(DTYPES)},
-    "Clip": _clip,
+    "Clip": lambda s, r: {name: r.choice((None, -1, 0, 0, 1, 2, 6)) for name in ("min", "max")},
     "ConcatFromSequence": lambda s, r: {"axis": 0},
     "Conv": _conv,
     "ConvTranspose": lambda s, r: _conv(s, r, transposed=True),

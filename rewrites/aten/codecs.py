@@ -229,5 +229,5 @@ def ignored(value: Any = None) -> Codec:
 
 
 def derived(enter: Callable[[Form], None]) -> Codec:
-    """For a row that only goes up: `enter` completes the form from all of the call."""
+    """For a row that is raised and never lowered: `enter` completes the form from the whole call."""
     return Codec(lambda form, _: enter(form), refuse)

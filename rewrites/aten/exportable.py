@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -141,7 +140,8 @@ def _respell(node: Node, dtype: DType) -> None:
         op = _ON_BOOLS[name] + "_" * bool(out_of_place(node.op))
         set_call(node, f"{op}.default", {"self": given["self"], "other": given["other"]})
     elif node.op == "rsub.Tensor":
-        set_call(node, "sub.Tensor", {"self": given["other"], "other": given["self"]}, _alpha(given))
+        keywords = {"alpha": given["alpha"]} if "alpha" in given else {}
+        set_call(node, "sub.Tensor", {"self": given["other"], "other": given["self"]}, keywords)
     given = arguments(node)
     other, alpha = given.get("other"), given.get("alpha")
     if (
@@ -177,10 +177,6 @@ def _widen(node: Node, dtype: DType) -> None:
         given = promotion.operands(node)
         changes = {name: promotion.cast(operand, DType.INT32, node) for name, operand in given.items()}
         promotion.compute_apart(node, changes, DType.INT32)
-
-
-def _alpha(given: dict[str, Any]) -> dict[str, Any]:
-    return {"alpha": given["alpha"]} if "alpha" in given else {}
 
 
 def _tensor(number: float, dtype: DType, near: Node) -> Value:

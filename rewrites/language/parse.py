@@ -65,7 +65,7 @@ def parse_rules(text: str, filename: str = "<rules>", topic: str = "user") -> li
                 if entry.is_rule:
                     rules[name] = _rule(entry, subpatterns, topic, filename, text)
                 else:
-                    subpatterns[name] = _subpattern(entry, subpatterns)
+                    subpatterns[name] = _subpattern(entry)
     except RuleSyntaxError as error:
         raise RuleError(_located(error, filename, text)) from None
     found = [*rules.values()]
@@ -98,7 +98,7 @@ def _operator_variables(entry: Entry) -> dict[str, frozenset[str]]:
     return found
 
 
-def _subpattern(entry: Entry, earlier: dict[str, SubPattern]) -> SubPattern:
+def _subpattern(entry: Entry) -> SubPattern:
     head = entry.parts[0]
     parameters = tuple(entry.header["parameters"].replace(",", " ").split())
     if other := next((part for part in entry.parts if part.word in ("let", "given")), None):

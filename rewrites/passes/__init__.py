@@ -43,11 +43,11 @@ class Sweep:
     """One visit to every node, in dependency order."""
 
     editor: Editor
-    #: What passes have met so far, under keys of their own. Nothing met depends on what comes later.
+    #: The nodes visited so far, under keys that the passes choose. None depends on a later node.
     seen: dict[object, Node]
 
     def earlier(self, node: Node, key: object) -> Node | None:
-        """A node in scope that was met under this key. If there is none, `node` is from now on."""
+        """An earlier node in scope with this key. If there is none, `node` is recorded under the key."""
         graph = node.graph
         while True:
             found = self.seen.get((graph, key))

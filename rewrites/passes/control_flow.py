@@ -1,4 +1,4 @@
-"""Take out an If or a Loop whose course is known."""
+"""Inline an If whose condition is known, and unroll a Loop whose trip count is."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
 """Where promotion stops in a half-precision model: at the layers that hold its weights.
 
 One float32 value, such as that of a Cast which a converter overlooked, would otherwise widen every weight
-after it. PyTorch refuses mixed floats in these layers, so they have no meaning of its to keep.
+after it. PyTorch refuses mixed floats in these layers, so there is no PyTorch result to match.
 """
 
 from collections.abc import Collection

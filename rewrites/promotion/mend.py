@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dtypes import DType
 from graphopt.graph.inference import infer, infer_node
-from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
+from graphopt.graph.ir import Graph, Model, Node, Value, constant
 from graphopt.graph.shapes.types import infer_vendor_types
 from graphopt.graph.signatures import Schema, signature, signature_of
 from graphopt.graph.vendors import ML, vendor_signature
@@ -50,15 +50,11 @@ def type_faults(model: Model) -> list[TypeFault]:
         return []
     model = model.clone()
     inline_functions(model)
-    return mend(model)
+    return mend(model).faults
 
 
-def mend(model: Model) -> list[TypeFault]:
+def mend(model: Model) -> Mended:
     """Mend in place what can be, outside functions, and leave the model inferred."""
-    return mend_in_detail(model).faults
-
-
-def mend_in_detail(model: Model) -> Mended:
     if model.opset < OLDEST_OPSET:
         return Mended([], [], set())
     model.graph.sort()
@@ -109,7 +105,7 @@ class _Mender:
             self._body(node, body)
 
     def _declarations(self, node: Node) -> None:
-        """Only the first of a chain is named. The writer declares what inference found."""
+        """Report the first of a chain of wrongly declared results. The writer corrects them all."""
         if any(value and misdeclared(value) for value in node.inputs):
             return
         for value in node.outputs:
@@ -181,9 +177,8 @@ class _Mender:
         if (value := node.input(index)) and value.dtype and wanted and value.dtype is not wanted:
             problem = f"{value.name!r} is {value.dtype}, and {taker} takes {wanted}"
             try:
-                self.faults.append(
-                    TypeFault(node.name, node.op, problem, self._input(node, index, (wanted,)))
-                )
+                remedy = self._input(node, index, (wanted,))
+                self.faults.append(TypeFault(node.name, node.op, problem, remedy))
             except UnmendableError as error:
                 self.faults.append(TypeFault(node.name, node.op, f"{problem}, but {error}", None))
 
@@ -202,7 +197,8 @@ class _Mender:
                 continue
             near = value.producer or graph.parent
             name, op = (near.name, near.op) if near else (None, None)
-            problem = f"the output {port.name!r} is {_stated(value, port, dtype)}, and must be {dtype}"
+            stated = f"declared {port.dtype}" if value.dtype is dtype else str(value.dtype)
+            problem = f"the output {port.name!r} is {stated}, and must be {dtype}"
             try:
                 # A subgraph's output is computed inside it, so it shares no cast.
                 graph.sink.set_input(index, self._new_cast(value, dtype, graph))
@@ -273,10 +269,6 @@ def _output_types(graph: Graph) -> list[DType]:
 
 def _operand_types(node: Node) -> str:
     return "its inputs are " + ", ".join(f"{'0-dim ' * (v.shape == ())}{v.dtype}" for v in node.inputs if v)
-
-
-def _stated(value: Value, port: Port, wanted: DType) -> str:
-    return f"declared {port.dtype}" if value.dtype is wanted else str(value.dtype)
 
 
 def _route_text(start: DType, route: Route) -> str:

@@ -69,20 +69,18 @@ def plainly_healthy(model: Model) -> bool:
         return True
     try:
         for node in graph.nodes:
+            saved += [(value, value.dtype, value.item) for value in node.outputs]
             if (schema := signature_of(node, opset)) is not None:
-                saved += [(value, value.dtype, value.item) for value in node.outputs]
                 infer_types(node, schema, opset)
                 runs = well_typed(node, opset) and not ONNXRUNTIME.lacks_kernel(node, opset)
                 if not runs or node.op == "SequenceInsert":
                     return False
             elif (schema := vendor_signature(node, model)) is not None:
-                saved += [(value, value.dtype, value.item) for value in node.outputs]
                 infer_vendor_types(node, schema)
                 if not all(agree(group, schema.types[v]) for v, group in input_groups(node, schema).items()):
                     return False
             for value in node.outputs:
                 if not value.dtype and value.source:
-                    saved.append((value, value.dtype, value.item))
                     value.dtype = value.source.dtype
                 if misdeclared(value):
                     return False

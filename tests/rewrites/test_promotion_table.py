@@ -196,7 +196,7 @@ def test_ill_typed_nodes_agree_with_pytorch(op, opset, record_property):
         pytest.skip(f"needs onnxruntime {LATE_KERNELS[op]}: more types in {op}")
     model, feed, wanted = ill_typed_nodes(op, opset)
     reference = reference_model(model, Meaning())
-    refused = {fault.node for fault in mend(model) if fault.remedy is None}
+    refused = {fault.node for fault in mend(model).faults if fault.remedy is None}
     # ONNX has no shift of signed integers.
     unsigned = {
         name
@@ -235,7 +235,7 @@ def test_other_operators_become_valid_or_are_refused(op):
         graph.add_output(node.output, Port(node.name))
         if not well_typed(node, NEWEST_OPSET):
             wanted[node.name] = TORCH[first], TORCH[rest]
-    refused = {fault.node for fault in mend(Model(graph, {"": NEWEST_OPSET})) if fault.remedy is None}
+    refused = {fault.node for fault in mend(Model(graph, {"": NEWEST_OPSET})).faults if fault.remedy is None}
     assert all(well_typed(node, NEWEST_OPSET) for node in graph.nodes if node.name not in refused)
     for value, port in zip(graph.outputs, graph.output_ports, strict=True):
         if port.name in wanted and KINDS[op] is not Promotion.ARGUMENTS:

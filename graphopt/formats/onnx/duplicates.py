@@ -57,7 +57,7 @@ def _alike(a: Value, b: Value, graph: Graph) -> bool:
     if a.const is not None or b.const is not None:
         return _equal(a.const, b.const)
     m, n = a.producer, b.producer
-    if m is None or n is None or not (m.graph is n.graph is graph) or _draws(m) or _draws(n):
+    if m is None or n is None or not (m.graph is n.graph is graph) or _is_random(m) or _is_random(n):
         return False
     return (
         _outline(m, a) == _outline(n, b)
@@ -71,7 +71,7 @@ def _outline(node: Node, result: Value) -> tuple[object, ...]:
     return node.domain, node.op, node.source.overload, given, len(node.outputs), node.outputs.index(result)
 
 
-def _draws(node: Node) -> bool:
+def _is_random(node: Node) -> bool:
     return is_random(node) or any(is_random(inner) for graph in node.subgraphs() for inner in graph.walk())
 
 

@@ -38,7 +38,7 @@ def inline_functions(model: Model, required: bool = False) -> list[Node]:
         pending += _inline(node, function)
         model.opsets = model.opsets | {d: v for d, v in function.opsets.items() if d not in model.opsets}
         calls.append(node)
-        if len(calls) > 2 * MAX_INLINED_NODES:  # calls of empty functions are no nodes, but take time
+        if len(calls) > 2 * MAX_INLINED_NODES:  # an empty function adds no nodes, but takes time
             raise ModelError(f"its functions make more than {2 * MAX_INLINED_NODES:,} calls")
     bodies = reachable(
         [model.graph], lambda body: (f.body for n in body.walk() if (f := model.function_of(n)))

@@ -50,7 +50,7 @@ def _write_function(function: Function, proto: pb.FunctionProto, store: Store) -
 
 
 def _copy_fields(source: Any, target: Any, skip: tuple[str, ...]) -> None:
-    """Only a whole copy keeps the fields of a newer IR, but a graph may hold too much to be copied idly."""
+    """Only `CopyFrom` keeps the fields of a newer IR. A graph can be large, so it is used only if needed."""
     if isinstance(source, pb.NodeProto) or len(UnknownFieldSet(source)):
         target.CopyFrom(source)
         for name in skip:
@@ -100,12 +100,10 @@ def _rename_shards(configuration: Any, before: pb.NodeProto, after: pb.NodeProto
             del configuration.sharding_spec[k]
 
 
-def inferred_port(value: Value, name: str = "") -> Port:
+def inferred_port(value: Value) -> Port:
     """A declaration of what inference knows of a value."""
     shape = None if value.shape is None else tuple(d if isinstance(d, int) else d.name for d in value.shape)
-    return Port(
-        name or value.name, value.dtype, shape, value.item, source=value.source and value.source.source
-    )
+    return Port(value.name, value.dtype, shape, value.item, source=value.source and value.source.source)
 
 
 class _Writer:

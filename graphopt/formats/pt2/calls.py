@@ -153,7 +153,7 @@ def _encode(given: Any, slot: Callable[[Value], int]) -> Json:
             return {"as_scalar_type": DTYPE_CODES[given]}
         case bool() | int() | str():
             return {{bool: "as_bool", int: "as_int", str: "as_string"}[type(given)]: given}
-        case float():  # JSON has no word for these, so torch writes strings
+        case float():  # JSON has no NaN or Inf, so torch writes them as strings
             return {"as_float": given if math.isfinite(given) else json.dumps(given)}
         case complex():
             parts = {"real": given.real, "imag": given.imag}

@@ -1,18 +1,11 @@
 """PyTorch's exported programs as a file format. An archive holds its weights, and cannot be cut."""
 
-from pathlib import Path
-
 from graphopt.formats import files
-from graphopt.formats.format import Contents, Format, Saved
+from graphopt.formats.format import Contents, Format
 from graphopt.formats.pt2.load import load
 from graphopt.formats.pt2.program import program_of
 from graphopt.formats.pt2.save import save
 from graphopt.graph.ir import Model
-
-
-def _save(model: Model, path: Path, external: bool | None, weights_name: str) -> Saved:
-    save(model, path)
-    return Saved(path)
 
 
 def _contents(model: Model) -> Contents:
@@ -31,7 +24,7 @@ FORMAT = Format(
     operators="aten",
     runtime="torch",
     load=lambda source, outputs: load(source),
-    save=_save,
+    save=lambda model, path, external, weights_name: save(model, path),
     publish=lambda saved, destination: files.publish(saved.path, destination),
     contents=_contents,
     unfit_options=(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
+from graphopt.formats.format import Saved
 from graphopt.formats.pt2 import schema
 from graphopt.formats.pt2.archive import Content, write_archive
 from graphopt.formats.pt2.calls import described, map_names, names_in, parsed, target_of
@@ -33,7 +34,7 @@ _PARAMETER, _CONSTANT = ("parameter", "weights", "weight"), ("tensor_constant", 
 _INPUT_ORDER = ("token", *LIFTED)
 
 
-def save(model: Model, path: Path) -> None:
+def save(model: Model, path: Path) -> Saved:
     """Entries that the model does not stand for, such as sample inputs, are copied."""
     program = program_of(model)
     writer = _GraphWriter(model.graph, program.symbols)
@@ -54,7 +55,7 @@ def save(model: Model, path: Path) -> None:
     for folder in FOLDERS:
         gone = {weight.path for weight in dropped if weight.folder == folder}
         config = {k: v for k, v in program.configs[folder]["config"].items() if k not in gone}
-        for payload in config.values():  # a tied weight outlives its twin
+        for payload in config.values():  # a dropped weight may share its file with one that stays
             if (entry := f"data/{folder}/{payload['path_name']}") in program.archive.entries:
                 entries[entry] = program.archive.entries[entry]
         config |= {weight.path: weight.payload for weight in added if weight.folder == folder}
@@ -62,6 +63,7 @@ def save(model: Model, path: Path) -> None:
         entries[config_entry(program.name, folder)] = json.dumps(document).encode()
     entries |= {weight.entry: weight.tensor for weight in added if weight.tensor}
     write_archive(path, program.archive.folder, entries.items())
+    return Saved(path)
 
 
 def contiguous_strides(shape: Shape) -> Shape:
@@ -87,7 +89,9 @@ def _changed_weights(model: Model, writer: "_GraphWriter") -> tuple[list[Weight]
     program, source = program_of(model), model.graph.source
     stored = {weight.tensor: weight for weight in program.weights.values() if weight.tensor}
     constants = model.constants()
-    was_read = names_in([[named["arg"] for named in _plain_inputs(source)], source["outputs"]])
+    arguments = (named["arg"] for node in source["nodes"] for named in node["inputs"])
+    plain = [argument for argument in arguments if "as_graph" not in argument]
+    was_read = names_in([plain, source["outputs"]])
     kept = program.named_in_signature() | {stored[v.const].name for v in constants if v.const in stored}
     unread = set(was_read) - kept
     dropped = [weight for weight in stored.values() if weight.name in unread]
@@ -114,23 +118,15 @@ def _changed_weights(model: Model, writer: "_GraphWriter") -> tuple[list[Weight]
     return added, dropped
 
 
-def _plain_inputs(graph: Json) -> Iterator[Json]:
-    return (named for node in graph["nodes"] for named in node["inputs"] if "as_graph" not in named["arg"])
-
-
 def _rank(kind: str) -> int:
     return _INPUT_ORDER.index(kind) if kind in _INPUT_ORDER else len(_INPUT_ORDER)
 
 
 def _input_specs(program: Program, added: list[Weight], dropped: list[Weight]) -> list[Json]:
     gone = {weight.name for weight in dropped}
-    specs = [(kind, spec) for kind, spec in program.specs("input") if not _lifts(kind, spec, gone)]
-    specs += [(w.kind, {"arg": {"name": w.name}, LIFTED[w.kind]: w.path}) for w in added]
-    return [{kind: spec} for kind, spec in specs]
-
-
-def _lifts(kind: str, spec: Json, names: set[str]) -> bool:
-    return kind in LIFTED and spec["arg"]["name"] in names
+    old = program.specs("input")
+    kept = [{kind: spec} for kind, spec in old if kind not in LIFTED or spec["arg"]["name"] not in gone]
+    return kept + [{w.kind: {"arg": {"name": w.name}, LIFTED[w.kind]: w.path}} for w in added]
 
 
 def _output_specs(program: Program, outputs: list[Json]) -> Iterator[Json]:
@@ -153,7 +149,7 @@ class _GraphWriter:
         self.names = {value: value.name for value in graph.inputs}
         self.taken: set[str] = set(names_in(graph.source["inputs"]))
         results = [value for node in graph.nodes for value in node.outputs]
-        # Values keep their names. An output that another value now stands for hands its name over.
+        # Values keep their names, and a value that has replaced an output takes that output's name.
         wishes = [(value, value.name) for value in results if value.pinned]
         wishes += [(v, port.name) for v, port in zip(graph.outputs, graph.output_ports, strict=True)]
         wishes += [

@@ -9,6 +9,7 @@ import json
 import keyword
 import re
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ def write_screened(program: Program, path: Path, trust: bool = False) -> None:
     edits: dict[str, Callable[[Any], Any]] = {
         "Device": lambda _: CPU,
         "Node": lambda node: node | {"metadata": {}},
-        "Path": _Paths(),
+        "Path": partial(_path, {}),
     }
     edits |= {} if trust else _CHECKS
     document = schema.conform(program.document, "ExportedProgram", edits)
@@ -88,16 +89,11 @@ def write_screened(program: Program, path: Path, trust: bool = False) -> None:
     write_archive(path, "screened", entries.items())
 
 
-class _Paths:
+def _path(renamed: dict[str, str], path: str) -> str:
     """A weight's name in its module may be any text, so an odd one gets a plain stand-in."""
-
-    def __init__(self) -> None:
-        self._odd: dict[str, str] = {}
-
-    def __call__(self, path: Any) -> Any:
-        if all(part.isascii() and (part.isdigit() or _is_plain(part)) for part in path.split(".")):
-            return path
-        return self._odd.setdefault(path, f"graphopt_renamed_{len(self._odd)}")
+    if all(part.isascii() and (part.isdigit() or _is_plain(part)) for part in path.split(".")):
+        return path
+    return renamed.setdefault(path, f"graphopt_renamed_{len(renamed)}")
 
 
 def _is_plain(name: str) -> bool:
@@ -141,20 +137,13 @@ def _expression(text: str) -> str:
     return ast.unparse(tree)
 
 
-def _refuse(what: str) -> Callable[[Json], Any]:
-    def refuse(part: Json) -> Any:
-        raise UntrustedError(what.format(repr(next(iter(part))[:40])))
-
-    return refuse
+def _refuse(what: str, part: Json) -> Any:
+    raise UntrustedError(what.format(repr(next(iter(part))[:40])))
 
 
 def _text_input(value: Json) -> Json:
     """A constant input is already built into the graph. torch would paste its text into a guard."""
     return {"as_string": ""} if "as_string" in value else value
-
-
-def _graph(graph: Json) -> Json:
-    return graph | {"inputs": [*map(_text_input, graph["inputs"])]}
 
 
 _CHECKS: dict[str, Callable[[Any], Any]] = {
@@ -163,7 +152,7 @@ _CHECKS: dict[str, Callable[[Any], Any]] = {
     "Target": _target,
     "Expression": _expression,
     "ConstantValue": _text_input,
-    "Graph": _graph,
-    "CustomObjArgument": _refuse("it uses a pickled object"),
-    "": _refuse("it has a part of the unknown kind {}"),
+    "Graph": lambda graph: graph | {"inputs": [*map(_text_input, graph["inputs"])]},
+    "CustomObjArgument": partial(_refuse, "it uses a pickled object"),
+    "": partial(_refuse, "it has a part of the unknown kind {}"),
 }

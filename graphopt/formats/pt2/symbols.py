@@ -57,7 +57,7 @@ def _is_arithmetic(tree: ast.expr) -> bool:
             return bool(_FLOAT.fullmatch(digits)) and ast.unparse(bits) == "53"
         case ast.Call(ast.Name(name), [base, exponent], []) if name in _POWERS:
             # sympy computes a power of two numbers at once, however long that takes.
-            return _is_arithmetic(base) and _is_arithmetic(exponent) and bool(_symbols_in(tree))
+            return _is_arithmetic(base) and _is_arithmetic(exponent) and bool(symbol_names(ast.unparse(tree)))
         case ast.Call(ast.Name(name), operands, []):
             return name in _FUNCTIONS and all(map(_is_arithmetic, operands))
     return False
@@ -66,10 +66,6 @@ def _is_arithmetic(tree: ast.expr) -> bool:
 def _is_assumption(keyword: ast.keyword) -> bool:
     is_flag = isinstance(keyword.value, ast.Constant) and isinstance(keyword.value.value, bool)
     return is_flag and bool(re.fullmatch("[a-z][a-z_]*", keyword.arg or ""))
-
-
-def _symbols_in(tree: ast.expr) -> list[str]:
-    return symbol_names(ast.unparse(tree))
 
 
 def symbol_names(text: str) -> list[str]:
