@@ -27,6 +27,12 @@ def broadcast_shape(node: Node) -> Shape:
     return broadcast(*map(shape_of, node.inputs))
 
 
+def reduced_axes(node: Node) -> tuple[int, ...]:
+    rank = len(shape_of(node.input(0)))
+    axes = normal_axes(ints_of(node.input(1)), rank) if node.input(1) else ()
+    return axes or (() if flag(node, "noop_with_empty_axes") else tuple(range(rank)))
+
+
 def _reduced(node: Node, axes: tuple[int, ...]) -> Shape:
     shape = shape_of(node.input(0))
     if flag(node, "keepdims", 1):
@@ -176,9 +182,7 @@ def same_shape(node: Node) -> Shape:
 
 
 def reduction_shape(node: Node) -> Shape:
-    rank = len(shape_of(node.input(0)))
-    axes = normal_axes(ints_of(node.input(1)), rank) if node.input(1) else ()
-    return _reduced(node, axes or (() if flag(node, "noop_with_empty_axes") else tuple(range(rank))))
+    return _reduced(node, reduced_axes(node))
 
 
 def arg_reduction_shape(node: Node) -> Shape:
