@@ -9,11 +9,10 @@ from pathlib import Path
 from graphopt.errors import RuleError
 from graphopt.graph.records import NAMED
 from graphopt.graph.signatures import versions
-from graphopt.rewrites.language.broadcasts import drops_operand
 from graphopt.rewrites.language.entries import Entry, entries, parse_expression
 from graphopt.rewrites.language.examples import read_example
 from graphopt.rewrites.language.expressions import Scope, may_hold
-from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern, name_types
+from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern, drops_operand, name_types
 from graphopt.rewrites.language.syntax import (
     TAGS,
     Literal,
@@ -66,7 +65,7 @@ def parse_rules(text: str, filename: str = "<rules>", topic: str = "user") -> li
                 if entry.is_rule:
                     rules[name] = _rule(entry, subpatterns, topic, filename, text)
                 else:
-                    subpatterns[name] = _subpattern(entry, subpatterns)
+                    subpatterns[name] = _subpattern(entry)
     except RuleSyntaxError as error:
         raise RuleError(_located(error, filename, text)) from None
     found = [*rules.values()]
@@ -99,7 +98,7 @@ def _operator_variables(entry: Entry) -> dict[str, frozenset[str]]:
     return found
 
 
-def _subpattern(entry: Entry, earlier: dict[str, SubPattern]) -> SubPattern:
+def _subpattern(entry: Entry) -> SubPattern:
     head = entry.parts[0]
     parameters = tuple(entry.header["parameters"].replace(",", " ").split())
     if other := next((part for part in entry.parts if part.word in ("let", "given")), None):

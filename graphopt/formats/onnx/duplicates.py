@@ -1,10 +1,12 @@
 """Decide whether two definitions of one name give the same value, so that either may stand for both."""
 
+from functools import partial
 from typing import Any
 
 from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.records import is_random
 from graphopt.graph.tensor import Tensor
+from graphopt.graph.traversal import find_root
 
 
 def first_conflict(pairs: list[tuple[Value, Value]], graph: Graph) -> Value | None:
@@ -14,14 +16,7 @@ def first_conflict(pairs: list[tuple[Value, Value]], graph: Graph) -> Value | No
     """
     # Values that were found or assumed equal are merged, so that no two are compared twice.
     merged: dict[Value, Value] = {}
-
-    def leader(value: Value) -> Value:
-        path = []
-        while value in merged:
-            path.append(value)
-            value = merged[value]
-        merged.update(dict.fromkeys(path, value))
-        return value
+    leader = partial(find_root, merged)
 
     for pair in pairs:
         pending = [pair]
@@ -62,7 +57,7 @@ def _alike(a: Value, b: Value, graph: Graph) -> bool:
     if a.const is not None or b.const is not None:
         return _equal(a.const, b.const)
     m, n = a.producer, b.producer
-    if m is None or n is None or not (m.graph is n.graph is graph) or _draws(m) or _draws(n):
+    if m is None or n is None or not (m.graph is n.graph is graph) or _is_random(m) or _is_random(n):
         return False
     return (
         _outline(m, a) == _outline(n, b)
@@ -76,7 +71,7 @@ def _outline(node: Node, result: Value) -> tuple[object, ...]:
     return node.domain, node.op, node.source.overload, given, len(node.outputs), node.outputs.index(result)
 
 
-def _draws(node: Node) -> bool:
+def _is_random(node: Node) -> bool:
     return is_random(node) or any(is_random(inner) for graph in node.subgraphs() for inner in graph.walk())
 
 
