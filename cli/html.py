@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from graphopt.cli.html_plot import plot
-from graphopt.cli.summary import counted, nodes_text, size_text
+from graphopt.cli.summary import counted, coverage_text, nodes_text, size_text
 from graphopt.cli.terminal import printable
 from graphopt.formats.files import publish, staging
 from graphopt.options import PathLike
@@ -48,6 +48,8 @@ def render_html(report: Report) -> str:
     parts = [f'<h1>{name}: <span class="{_text(report.status)}">{_text(report.status)}</span></h1>']
     parts += [f'<p id="reason">{_text(report.reason)}</p>'] if report.reason else []
     parts += [f'<p class="note">{_text(note)}</p>' for note in report.notes]
+    parts += [f'<p id="covered">Covered: {_text(coverage_text(report))}.</p>'] if report.regions else []
+    parts += [f'<p class="unverified">Unchecked: {_text(place)}.</p>' for place in report.unchecked]
     facts = (f"<div><dt>{label}</dt><dd>{_text(fact)}</dd></div>" for label, fact in _facts(report))
     parts.append(f"<dl>{''.join(facts)}</dl>")
     if report._trace:

@@ -28,6 +28,10 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
     if isinstance(report, RewriteReport):
         _changes(out, report, None if verbose else _ROWS)
     _verdict(out, report)
+    if report.regions:
+        _line(out, "covered", "bold", coverage_text(report))
+    for place in report.unchecked[: None if verbose else _ROWS]:
+        _line(out, "unchecked", "yellow", place)
     if report.kernels and (text := _kernels_text(report.kernels, isinstance(report, SelfTestReport))):
         _line(out, "kernels", "bold", text)
     for note in report.notes:
@@ -48,6 +52,16 @@ def _kernels_text(kernels: KernelReport, self_test: bool) -> str:
         else f"{counted(kernels.checked, 'activation')} of this model also ran in graphopt's own kernels"
     )
     return f"{what} on {place}, at most {kernels.worst_ulp:.3g} rounding steps from the exact result"
+
+
+def coverage_text(report: Report) -> str:
+    counts = report.regions or {}
+    parts = [
+        f"{counted(counts['identical'], 'node')} identical",
+        f"{counted(counts['tested'], 'region')} tested",
+    ]
+    parts += [f"{counts['unchecked']:,} unchecked"] * bool(counts["unchecked"])
+    return ", ".join(parts) + f"; for {'; '.join(report.assumed)}" * bool(report.assumed)
 
 
 def counted(count: int, noun: str) -> str:

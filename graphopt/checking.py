@@ -76,6 +76,7 @@ def open_checker(
     options: Options,
     progress: Callable[[str], None],
     names: tuple[str, str] = ("first model", "second model"),
+    converts: bool | None = None,
 ) -> Iterator[Checker]:
     """`names` are what messages call the two models."""
     if options.verify:
@@ -90,6 +91,7 @@ def open_checker(
         trust=options.trust,
         save_inputs=None if options.save_inputs is None else Path(options.save_inputs),
         trace=options.html is not None,
+        converts=converts,
         progress=progress,
         first=names[0],
         second=names[1],
@@ -99,7 +101,7 @@ def open_checker(
 
 
 def _report(verdict: Verdict) -> Report:
-    return Report(
+    report = Report(
         status=verdict.status,
         reason=verdict.reason,
         node=verdict.node,
@@ -110,6 +112,10 @@ def _report(verdict: Verdict) -> Report:
         notes=verdict.notes,
         _trace=verdict.trace,
     )
+    if (found := verdict.coverage) is None:
+        return report
+    regions = {"identical": found.identical, "tested": found.tested, "unchecked": len(found.unchecked)}
+    return replace(report, regions=regions, unchecked=found.unchecked, assumed=found.assumed)
 
 
 def _with_kernels(report: Report, kernels: KernelReport, failing_status: str) -> Report:

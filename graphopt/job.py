@@ -105,7 +105,9 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
         if options.verify or changes_precision or converts:
             from graphopt.checking import open_checker
 
-            checker = stack.enter_context(open_checker(options, progress, ("original", "result")))
+            checker = stack.enter_context(
+                open_checker(options, progress, ("original", "result"), bool(options.dtype))
+            )
         if checker and changes_precision:
             from graphopt.precision.steps import PrecisionChange
 

@@ -27,6 +27,12 @@ class Report:
     #: The worst changed region's error, where the model amplifies rounding and the regions decided.
     region_error: float | None = None
     input_sets: int = 0
+    #: For two models: how many nodes are `identical`, and how many regions were `tested` and are `unchecked`.
+    regions: Mapping[str, int] | None = None
+    #: Each place where the models differ and no evidence was had. If there is one, they are not verified.
+    unchecked: tuple[str, ...] = ()
+    #: The ranges and sizes that the verdict is about.
+    assumed: tuple[str, ...] = ()
     kernels: KernelReport | None = None
     notes: tuple[str, ...] = ()
     _trace: Any = field(default=None, repr=False, compare=False)
@@ -41,6 +47,7 @@ class Report:
         }
         found = {name: value for name, value in vars(self).items() if name[0] != "_"}
         found |= {"kernels": kernels, "reason": self.reason or None, "notes": [*self.notes]}
+        found |= {name: [*found[name]] if self.regions else None for name in ("unchecked", "assumed")}
         if self.max_error is not None and not abs(self.max_error) < float("inf"):  # JSON has no such numbers
             found["max_error"] = None
         return {name: value for name, value in found.items() if value is not None}

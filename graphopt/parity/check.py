@@ -45,8 +45,9 @@ def compare_models(
     second = checks.executor(b, lacking if lacking.names() or not alike else None, runtime)
     if alike:
         first, second = checks.share_seeds(first, second)
-    kinds, present = _probe_kinds(a, b, empty), _present(observe, second.model)
-    comparison = Comparison(first, second, interface, settings, kinds, present, [*notes])
+    lenient = recorded(a).edge_values_change or recorded(b).edge_values_change
+    kinds, present = _probe_kinds(alike, lenient, empty), _present(observe, second.model)
+    comparison = Comparison(first, second, interface, settings, kinds, present, [*notes], lenient)
     try:
         verdict = comparison.judge()
         if (refusal := comparison.unloadable) and alike and not checks.loads_as_it_is(a, runtime):
@@ -55,7 +56,7 @@ def compare_models(
             notes.append(
                 f"{second.name} loads neither model as it is ({refusal}), so equivalents of both ran."
             )
-            comparison = Comparison(first, second, interface, settings, kinds, (), [*notes])
+            comparison = Comparison(first, second, interface, settings, kinds, (), [*notes], lenient)
             verdict = comparison.judge()
             if comparison.unloadable or (verdict.status == "verified" and not refusal.lacks_kernel):
                 verdict = Verdict("unverified", f"{second.name} loads neither model: {refusal}.")
@@ -83,13 +84,10 @@ def compare_models(
     return replace(verdict, feeds=tuple(map(interface.feed, feeds)), observed=comparison.observed)
 
 
-def _probe_kinds(a: Model, b: Model, empty: bool) -> set[Kind]:
-    if a.format != b.format:  # two runtimes differ on NaN, overflow and indices out of range in any model
+def _probe_kinds(alike: bool, lenient: bool, empty: bool) -> set[Kind]:
+    if not alike:  # two runtimes differ on NaN, overflow and indices out of range in any model
         return set()
-    kinds = set(Kind) if empty else set(Kind) - {Kind.EMPTY}
-    if recorded(a).edge_values_change or recorded(b).edge_values_change:
-        kinds -= {Kind.ZEROS, Kind.NON_FINITE, Kind.LARGE, Kind.HUGE}
-    return kinds
+    return set(Kind) - {*[Kind.EMPTY] * (not empty), *[Kind.NON_FINITE, Kind.HUGE] * lenient}
 
 
 def _lacking(model: Model, other: Model, other_name: str, notes: list[str]) -> Meaning:

@@ -10,21 +10,25 @@ from typing import Any
 from graphopt.errors import CannotVerifyError, UsageError
 from graphopt.graph.dtypes import HALVES
 from graphopt.parity.activations import sample
-from graphopt.parity.difference import CONVERTED, Difference, Tolerance, difference, differences
+from graphopt.parity.difference import CONVERTED, ELEMENTWISE, Difference, Tolerance, difference, differences
+from graphopt.parity.evidence import Evidence
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs import Inputs, Trial
 from graphopt.parity.inputs.generator import shapes_of
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
-from graphopt.parity.noise import has_steps, masks_of, output_types
-from graphopt.parity.regions import NOISE_MARGIN, PERTURBATIONS, SMALL_REGION, Region, RegionResults
-from graphopt.parity.verdict import Feed, Settings, Status, Verdict, cannot_run
+from graphopt.parity.noise import is_in_half, masks_of, output_types
+from graphopt.parity.regions.checker import Finding, is_large
+from graphopt.parity.regions.search import RegionResults
+from graphopt.parity.verdict import Coverage, Feed, Settings, Status, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor, UnavailableError
 from graphopt.runtimes.runtime import CrashError, HangError
 from graphopt.runtimes.session import LoadError, RunError
 
-#: Regions whose errors are under this share of their tolerance differ by rounding alone.
-_ROUNDING = 0.1
+#: A difference is noise if it is at most this many times what one of so many perturbed runs makes.
+NOISE_MARGIN, PERTURBATIONS = 4, 3
+#: How many differences in one batch of a search are looked into.
+_EXPLAINED = 3
 #: Two ways of rounding one model are about equally far from its exact result.
 _AS_CLOSE = 1.5
 # ONNX allows these operators empty tensors, but onnxruntime's kernels for them do not.
@@ -60,6 +64,8 @@ class Comparison:
     #: Values of the second model to keep from its first run.
     observe: Sequence[str] = ()
     notes: list[str] = field(default_factory=list)
+    #: Whether an opt-in rule has changed what happens where the first model gives NaN or Inf.
+    lenient: bool = False
     trials: list[Trial] = field(default_factory=list)
     observed: Feed = field(default_factory=dict)
     #: The inputs that show a mismatch.
@@ -77,13 +83,36 @@ class Comparison:
         self._choose_tolerances()
         also = [port for _, port in self.interface.inputs]
         inputs = Inputs(self.first, self.settings, self._checks.generator, also, self.notes)
+        self._evidence = Evidence(
+            self.first, self.second, self.interface, self.settings, inputs, self._is_conversion, self.lenient
+        )
         try:
             self._run_first(inputs)
         except RunError as error:
             return self._without_reference(inputs, error)
         self.settings.progress(f"Running the {self.settings.second}")
+        outcomes = self._outcomes(self.trials)
+        if isinstance(outcomes, Verdict):
+            return outcomes
+        if failures := [outcome for outcome in outcomes if outcome.difference.fault]:
+            verdict = self._explain(failures)
+        else:
+            self.outputs_agree = True
+            worst = reduce(or_, (outcome.difference for outcome in outcomes), Difference())
+            verdict = _verdict("verified", "The outputs agree.", worst)
+        if verdict.status != "verified":
+            return verdict
+        return self._by_regions(verdict) if self._has_structure else self._as_a_whole(verdict, outcomes)
+
+    @property
+    def _has_structure(self) -> bool:
+        """Whether the verdict rests on regions. After a conversion of type or format, every node differs."""
+        return self.first.model.format == self.second.model.format and not self._is_conversion
+
+    def _outcomes(self, trials: Sequence[Trial], closely: bool = False) -> list[_Outcome] | Verdict:
+        """Run the second model. With `closely`, even a lone small element is judged on its own scale."""
         outcomes: list[_Outcome] = []
-        for trial in self.trials:
+        for trial in trials:
             try:
                 results = self._run_second(trial)
             except RunError as error:
@@ -94,12 +123,47 @@ class Comparison:
                     )
                     continue
                 return self._second_fails(trial, error)
-            found = differences(trial.results, results, self._tolerance, trial.kind)
+            kind = Kind.LARGE if self.lenient and trial.kind in (Kind.ZEROS, Kind.UNUSUAL) else trial.kind
+            found = differences(trial.results, results, self._tolerance, kind)
+            if closely and not self.settings.sets_tolerance and not any(d.fault for d in found.values()):
+                found = differences(trial.results, results, lambda n: self._tolerance(n).closer(), kind)
             outcomes += [_Outcome(trial, n, d, results.get(n) if d.fault else None) for n, d in found.items()]
         self._runtime.unload()
-        outcomes = self._allowing_for_guards(self._allowing_for_fusion(outcomes))
-        if failures := [outcome for outcome in outcomes if outcome.difference.fault]:
-            return self._explain(failures)
+        return self._allowing_for_guards(self._allowing_for_fusion(outcomes))
+
+    def _by_regions(self, verdict: Verdict) -> Verdict:
+        """The outputs agree so far. Test each region, and try to bring a difference to an output."""
+        evidence = self._evidence
+        found = evidence.survey(self.trials)
+        for batch in evidence.witnesses(found, self.trials):
+            self.settings.progress("Searching for inputs that show a region's difference")
+            outcomes = self._outcomes(self._in_step(evidence.inputs.that_run(batch)), closely=True)
+            if isinstance(outcomes, Verdict):
+                return outcomes
+            failures = [outcome for outcome in outcomes if outcome.difference.fault]
+            for failure in sorted(failures, key=lambda f: f.trial.kind is not Kind.UNUSUAL)[:_EXPLAINED]:
+                notes = [*self.notes]
+                if (shown := self._explain([failure])).status == "mismatch":
+                    return shown
+                self.notes[:] = notes
+        coverage = evidence.coverage(found, self.trials)
+        if not coverage.unchecked:
+            return replace(verdict, coverage=coverage)
+        first, more = coverage.unchecked[0], len(coverage.unchecked) - 1
+        others = f" So it is with {more} more region{'s' * (more > 1)}." * bool(more)
+        if self.settings.inputs:
+            names = ", ".join(text.partition(": ")[0] for text in coverage.unchecked[:8])
+            self.notes.append(
+                f"The given inputs do not reach all of what differs at {names}{', ...' * (more > 7)}."
+            )
+            return replace(verdict, coverage=replace(coverage, unchecked=()))
+        node = next((region.partner.producer for region in evidence.gaps), None)
+        reason = f"The outputs agree on the inputs that ran, but there is no evidence for {first}.{others}"
+        return replace(
+            verdict, status="unverified", reason=reason, coverage=coverage, node=node.name if node else None
+        )
+
+    def _as_a_whole(self, verdict: Verdict, outcomes: list[_Outcome]) -> Verdict:
         compared = {outcome.output for outcome in outcomes if outcome.difference.conclusive}
         blank = [name for name in self._varying_outputs() if name not in compared]
         if blank or not outcomes:
@@ -107,17 +171,27 @@ class Comparison:
             return self._from_regions(
                 f"The comparison could not have failed: {what}. Give --inputs.", self._sets()
             )
-        self.outputs_agree = True
-        return _verdict("verified", "The outputs agree.", reduce(or_, (o.difference for o in outcomes)))
+        inputs = "inputs like the given ones" if self.settings.inputs else "ordinary inputs"
+        change = "half precision" if self._is_conversion else "another format"
+        return replace(
+            verdict,
+            coverage=Coverage(0, 1, (), (f"{inputs}, since a conversion to {change} is judged as a whole",)),
+        )
 
     def _choose_tolerances(self) -> None:
         ours, theirs = output_types(self.first), output_types(self.second)
+        asked = is_in_half(self.second.model) if self.settings.converts is None else self.settings.converts
         # A model that already computes in the narrower type somewhere was not converted to it.
-        may_be_converted = self._checks.has_narrowing or ours[""] is not theirs[""]
+        may_be_converted = asked and (self._checks.has_narrowing or ours[""] is not theirs[""])
         self._types, self._tolerances = ours, {}
         for one, other in self.interface.outputs:
             dtype = theirs[other.name] if may_be_converted else ours[one.name]
             self._tolerances[one.name] = Tolerance.fit_for(ours[one.name], dtype, self.settings)
+        narrowed = (
+            ELEMENTWISE[theirs[b.name]] > ELEMENTWISE[ours[a.name]] and theirs[b.name] in HALVES
+            for a, b in self.interface.outputs
+        )
+        self._is_conversion = bool(self.settings.converts) or (may_be_converted and any(narrowed))
         if self._checks.has_narrowing and any(tolerance.whole for tolerance in self._tolerances.values()):
             # A narrower type overflows and underflows at other numbers.
             self.kinds = self.kinds - {Kind.LARGE, Kind.HUGE, Kind.ZEROS}
@@ -128,15 +202,22 @@ class Comparison:
 
     def _run_first(self, inputs: Inputs) -> None:
         self.settings.progress(f"Running the {self.settings.first}")
-        runs = self._runtime.runs
+        self._counted = self._runtime.runs
         self.trials = inputs.ordinary()
         self.trials += inputs.probes(self.trials, self.kinds)
-        if self._is_random and self._runtime.runs - runs > len(self.trials):
-            self._runtime.unload()  # the attempts that failed drew numbers that the second model will not
-            self.trials = [replace(t, results=self.first.run(t.feed)) for t in self.trials]
+        if self._has_structure and Kind.UNUSUAL in self.kinds:
+            self.trials += self._evidence.aimed(self.trials)
+        self.trials = self._in_step(self.trials)
         usual = [trial.results for trial in self.trials if trial.kind in (Kind.ORDINARY, Kind.UNUSUAL)]
         for name, fit in self._tolerances.items() if self._checks.has_narrowing else ():
             self._tolerances[name] = fit.with_floor([results[name] for results in usual])
+
+    def _in_step(self, trials: list[Trial]) -> list[Trial]:
+        """Run a random model again: the attempts that failed drew numbers that the second model will not."""
+        if not self._is_random or self._runtime.runs - self._counted == len(trials):
+            return trials
+        self._runtime.unload()
+        return [replace(trial, results=self.first.run(trial.feed)) for trial in trials]
 
     def _run_second(self, trial: Trial) -> Feed:
         """Return its results under the first model's names."""
@@ -187,9 +268,9 @@ class Comparison:
         if {trial.kind for trial in failed.values()} != {Kind.NON_FINITE}:
             return outcomes
         found = self._regions(self._sets([*failed.values()]))
-        if not found or found.first_fault or not found.complete:
+        if not found or found.faults or not found.complete:
             return outcomes
-        if not any(region.difference and region.difference.saturated for region in found.regions):
+        if not any(finding.difference.saturated for finding in found.findings):
             return outcomes
         self.notes.append(
             "The model turns Inf into numbers that overflow later, so on NaN and Inf "
@@ -213,13 +294,17 @@ class Comparison:
             return None
         self.settings.progress("Checking region by region")
         try:
-            return self._checks.regions(self.first, self.second, sets, self.settings, stub)
+            return self._evidence.regions(sets, stub=stub)
         except RunError as error:
             self.notes.append(f"The regions could not be checked: {error}.")
             return None
 
     def _without_reference(self, inputs: Inputs, error: RunError) -> Verdict:
         reason = cannot_run(error, self.first, self.settings.first, self.settings)
+        if self._has_structure and not self._evidence.structure.regions and not self._evidence.unchecked():
+            self.notes.append(reason)
+            coverage = Coverage(self._evidence.structure.identical, 0)
+            return Verdict("verified", "The models are identical, node for node.", coverage=coverage)
         if isinstance(error, CrashError) or (isinstance(error, LoadError) and error.too_new):
             return Verdict("unverified", reason)
         try:
@@ -230,16 +315,22 @@ class Comparison:
     def _from_regions(self, reason: str, sets: list[tuple[Kind, Feed]], stub: bool = False) -> Verdict:
         """Where the whole cannot be compared, regions can show a fault but cannot prove there is none."""
         found = self._regions(sets, stub)
-        if found and found.first_fault:
+        if found and found.faults:
             self.failing = sets[0][1]
-            return _mismatch_at(found.first_fault, "", None)
-        if found and found.regions:
-            agree = sum(bool(region.difference and region.difference.conclusive) for region in found.regions)
-            self.notes.append(
-                f"Checked by themselves, {agree} of the {len(found.regions)} changed regions agree"
-                + ("." if agree == len(found.regions) else "; the others could not be compared.")
-            )
-        return Verdict("unverified", reason)
+            return _mismatch_at(found.faults[0], "", None)
+        if not (found and found.findings):
+            return Verdict("unverified", reason)
+        agree, total = sum(finding.difference.conclusive for finding in found.findings), len(found.findings)
+        self.notes.append(
+            f"Checked by themselves, {agree} of the {total} changed regions agree"
+            + ("." if agree == total else "; the others could not be compared.")
+        )
+        unchecked = tuple(
+            f"{finding.region}: no run of the whole model reached it" for finding in found.findings
+        )
+        return Verdict(
+            "unverified", reason, coverage=Coverage(self._evidence.structure.identical, 0, unchecked)
+        )
 
     def _second_fails(self, trial: Trial, error: RunError) -> Verdict:
         if isinstance(error, LoadError) and error.too_new:
@@ -249,7 +340,7 @@ class Comparison:
         how = "does not load" if isinstance(error, LoadError) else f"fails on {trial.kind.value}"
         reason = f"The {self.settings.first} runs, but the {self.settings.second} {how}: {error}."
         found = None if isinstance(error, HangError) else self._regions(self._sets([trial]))
-        node = found and found.first_fault and found.first_fault.partner.producer
+        node = found.faults[0].region.partner.producer if found and found.faults else None
         reason += f" They first part at {node}." if node else ""
         return Verdict("mismatch", reason, node.name if node else None, error=str(error))
 
@@ -260,14 +351,15 @@ class Comparison:
         failed = [*{id(f.trial): f.trial for f in (first, *failures)}.values()]
         found = self._regions(self._sets(failed[:1] if first.difference.inexcusable else failed))
         excusable = not (self.settings.sets_tolerance or first.difference.inexcusable)
-        if found and not found.first_fault and found.complete and excusable:
-            worst = reduce(or_, (r.difference for r in found.regions if r.difference), Difference())
+        if found and not found.faults and found.complete and excusable:
+            worst = reduce(or_, (finding.difference for finding in found.findings), Difference())
             outputs = reduce(or_, (failure.difference for failure in failures))
-            if self._is_rounding(failures, worst, bool(found.regions)):
-                self.notes.append(
-                    f"The model amplifies rounding (outputs move by {_size(outputs)}), "
-                    f"so each of the {len(found.regions)} changed regions was checked by itself."
-                )
+            if self._is_rounding(failures, worst):
+                if any(failure.trial.kind is Kind.ORDINARY for failure in failures):
+                    self.notes.append(
+                        f"The model amplifies rounding (outputs move by {_size(outputs)}), "
+                        f"so each of the {len(found.findings)} changed regions was checked by itself."
+                    )
                 verdict = _verdict("verified", "Every changed region agrees.", outputs)
                 return replace(verdict, tolerance=worst.tolerance or None, region_error=worst.error)
         elif excusable and _is_coarse(found) and all(map(self._is_noise, [first] if found else failures)):
@@ -276,29 +368,25 @@ class Comparison:
             )
             return _verdict("unverified", f"{reason} to be checked in regions.", first.difference)
         self.failing = first.trial.feed
-        if found and found.first_fault:
-            return _mismatch_at(found.first_fault, f"{first} ", first.difference)
+        if found and found.faults:
+            return _mismatch_at(found.faults[0], f"{first} ", first.difference)
         verdict = _verdict("mismatch", str(first), first.difference)
-        checked = [region for region in (found.regions if found else ()) if region.difference]
-        nearest = max(checked, key=lambda r: r.difference.error if r.difference else 0, default=None)
-        if nearest and (node := nearest.partner.producer):
+        nearest = max(found.findings if found else (), key=lambda f: f.difference.error, default=None)
+        if nearest and (node := nearest.region.partner.producer):
             reason = f"{first} No single region is past the tolerance; they differ most at {node}."
             return replace(verdict, reason=reason, node=node.name)
         return verdict
 
-    def _is_rounding(self, failures: list[_Outcome], worst: Difference, changed: bool) -> bool:
-        """Every region agrees. Is the difference at the outputs no more than their rounding, amplified?"""
-        if not self._checks.has_narrowing:
+    def _is_rounding(self, failures: list[_Outcome], worst: Difference) -> bool:
+        """Every region keeps to its rounding. Do the outputs differ by no more than that, amplified?"""
+        if not self._checks.has_narrowing:  # calls share memory, which a region by itself does not show
             return all(map(self._is_noise, failures))
-        slight = worst.error <= _ROUNDING * worst.tolerance and changed and has_steps(self.first.model)
-        for failure in {(f.trial.kind, f.output): f for f in reversed(failures)}.values():
-            if self._tolerances[failure.output].whole:
-                evident = math.isinf(failure.difference.error)  # an index or a size that a near tie decides
-            else:  # a perturbation may flip no quantization bucket where the rewrite happened to flip one
-                evident = slight and failure.trial.kind is not Kind.ZEROS
-            if not (evident or self._is_noise(failure)):
-                return False
-        return True
+        if not self._is_conversion:
+            return bool(worst.error or worst.rounds) or all(map(self._is_noise, failures))
+        return all(
+            math.isinf(failure.difference.error) or self._is_noise(failure)  # a near tie decides an index
+            for failure in {(f.trial.kind, f.output): f for f in reversed(failures)}.values()
+        )
 
     def _is_noise(self, failure: _Outcome) -> bool:
         self.settings.progress(f"Measuring the {self.settings.first}'s rounding noise")
@@ -318,7 +406,7 @@ class Comparison:
 
 def _is_coarse(found: RegionResults | None) -> bool:
     """Whether the regions are missing, or too large to tell a fault from amplified rounding."""
-    return not found or not found.first_fault or len(found.first_fault.nodes) > SMALL_REGION
+    return not found or not found.faults or is_large(found.faults[0].region)
 
 
 def _verdict(status: Status, reason: str, found: Difference | None) -> Verdict:
@@ -327,12 +415,12 @@ def _verdict(status: Status, reason: str, found: Difference | None) -> Verdict:
     return Verdict(status, reason, max_error=found.error, tolerance=found.tolerance)
 
 
-def _mismatch_at(region: Region, lead: str, found: Difference | None) -> Verdict:
-    node = region.partner.producer
-    if node is None or region.difference is None:
+def _mismatch_at(finding: Finding, lead: str, found: Difference | None) -> Verdict:
+    region = finding.region
+    if (node := region.partner.producer) is None:
         return _verdict("mismatch", lead.strip() or f"The value {region.partner.name!r} differs.", found)
-    reason = f"{lead}The models first part at {node}: given the same operands, {region.difference.fault}."
-    return replace(_verdict("mismatch", reason, found), node=node.name, suspects=(node, *region.nodes))
+    reason = f"{lead}The models first part at {node}: given the same operands, {finding.difference.fault}."
+    return replace(_verdict("mismatch", reason, found), node=node.name, suspects=(node, *region.theirs))
 
 
 def _size(found: Difference) -> str:

@@ -15,6 +15,8 @@ from graphopt.parity.verdict import Feed, Settings
 ELEMENTWISE = {DType.FLOAT64: 1e-9, DType.FLOAT32: 1e-4, DType.FLOAT16: 4e-3, DType.BFLOAT16: 3.2e-2}
 #: For a model that was converted to the type: a share of the whole tensor's L2 norm.
 CONVERTED = {DType.FLOAT16: 3e-2, DType.BFLOAT16: 1.5e-1}
+#: Below this share of a tensor's typical size, the tolerance would be less than the rounding of a sum.
+_LEAST = {DType.FLOAT64: 1e-2, DType.FLOAT32: 1e-2}
 _SAMPLE, _FEW = 1 << 14, 64
 # Masks hold the lowest number of their type, which says nothing of how large the other elements are.
 _MASKED = 6e4
@@ -29,6 +31,10 @@ class Tolerance:
     whole: bool = False
     #: The least that an element counts for in that norm: a lone score may be near 0 by chance.
     floor: float = 0.0
+    #: An element is judged by the size of its own row or column, down to this share of the typical size.
+    least: float = 1.0
+    #: The fewest elements that a row or column needs for that.
+    fewest: int = 8
 
     def with_floor(self, results: Sequence[Any]) -> "Tolerance":
         """Set `floor` to the root mean square of a small output's values on several input sets."""
@@ -39,6 +45,12 @@ class Tolerance:
         values = values[abs(values) < _MASKED]
         return replace(self, floor=_norm(values) / math.sqrt(max(values.size, 1)))
 
+    def closer(self) -> "Tolerance":
+        """Judge even a lone element on its own scale, with a wider share to make up for that."""
+        if self.least == 1:
+            return self
+        return replace(self, relative=10 * self.relative, least=self.least / 10, fewest=1)
+
     @staticmethod
     def fit_for(reference: DType, other: DType, settings: Settings) -> "Tolerance":
         """For two values that were computed in these types."""
@@ -48,7 +60,11 @@ class Tolerance:
             return Tolerance(default if settings.rtol is None else settings.rtol, settings.atol)
         if settings.rtol is not None:
             return Tolerance(settings.rtol, whole=converted)
-        return Tolerance(CONVERTED[other], whole=True) if converted else Tolerance(default)
+        return (
+            Tolerance(CONVERTED[other], whole=True)
+            if converted
+            else Tolerance(default, least=_LEAST.get(reference, 1))
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,16 +80,23 @@ class Difference:
     inexcusable: bool = False
     #: Whether a difference was let pass because a guard had turned Inf into numbers that overflow.
     saturated: bool = False
+    #: Whether the results differ by what a region's own rounding explains.
+    rounds: bool = False
 
     def __or__(self, other: "Difference") -> "Difference":
         worse = max(self, other, key=lambda d: (bool(d.fault), d.error / (d.tolerance or 1), d.tolerance))
         return replace(
-            worse, conclusive=self.conclusive or other.conclusive, saturated=self.saturated or other.saturated
+            worse,
+            conclusive=self.conclusive or other.conclusive,
+            saturated=self.saturated or other.saturated,
+            rounds=self.rounds or other.rounds,
         )
 
 
-def difference(want: Any, got: Any, tolerance: Tolerance, kind: Kind = Kind.ORDINARY) -> Difference:
-    """Compare tensors, or sequences, maps and optionals of them."""
+def difference(
+    want: Any, got: Any, tolerance: Tolerance, kind: Kind = Kind.ORDINARY, slack: Array | None = None
+) -> Difference:
+    """Compare tensors, or sequences, maps and optionals of them. `slack` is allowed for each element."""
     if isinstance(want, dict) and isinstance(got, dict) and want.keys() == got.keys():
         want, got = np.array([*want.values()]), np.array([got[key] for key in want])
     if isinstance(want, list) and isinstance(got, list):
@@ -96,8 +119,9 @@ def difference(want: Any, got: Any, tolerance: Tolerance, kind: Kind = Kind.ORDI
         return Difference()
     if floats:
         with np.errstate(all="ignore"):
-            return _float_difference(want, got, tolerance, kind)
-    if (unequal := np.asarray(want != got)).any():
+            return _float_difference(want, got, tolerance, kind, slack)
+    unequal = np.asarray(want != got if slack is None else abs(want.astype(float) - got) > slack)
+    if unequal.any():
         share = float(unequal.mean())
         if not (tolerance.whole and share <= tolerance.relative):
             return _unmeasurable(_example(want, got, int(unequal.argmax())), tolerance)
@@ -119,7 +143,9 @@ def differences(
     }
 
 
-def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind) -> Difference:
+def _float_difference(
+    want: Array, got: Array, tolerance: Tolerance, kind: Kind, slack: Array | None
+) -> Difference:
     a, b = want.ravel(), got.ravel()
     finite = np.isfinite(a)
     # Infinities of both signs still say something; NaN throughout does not.
@@ -137,10 +163,12 @@ def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind)
             odd = finite != np.isfinite(b)
         else:
             odd = ~both & (finite if kind is Kind.LARGE else (a != b) & ~(np.isnan(a) & np.isnan(b)))
-        if odd.any():
+        if odd.any() and kind is not Kind.THRESHOLD:
             return replace(_unmeasurable(_example(want, got, int(odd.argmax())), tolerance), inexcusable=True)
         a, b = np.where(both, a, 0), np.where(both, b, 0)
     gap = abs(a - b)
+    if slack is not None:
+        gap = np.maximum(gap - np.broadcast_to(slack, want.shape).ravel(), 0)
     errors: Array
     if tolerance.whole:
         error = _norm(gap) / (max(_norm(a), tolerance.floor * math.sqrt(a.size)) or _norm(b) or 1)
@@ -148,15 +176,31 @@ def _float_difference(want: Array, got: Array, tolerance: Tolerance, kind: Kind)
         return Difference(error, tolerance.relative, fault, conclusive)
     if tolerance.absolute is None:
         # The terms are halved, since the sum of two mask values would overflow and hide any gap.
-        limit, errors = tolerance.relative, gap / (abs(a) / 2 + (typical(a) or typical(b) or 1) / 2) / 2
+        sizes = abs(a)
+        scale = _own_scale(sizes.reshape(want.shape), typical(a) or typical(b) or 1, tolerance)
+        limit, errors = tolerance.relative, gap / (sizes / 2 + scale / 2) / 2
     elif tolerance.relative:
         limit, errors = tolerance.relative, gap / (abs(a) + tolerance.absolute / tolerance.relative)
     else:
         limit, errors = tolerance.absolute, gap
-    errors = np.where(np.isnan(errors), np.inf, errors)
-    worst = int(np.where(gap == 0, 0, errors).argmax())
+    if np.isnan(errors[worst := int(errors.argmax())]):
+        errors = np.where(gap == 0, 0, np.where(np.isnan(errors), np.inf, errors))
+        worst = int(errors.argmax())
     error = float(errors[worst]) if gap[worst] else 0.0
     return Difference(error, limit, _example(want, got, worst) if error > limit else "", conclusive)
+
+
+def _own_scale(sizes: Array, usual: float, tolerance: Tolerance) -> Any:
+    """For each element, the largest size in its smallest slice: scores beside coordinates get their own."""
+    scale: Any = np.asarray(usual, sizes.dtype)
+    for axis, length in enumerate(sizes.shape if tolerance.least < 1 else ()):
+        if length > 1 and sizes.size >= length * tolerance.fewest:
+            others = tuple(k for k in range(sizes.ndim) if k != axis)
+            if (tops := sizes.max(others, keepdims=True)).min() < usual:
+                scale = np.minimum(
+                    scale, np.maximum(tops, max(usual * tolerance.least, np.finfo(sizes.dtype).tiny))
+                )
+    return np.broadcast_to(scale, sizes.shape).ravel() if scale.ndim else scale
 
 
 def typical(values: Array) -> float:

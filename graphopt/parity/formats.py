@@ -1,7 +1,7 @@
 """The steps of the check that depend on whose operators a model has, ONNX's or PyTorch's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import ClassVar
@@ -10,11 +10,10 @@ from graphopt.errors import CannotVerifyError
 from graphopt.formats.files import Source
 from graphopt.formats.format import Stored, format_named
 from graphopt.formats.meaning import Meaning
-from graphopt.graph.ir import Model, Value
+from graphopt.graph.ir import Model, Node, Value
 from graphopt.parity.inputs import Inputs, Trial
 from graphopt.parity.inputs.generator import Generator
-from graphopt.parity.inputs.probes import Kind
-from graphopt.parity.regions import RegionResults
+from graphopt.parity.regions.structure import Structure
 from graphopt.parity.verdict import Feed, Settings, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor
 from graphopt.runtimes.runtime import Runtime
@@ -60,16 +59,13 @@ class FormatChecks(ABC):
     def partners(self, first: Model, second: Model) -> dict[Value, Value]:
         """For each value of the second model that has one, the value of the first that it should equal."""
 
-    @abstractmethod
-    def regions(
-        self,
-        first: Executor,
-        second: Executor,
-        sets: Sequence[tuple[Kind, Feed]],
-        settings: Settings,
-        stub: bool,
-    ) -> RegionResults | None:
-        """Check each region where the models differ by itself. With `stub`, the first does not run whole."""
+    def aligned(self, first: Model, second: Model, overridden: Collection[str]) -> tuple[Model, Model]:
+        """Copies with every type and shape that is known, and with one symbol for each size of an input."""
+        return first.clone(), second.clone()
+
+    def stray_effects(self, structure: Structure) -> list[Node]:
+        """The nodes that write to memory, have no counterpart, and lie in no region."""
+        return []
 
     def share_seeds(self, first: Executor, second: Executor) -> tuple[Executor, Executor]:
         """Make the two draw the same random numbers, where one seed does not."""

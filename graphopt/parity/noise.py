@@ -1,15 +1,15 @@
-"""A model's own rounding: the types that it computes in, and whether it has step functions."""
+"""A model's own rounding: the types that it computes in, and the inputs that are exact."""
 
 from collections import defaultdict
 
 from graphopt.graph.dtypes import FLOATS, HALVES, PRECISION, DType
 from graphopt.graph.ir import Model, Value
-from graphopt.graph.properties import Kind, Trait
+from graphopt.graph.properties import Trait
 from graphopt.graph.records import record_of
 from graphopt.parity.inputs.roles import role_of
 from graphopt.parity.operands import is_torch_call
 from graphopt.runtimes.executor import Executor
-from graphopt.runtimes.instrument import all_nodes, inexact_nodes, infer_types, types_named
+from graphopt.runtimes.instrument import all_nodes, infer_types, types_named
 
 _PARTS = {DType.COMPLEX64: DType.FLOAT32, DType.COMPLEX128: DType.FLOAT64}
 
@@ -61,13 +61,13 @@ def masks_of(model: Model) -> set[str]:
     return {v.name for v in model.graph.inputs if v.dtype in FLOATS and "mask" in role_of(v, model).uses}
 
 
-def has_steps(model: Model) -> bool:
-    """Whether some node can turn the last bit of an inexact value into a whole step, as a quantizer does."""
+def is_in_half(model: Model) -> bool:
+    """Whether its weights, its interface or most of its results are in half precision."""
+    if not types_named(model) & HALVES:
+        return False
     infer_types(model := model.clone())
-    return any(
-        (record := record_of(node)).kind is Kind.COMPARISON
-        or Trait.STEPPED in record.traits
-        or "Quant" in node.op
-        or (node.op == "Cast" and PRECISION.get(node.output.dtype, 0) < PRECISION[DType.FLOAT32])
-        for node in inexact_nodes(model, masks_of(model))
-    )
+    ports = (*model.graph.inputs, *model.graph.outputs)
+    weights = (value for value in model.constants() if value.const and value.const.size > 1)
+    nodes = (node for node in all_nodes(model) if Trait.CONVERTS not in record_of(node).traits)
+    results = [value.dtype in HALVES for node in nodes for value in node.outputs if value.dtype in FLOATS]
+    return any(value.dtype in HALVES for value in (*ports, *weights)) or 2 * sum(results) >= len(results)

@@ -32,6 +32,8 @@ class Settings(RunSettings):
     save_inputs: Path | None = None
     #: Whether to measure error and range at every node.
     trace: bool = False
+    #: Whether the second model was asked to be in half precision. With None, the model itself tells.
+    converts: bool | None = None
     progress: Callable[[str], None] = _quiet
     #: What messages call the two models, after "the".
     first: str = "first model"
@@ -57,6 +59,19 @@ class TracePoint:
 
 
 @dataclass(frozen=True, slots=True)
+class Coverage:
+    """What a comparison rests on."""
+
+    #: How many nodes of the second model are identical to the first's, and how many regions were tested.
+    identical: int
+    tested: int
+    #: Each region without evidence, and why.
+    unchecked: tuple[str, ...] = ()
+    #: The inputs that the verdict is about, as phrases.
+    assumed: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     status: Status
     #: A whole sentence.
@@ -69,6 +84,7 @@ class Verdict:
     #: The worst region's error, where regions decided and not the outputs.
     region_error: float | None = None
     input_sets: int = 0
+    coverage: Coverage | None = None
     notes: tuple[str, ...] = ()
     #: The ordinary input sets: those without NaN, Inf or extreme values.
     feeds: tuple[Feed, ...] = field(default=(), repr=False, compare=False)

@@ -17,8 +17,9 @@ from graphopt.parity.verdict import Feed, Settings
 from graphopt.precision.hazards import pole_operand
 from graphopt.precision.operands import among, standard_op, upstream
 from graphopt.precision.ranges import Stats, merged, stats_of
+from graphopt.runtimes.executor import key
 from graphopt.runtimes.runtime import Runtime
-from graphopt.runtimes.stepper import Stepper, key, prepared
+from graphopt.runtimes.stepper import Stepper, prepared
 from graphopt.runtimes.worker import Worker
 
 _CONTROL_FLOW = having(Kind.CONTROL)

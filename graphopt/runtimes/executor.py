@@ -1,21 +1,40 @@
 """What the check asks of a runtime, and which runtime runs which model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.format import format_named
 from graphopt.graph.dtypes import Array
-from graphopt.graph.ir import Model, Port, Value
+from graphopt.graph.ir import Graph, Model, Node, Port, Value
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.settings import Feed
 
 #: For each `Format.runtime`, the module that has its `EXECUTOR`. It is imported when it is first needed.
 _MODULES = {"onnxruntime": "graphopt.runtimes.ort_executor", "torch": "graphopt.runtimes.torch_executor"}
 T = TypeVar("T")
+#: In the worker: takes values by their keys, and gives the results by theirs.
+Runner = Callable[[Feed], dict[str, Any]]
+#: Some nodes of a model. It is sent to the worker, and called there to load them.
+Part = Callable[[], Runner]
+
+
+def key(value: Value) -> str:
+    """What the worker calls a value."""
+    return f"v{id(value):x}"
+
+
+class Steps(Protocol):
+    """A run that leaves values in `Worker.values`, by input set and key."""
+
+    #: The values that have been computed, each declared with its type.
+    ready: dict[Value, Port]
+
+    def steps(self, wanted: set[Value]) -> Iterator[list[Node]]:
+        """Run and yield each chunk of nodes. A value stays in the worker for as long as it is in `wanted`."""
 
 
 class UnavailableError(CannotVerifyError):
@@ -33,6 +52,8 @@ class Executor(ABC):
     name: ClassVar[str]
     #: Whether callers pass inputs by position, so that their names are no part of the interface.
     positional: ClassVar[bool] = False
+    #: Whether `part` can lay a trap.
+    has_traps: ClassVar[bool] = False
 
     model: Model
     runtime: Runtime
@@ -67,6 +88,26 @@ class Executor(ABC):
 
         The values belong to the returned model, which has their types. With `partial`, a node that cannot
         run may be skipped.
+        """
+
+    @abstractmethod
+    def steps(self, model: Model, feeds: Sequence[Feed], stub: bool) -> Steps:
+        """`model` is an inferred copy of this one. With `stub`, a node that fails gets made-up results."""
+
+    @abstractmethod
+    def part(
+        self,
+        model: Model,
+        nodes: Sequence[Node],
+        results: Sequence[Value],
+        sources: Mapping[Value, Port],
+        noisy_except: Container[Value] | None = None,
+        trap: Graph | None = None,
+    ) -> Part:
+        """Sorted nodes of an inferred copy of the model, which read each source under its port's name.
+
+        With `noisy_except`, every other value is off by a few random ulps. If the graph `trap` runs, the run
+        fails, and the error names a "graphopt trap".
         """
 
     @abstractmethod

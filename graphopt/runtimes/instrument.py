@@ -2,10 +2,11 @@
 
 import random
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Container, Iterator
 from dataclasses import replace
+from typing import Any
 
-from graphopt.graph.dtypes import FLOATS, HALVES, NATIVE, PRECISION, DType
+from graphopt.graph.dtypes import FLOATS, HALVES, LARGEST, NATIVE, PRECISION, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
 from graphopt.graph.properties import Kind, Promotion, Trait
@@ -25,6 +26,8 @@ _ROUNDING = (
 )
 #: A constant of more elements than this is taken for a weight.
 _WEIGHT = 64
+#: The largest error that `add_noise` makes, in half ulps.
+_ULPS = 4
 
 
 def all_nodes(model: Model) -> Iterator[Node]:
@@ -131,6 +134,42 @@ def perturbed(model: Model, seed: int, exact: Collection[str]) -> Model:
             value.replace_with(product.output)
             product.set_inputs([value, constant(factor)])
     return model
+
+
+def add_noise(model: Model, exact: Container[Value]) -> None:
+    """Move the operands and the result of each node that rounds by a few random ulps, anew on each run."""
+    for node in [*model.graph.walk()]:
+        if (node.op not in _ROUNDING and not node.domain) or node.output in exact:
+            continue
+        for index, value in enumerate(node.inputs[:2]):
+            if value and value.dtype in FLOATS and (value.const is None or index == 0):
+                node.set_input(index, _noisy(value, node, 0))
+        if (result := node.output).dtype in FLOATS:
+            # Tanh and its like are computed to an absolute error, and not to one in proportion.
+            is_bounded = record_of(node).kind is Kind.UNARY and record_of(node).activation is not None
+            readers = [*result.uses]
+            noisy = _noisy(result, node, float(is_bounded or node.op in ("Erf", "Sin", "Cos")))
+            for reader in readers:
+                reader.replace_input(result, noisy)
+
+
+def _noisy(value: Value, near: Node, least: float) -> Value:
+    wide = DType.FLOAT64 if value.dtype is DType.FLOAT64 else DType.FLOAT32
+
+    def add(op: str, *inputs: Value | float, **attrs: Any) -> Value:
+        given = [x if isinstance(x, Value) else constant(Tensor.of(x, wide)) for x in inputs]
+        node = near.graph.add(op, given, attrs, near=near)
+        node.name = f"noise {len(near.graph.nodes)} {near.name}"
+        return node.output
+
+    x, step = add("Cast", value, to=int(wide)), _ULPS * 2.0 ** -PRECISION[value.dtype]
+    # A mask's huge number is exact, and moving it would wipe out what it was added to.
+    mask = -min(5e8, LARGEST[value.dtype] * 0.9)
+    size = add("Mul", add("Max", x, mask), add("Cast", add("Greater", x, mask), to=int(wide)))
+    error = add("Mul", add("Add", add("Abs", size), least), add("RandomUniformLike", x, low=-step, high=step))
+    noisy = add("Cast", add("Add", x, error), to=int(value.dtype))
+    noisy.dtype = value.dtype
+    return noisy
 
 
 def inexact_nodes(model: Model, exact: Collection[str]) -> list[Node]:

@@ -10,24 +10,35 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dims import Sym
 from graphopt.graph.dtypes import NATIVE, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
 from graphopt.graph.shapes.evaluation import evaluate
+from graphopt.runtimes.executor import key
 from graphopt.runtimes.runtime import CrashError, Runtime
 from graphopt.runtimes.session import RunError
 from graphopt.runtimes.settings import Feed
 from graphopt.runtimes.worker import Worker
 
-_CHUNK_NODES, _CHUNK_BYTES = 400, 384 << 20
+#: The most nodes in a chunk, and the most bytes of weights and kept values.
+_CHUNK_NODES, _CHUNK_BYTES = 400, 256 << 20
 #: The bytes that a value is assumed to take when its shape depends on data.
 _UNKNOWN_BYTES = 2 << 20
 
 
-def prepared(model: Model, fed: Container[str]) -> Model:
-    """An inferred copy, in which each default that is not overridden is a constant."""
+def prepared(model: Model, fed: Container[str], shapes: Mapping[str, Any] | None = None) -> Model:
+    """An inferred copy, in which each default that is not overridden is a constant.
+
+    With `shapes` for its inputs it is to be compared with another, so its functions are inlined too.
+    """
     model = model.clone()
+    if shapes is not None:
+        inline_functions(model)
+        model.graph.input_ports = [
+            replace(p, shape=shapes.get(p.name, p.shape)) for p in model.graph.input_ports
+        ]
     for value, port in zip(model.graph.inputs, model.graph.input_ports, strict=True):
         if port.default is not None and port.name not in fed:
             value.replace_with(constant(port.default, port.name))
@@ -35,16 +46,15 @@ def prepared(model: Model, fed: Container[str]) -> Model:
     return model
 
 
-def key(value: Value) -> str:
-    """What the worker calls a value."""
-    return f"v{id(value):x}"
-
-
 def extract(
-    model: Model, nodes: Iterable[Node], results: Iterable[Value], sources: Mapping[Value, Port]
+    model: Model,
+    nodes: Iterable[Node],
+    results: Iterable[Value],
+    sources: Mapping[Value, Port],
+    copies: dict[Value, Value] | None = None,
 ) -> Model:
     """A model of sorted nodes, which read each value in `sources` from that input even if they compute it."""
-    graph, copies = Graph(), dict[Value, Value]()
+    graph, copies = Graph(), {} if copies is None else copies
     graph.source = model.graph.source
     inputs: dict[str, Value] = {}
     computed: dict[Value, Value] = {}
@@ -63,7 +73,10 @@ def extract(
 class Stepper:
     """`model` comes from `prepared`. With `stub`, a node that cannot run gets made-up results."""
 
-    def __init__(self, model: Model, feeds: Sequence[Feed], runtime: Runtime, stub: bool = False) -> None:
+    def __init__(
+        self, model: Model, feeds: Sequence[Feed], runtime: Runtime, stub: bool = False, rounded: bool = True
+    ) -> None:
+        self.rounded = rounded
         self.model, self.feeds, self.runtime, self.stub = model, feeds, runtime, stub
         #: The values that have been computed, each declared with its type.
         self.ready: dict[Value, Port] = {}
@@ -80,8 +93,14 @@ class Stepper:
 
     def steps(self, wanted: set[Value]) -> Iterator[list[Node]]:
         """Run and yield each chunk. A value stays in the worker for as long as it is in `wanted`."""
-        nodes = [*self.model.graph.nodes]
+        nodes, needed = [], {*wanted}
+        for node in reversed(self.model.graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.append(node)
+                needed.update(node.reads())
+        nodes.reverse()
         last_read = {value: k for k, node in enumerate(nodes) for value in node.reads()}
+        live = {*self.ready}
         inputs = self.model.graph.inputs
         self.runtime.call(_start, [{key(v): f[v.name] for v in inputs if v.name in f} for f in self.feeds])
         start = 0
@@ -89,11 +108,14 @@ class Stepper:
             end, room = start, float(_CHUNK_BYTES)
             while end < min(len(nodes), start + _CHUNK_NODES) and room > 0:
                 room -= sum(self._bytes(value) for value in nodes[end].outputs if value in wanted)
+                room -= sum(value.const.nbytes for value in nodes[end].reads() if value.const)
                 end += 1
-            self._run(nodes[start:end], wanted, {v for v, k in last_read.items() if k >= end})
+            made = [value for node in nodes[start:end] for value in node.outputs]
+            self._run(nodes[start:end], wanted, {value for value in made if last_read.get(value, -1) >= end})
+            self.runtime.unload()
             yield nodes[start:end]
-            live = {key(v) for v in self.ready if v in wanted or last_read.get(v, -1) >= end}
-            self.runtime.call(_retain, live)
+            live = {value for value in (*live, *made) if value in wanted or last_read.get(value, -1) >= end}
+            self.runtime.call(_retain, {*map(key, live)})
             start = max(end, 1)
         self.runtime.unload()
 
@@ -116,7 +138,7 @@ class Stepper:
             return
         part = extract(self.model, runnable, results, self.ready)
         try:
-            self.runtime.load(self.runtime.compile(part))
+            self.runtime.load(self.runtime.compile(part, rounded=self.rounded))
             types = self.runtime.call(advance, [port.name for port in part.graph.input_ports])
         except CrashError:
             raise

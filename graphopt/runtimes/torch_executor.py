@@ -1,8 +1,9 @@
 """The executor for torch. torch runs only in the worker, and sees only a screened copy of a program."""
 
 import importlib.util
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from graphopt.formats.pt2.program import program_of
 from graphopt.formats.pt2.screen import UntrustedError, write_screened
 from graphopt.formats.pt2.symbols import declared
 from graphopt.graph.dtypes import Array
-from graphopt.graph.ir import Model, Port, Value
-from graphopt.runtimes.executor import Executor, T, UnavailableError
+from graphopt.graph.ir import Graph, Model, Node, Port, Value
+from graphopt.runtimes.executor import Executor, Part, Steps, T, UnavailableError, key
 from graphopt.runtimes.settings import Feed
 from graphopt.runtimes.worker import Worker
 
@@ -84,17 +85,23 @@ class TorchExecutor(Executor):
         """Masks need no naming here, since whole numbers are never perturbed."""
         return replace(self, noise=seed)
 
-    def force(
-        self, other: "TorchExecutor", feed: Feed, names: Collection[str], compare: Callable[..., T]
-    ) -> tuple[tuple[Feed, Feed], dict[str, T], set[str]]:
-        """Run both programs, giving `other` this one's value wherever the two have one of these names.
+    def steps(self, model: Model, feeds: Sequence[Feed], stub: bool) -> Steps:
+        return _WholeRun(self, feeds)
 
-        `compare(name, ours, theirs)` returns an object with an `error` and a `fault`. The result has both
-        programs' outputs, the comparisons, and the names of our values that hold their type's largest number.
-        """
-        ours, saturated = self._call("keep", [*feed.values()], frozenset(names))
-        theirs, compared = other._call("force", [*feed.values()], compare)
-        return (ours, theirs), compared, saturated
+    def part(
+        self,
+        model: Model,
+        nodes: Sequence[Node],
+        results: Sequence[Value],
+        sources: Mapping[Value, Port],
+        noisy_except: Container[Value] | None = None,
+        trap: Graph | None = None,
+    ) -> Part:
+        """torch finds the calls itself, by going back from the results to the sources."""
+        read = {value for node in nodes for value in node.reads()}
+        given = {value.name: port.name for value, port in sources.items() if value in read}
+        wanted = {value.name: key(value) for value in results}
+        return partial(_in_worker, None, self._session(), "part", (given, wanted, noisy_except is not None))
 
     def export_to_onnx(self, path: Path) -> None:
         """Convert with torch's exporter, and leave optimizing to graphopt. Raises `CannotVerifyError`."""
@@ -115,20 +122,44 @@ class TorchExecutor(Executor):
             self._scratch = scratch
         return self._scratch.path / "screened.pt2"
 
-    def _call(self, method: str, *arguments: Any) -> Any:
-        """Call a method of the program's `torch_session.Session` in the worker."""
+    def _session(self) -> tuple[Any, ...]:
+        """The arguments of the program's `torch_session.Session`."""
         try:
             path = self._archive()
         except CannotVerifyError as error:
             advice = ". If you trust the file, pass --trust" * isinstance(error, UntrustedError)
             raise UnavailableError(f"{error}{advice}") from None
-        runtime, settings = self.runtime, self.runtime.settings
-        session = path, self.meaning, self.written, settings.custom_ops, settings.seed
+        settings = self.runtime.settings
+        return path, self.meaning, self.written, settings.custom_ops, settings.seed
+
+    def _call(self, method: str, *arguments: Any, through: Callable[..., Any] | None = None) -> Any:
+        """Call a method of that session in the worker."""
+        runtime, session = self.runtime, self._session()
         engine, runtime.engine = runtime.engine, self.name  # for the message, if the worker dies
         try:
-            return runtime.call(_in_worker, session, method, arguments)
+            return runtime.call(through or _in_worker, session, method, arguments)
         finally:
             runtime.engine = engine
+
+
+@dataclass
+class _WholeRun:
+    """Calls share memory, so a program runs in one step, and copies of the wanted values are kept."""
+
+    executor: TorchExecutor
+    feeds: Sequence[Feed]
+    ready: dict[Value, Port] = field(default_factory=dict)
+
+    def steps(self, wanted: set[Value]) -> Iterator[list[Node]]:
+        keys = {value.name: key(value) for value in wanted}
+        kept = self.executor._call("keep", [[*feed.values()] for feed in self.feeds], keys, through=_keep)
+        self.ready |= {value: Port(key(value), value.dtype) for value in wanted if key(value) in kept}
+        yield []
+
+
+def _keep(worker: Worker, *call: Any) -> set[str]:
+    worker.values = _in_worker(worker, *call)
+    return {name for values in worker.values for name in values}
 
 
 def _port(name: str, value: Value) -> Port:
@@ -141,7 +172,7 @@ def _require(*modules: str) -> None:
             raise UnavailableError(f"{module} is not installed; install it with {_INSTALL}")
 
 
-def _in_worker(_: Worker, session: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Any:
+def _in_worker(_: Worker | None, session: tuple[Any, ...], method: str, arguments: tuple[Any, ...]) -> Any:
     try:
         from graphopt.runtimes.torch_session import session_for
     except (ImportError, OSError) as error:

@@ -3,7 +3,7 @@
 import copy
 import logging
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +19,14 @@ Watcher = Callable[[str, Any], Any]
 _aten = torch.ops.aten
 _NUMPY_TYPES = ("bool", "complex64", "complex128", "float16", "float32", "float64")
 _UPDATED = "the updated {}"
-#: The worker holds one program at a time, under the arguments of its `Session`.
+#: The worker holds the two programs that are compared, each under the arguments of its `Session`.
 _loaded: dict[tuple[Any, ...], "Session"] = {}
-#: The values that `Session.keep` leaves for another program's `force`.
-_kept: dict[str, Any] = {}
 
 
 def session_for(arguments: tuple[Any, ...]) -> "Session":
     if arguments not in _loaded:
-        _loaded.clear()
+        if len(_loaded) == 2:
+            del _loaded[[*_loaded][-1]]
         _loaded[arguments] = Session(*arguments)
     return _loaded[arguments]
 
@@ -79,12 +78,8 @@ class Session:
         rng = np.random.default_rng(noise)
 
         def perturb(name: str, value: Any) -> Any:
-            # A view or an in-place result must stay what it is, and a whole number is no result of rounding.
-            if name in given or not value.is_floating_point() or value._is_view() or value._version:
-                return value
-            steps = torch.from_numpy(np.asarray(rng.integers(-2, 3, value.shape), np.float64))
-            moved = (value.double() * (1 + steps * torch.finfo(value.dtype).eps)).to(value.dtype)
-            return torch.empty_like(value).copy_(torch.where(value == value.round(), value, moved))
+            # An in-place result must stay what it is.
+            return value if name in given or value._version else _perturbed(value, rng)
 
         return self._run(arrays, None if noise is None else perturb)
 
@@ -98,37 +93,58 @@ class Session:
 
         return self._run(arrays, watch), observed
 
-    def keep(self, arrays: Sequence[Any], names: Collection[str]) -> Any:
-        saturated = set()
+    def keep(self, runs: Sequence[Sequence[Any]], keys: Mapping[str, str]) -> list[dict[str, Any]]:
+        """For each run, the values of these names under their keys."""
+        kept: list[dict[str, Any]] = []
 
         def watch(name: str, value: Any) -> Any:
-            if name in names:
-                _kept[name] = value.clone()
-                if value.is_floating_point() and (value == torch.finfo(value.dtype).max).any():
-                    saturated.add(name)
+            if name in keys:
+                kept[-1][keys[name]] = to_numpy(value)
             return value
 
-        _kept.clear()
-        return self._run(arrays, watch), saturated
+        for arrays in runs:
+            kept.append({})
+            self._run(arrays, watch, numbers=True)
+        return kept
 
-    def force(self, arrays: Sequence[Any], compare: Callable[[str, Any, Any], Any]) -> Any:
-        compared = {}
+    def part(self, given: Mapping[str, str], wanted: Mapping[str, str], noisy: bool) -> Callable[..., Any]:
+        """A function from the values in `given` to those in `wanted`, both under their keys."""
+        nodes = {node.name: node for node in self.program.graph.nodes}
+        specs = self.program.graph_signature.input_specs
+        targets = {spec.arg.name: spec.target for spec in specs if spec.target}
+        if not nodes.keys() >= {*given, *wanted}:
+            raise LoadError("torch knows its values by other names")
+        needed, pending = set(), [nodes[name] for name in wanted]
+        for node in pending:
+            if node not in needed:
+                needed.add(node)
+                pending += [] if node.name in given else node.all_input_nodes
+        order = [node for node in nodes.values() if node in needed]
+        interpreter, rng = _Interpreter(self.program.graph_module, None), np.random.default_rng(0)
 
-        def watch(name: str, value: Any) -> Any:
-            wanted = _kept.pop(name, None)
-            if wanted is None or (wanted.shape, wanted.dtype) != (value.shape, value.dtype):
-                return value
-            found = compare(name, to_numpy(wanted), to_numpy(value))
-            if not found.error:
-                return value
-            compared[name] = found
-            # Writing to a view could change a weight, and rounding is not worth losing the view for.
-            return (wanted if found.fault else value) if value._is_view() else value.copy_(wanted)
+        def value_of(node: Any, values: Mapping[str, Any]) -> Any:
+            if node.name in given:
+                return _like(node.meta["val"], values[given[node.name]])
+            if node.op != "placeholder":
+                return interpreter.run_node(node)
+            weight = self.weights[targets[node.name]] if node.name in targets else node.meta["val"]
+            return weight.clone() if node.name in self.written else weight
 
-        try:
-            return self._run(arrays, watch), compared
-        finally:
-            _kept.clear()
+        def run(values: Mapping[str, Any]) -> dict[str, Any]:
+            try:
+                with torch.no_grad():
+                    torch.manual_seed(self.seed)
+                    for node in order:
+                        value = value_of(node, values)
+                        moves = noisy and node.op != "placeholder" and isinstance(value, torch.Tensor)
+                        interpreter.env[node] = _perturbed(value, rng) if moves else value
+                    return {k: to_numpy(interpreter.env[nodes[name]]) for name, k in wanted.items()}
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise RunError(phrase(error)) from None
+
+        return run
 
     def export(self, path: Path) -> None:
         _loaded.clear()  # the exporter changes the program
@@ -138,17 +154,17 @@ class Session:
         except Exception as error:  # torch's errors share no base class
             raise RunError(phrase(error)) from None
 
-    def _run(self, arrays: Sequence[Any], watch: Watcher | None) -> dict[str, Any]:
+    def _run(self, arrays: Sequence[Any], watch: Watcher | None, numbers: bool = False) -> dict[str, Any]:
         """The outputs, the gradients, and the new value of each input and weight that the run changed.
 
-        Each run starts from the weights as they were saved.
+        Each run starts from the weights as they were saved. With `numbers`, sizes are watched too.
         """
         try:
             with torch.no_grad():
                 inputs, state = self._inputs(arrays)
                 before = {name: to_numpy(tensor).tobytes() for name, tensor in state.items()}
                 torch.manual_seed(self.seed)
-                outputs = _Interpreter(self.program.graph_module, watch).run(*inputs)
+                outputs = _Interpreter(self.program.graph_module, watch, numbers).run(*inputs)
                 results = {name: to_numpy(value) for name, value in (*state.items(), *self._named(outputs))}
         except MemoryError:
             raise
@@ -191,10 +207,19 @@ class Session:
                 count += 1
 
 
+def _perturbed(value: Any, rng: np.random.Generator) -> Any:
+    # A view must stay what it is, and a whole number is no result of rounding.
+    if not value.is_floating_point() or value._is_view():
+        return value
+    steps = torch.from_numpy(np.asarray(rng.integers(-2, 3, value.shape), np.float64))
+    moved = (value.double() * (1 + steps * torch.finfo(value.dtype).eps)).to(value.dtype)
+    return torch.empty_like(value).copy_(torch.where(value == value.round(), value, moved))
+
+
 def _like(expected: Any, array: Any) -> Any:
     """A new tensor with the type that the program takes, and with its axes in that order in memory."""
     if not isinstance(expected, torch.Tensor):
-        return int(array)
+        return array.item()
     tensor = torch.from_numpy(np.array(array, np.float32 if array.dtype.isbuiltin == 2 else None))
     strides = [s.node.hint if isinstance(s, torch.SymInt) else s for s in expected.stride()]
     order = sorted(range(tensor.ndim), key=lambda axis: -(strides[axis] or 0)) if all(strides) else None
@@ -203,16 +228,17 @@ def _like(expected: Any, array: Any) -> Any:
 
 
 class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, module: Any, watch: Watcher | None) -> None:
+    def __init__(self, module: Any, watch: Watcher | None, numbers: bool = False) -> None:
         super().__init__(module)
         self.watch, self.extra_traceback = watch, False
+        self.watched = (torch.Tensor, int, float) if numbers else torch.Tensor
 
     def run_node(self, node: Any) -> Any:
         try:
             result = super().run_node(node)
         except Exception as error:
             raise RuntimeError(f"in {node.name!r}: {phrase(error)}") from None
-        return self.watch(node.name, result) if self.watch and isinstance(result, torch.Tensor) else result
+        return self.watch(node.name, result) if self.watch and isinstance(result, self.watched) else result
 
 
 def _change_meaning(graph: Any, meaning: Meaning) -> bool:

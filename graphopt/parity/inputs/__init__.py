@@ -53,15 +53,16 @@ class Inputs:
     #: The ports of a second model that must take the inputs too.
     also: Sequence[Port] = ()
     notes: list[str] = field(default_factory=list)
-    _recipe: Recipe | None = None
+    #: What made the first generated set that ran.
+    recipe: Recipe | None = None
 
     @cached_property
-    def _generator(self) -> Generator:
+    def generator(self) -> Generator:
         return self.generator_type(self.executor, self.settings.seed, self.also)
 
     def untried(self) -> list[Feed]:
         if not self.settings.inputs:
-            return [self._generator.feed(recipe, turn) for turn, recipe in enumerate(_RECIPES)]
+            return [self.generator.feed(recipe, turn) for turn, recipe in enumerate(_RECIPES)]
         ports, positional = self.executor.inputs, self.executor.positional
         feeds = [given_feed(source, ports, positional) for source in self.settings.inputs]
         for source, feed in zip(self.settings.inputs, feeds, strict=True):
@@ -73,16 +74,16 @@ class Inputs:
         """Run the given inputs, or else any samples and generated ones of two sizes. Raises `RunError`."""
         if self.settings.inputs:
             return [self._given(k, feed) for k, feed in enumerate(self.untried(), 1)]
-        generator, self._recipe = self._generator, _RECIPES[0]
+        generator, self.recipe = self.generator, _RECIPES[0]
         trials = self._if_it_runs((_RECIPES[0], feed) for feed in generator.samples())
         try:
-            self._recipe, first = self._search(generator.attempts(_RECIPES[0], 0))
+            self.recipe, first = self._search(generator.attempts(_RECIPES[0], 0))
             trials.append(first)
         except RunError as error:
             if not trials or isinstance(error, CrashError):
                 raise
         sizes = [generator.sizes_of(trial.feed) for trial in trials]
-        attempts = generator.attempts(_RECIPES[1], 1, self._recipe)
+        attempts = generator.attempts(_RECIPES[1], 1, self.recipe)
         trials += self._if_it_runs(sorted(attempts, key=lambda each: generator.sizes_of(each[1]) in sizes))
         if generator.is_dynamic and len({generator.sizes_of(trial.feed) for trial in trials}) == 1:
             self.notes.append("The model ran at only one size of its dynamic dimensions.")
@@ -90,12 +91,14 @@ class Inputs:
 
     def probes(self, trials: list[Trial], kinds: set[Kind]) -> list[Trial]:
         """Run those probes of the given kinds that the model takes. The user's inputs get none."""
-        found: list[Trial] = []
-        if self._recipe is None:
-            return found
-        for kind, feed in probes(self._generator, [trial.feed for trial in trials], self._recipe):
+        found = probes(self.generator, [trial.feed for trial in trials], self.recipe) if self.recipe else ()
+        return self.that_run(each for each in found if each[0] in kinds)
+
+    def that_run(self, sets: Iterable[tuple[Kind, Feed]]) -> list[Trial]:
+        found = []
+        for kind, feed in sets:
             try:
-                found += [Trial(kind, feed, self.executor.run(feed))] if kind in kinds else []
+                found.append(Trial(kind, feed, self.executor.run(feed)))
             except HangError:
                 break
             except RunError:

@@ -10,7 +10,7 @@ from graphopt.errors import CannotVerifyError
 from graphopt.graph.dims import Atom, Sym, atoms
 from graphopt.graph.dtypes import DType
 from graphopt.graph.inference import infer
-from graphopt.graph.ir import Port
+from graphopt.graph.ir import Port, Value
 from graphopt.parity.inputs.given import is_optional
 from graphopt.parity.inputs.roles import Role, role_of
 from graphopt.parity.inputs.sizes import Sizes, dimensions_of
@@ -20,6 +20,8 @@ from graphopt.runtimes.executor import Executor
 
 #: The most bytes in one generated input set.
 MAX_BYTES = 1 << 30
+#: A signal gets more than a few frames only while it stays this short.
+_SAMPLES = 1024
 # Up to these, a run costs so little that many more input sets are tried.
 _SMALL_WEIGHTS, _SMALL_NODES, _SMALL_INPUTS = 8 << 20, 1500, 1 << 17
 
@@ -43,6 +45,8 @@ class Recipe:
     rank: int = 2
     #: Take a declared size of 0 at its word.
     zeros: bool = False
+    #: Sizes that must hold: an input's name, an axis and its size.
+    pins: tuple[tuple[str, int, int], ...] = ()
 
 
 #: What to change, in this order, when a model refuses its inputs. Many exporters declare a size as dynamic
@@ -180,7 +184,9 @@ class Generator:
                 ):
                     sizes[extents[-1]] = stride * (max(2, 16 // stride) + turn % 3 + 1)
                 elif extents and extents[-1] and kinds[extents[-1]] == "extent":  # a signal needs more frames
-                    sizes[extents[-1]] = stride * (recipe.length + 1)
+                    sizes[extents[-1]] = stride * min(
+                        recipe.length + 1, max(2 + turn % 3, _SAMPLES // stride)
+                    )
         tokens, masks = self._lengths("index"), self._lengths("mask")
         fixed = dict.fromkeys(tokens, 1) if recipe.one_step else {}
         if recipe.long_mask and (
@@ -189,9 +195,19 @@ class Generator:
             step = min(((sizes | fixed)[atom] for atom in tokens), default=1)
             sizes |= dict.fromkeys(caches, recipe.length + recipe.spread)
             sizes |= dict.fromkeys(masks - tokens, recipe.length + recipe.spread + step)
+        pinned = self.atoms_of(recipe, self.fed)
+        if recipe.long_mask and 0 in pinned.values():  # with an empty cache, a mask covers the tokens alone
+            sizes |= dict.fromkeys(masks - tokens, min(((sizes | fixed)[atom] for atom in tokens), default=1))
         if loose:
             return sizes | self.pinned
-        return self.dimensions.solve(sizes, fixed | self.pinned, masks - tokens)
+        return self.dimensions.solve(sizes, fixed | pinned | self.pinned, masks - tokens)
+
+    @staticmethod
+    def atoms_of(recipe: Recipe, inputs: Sequence[Value]) -> Sizes:
+        """The recipe's pins, by the symbols of these inputs."""
+        shapes = {value.name: value.shape or () for value in inputs}
+        found = ((d, size) for name, axis, size in recipe.pins for d in shapes.get(name, ())[axis : axis + 1])
+        return {dim.atom: size for dim, size in found if isinstance(dim, Sym) and dim.atom}
 
     def _lengths(self, use: str) -> set[Atom]:
         found = atoms(d for v in self.fed if use in self.roles[v.name].uses for d in v.shape or ())

@@ -25,9 +25,11 @@ class Kind(Enum):
     #: NaN and Inf count as alike.
     NON_FINITE = "inputs with NaN and Inf"
     #: A rewrite may avoid an overflow, so the first model's non-finite results are not compared.
-    LARGE = "large inputs"
+    LARGE = "large or small inputs"
     #: Floats overflow and underflow here, so only integers and truth values are compared.
     HUGE = "very large inputs"
+    #: Numbers near a far threshold. Either model may overflow, so only what is finite in both is compared.
+    THRESHOLD = "inputs near a threshold"
     #: Reductions over nothing are ill defined, so only shapes are compared.
     EMPTY = "an empty batch"
 

@@ -1,5 +1,6 @@
 """The steps of the check for ONNX models."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 from graphopt.errors import CannotVerifyError, UsageError
@@ -7,27 +8,27 @@ from graphopt.formats.files import Source
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.onnx.functions import inline_functions
 from graphopt.formats.onnx.read import name_nodes
-from graphopt.graph.ir import Model, Value
+from graphopt.graph.inference import declared_shape
+from graphopt.graph.ir import Model, Port, Value
 from graphopt.parity import releases
 from graphopt.parity.formats import Examination, FormatChecks
 from graphopt.parity.inputs import Inputs
 from graphopt.parity.onnx.as_file import compare_files, is_limitation, runtime_complaint
 from graphopt.parity.onnx.operand_shapes import certain_failure, misshapen_convolution
 from graphopt.parity.onnx.validity import Complaint, checker_complaint, structure_fault
-from graphopt.parity.pairing import pair
 from graphopt.parity.reference import reference_model
-from graphopt.parity.regions import check_regions
+from graphopt.parity.regions.pairing import pair
 from graphopt.parity.verdict import Feed, Settings, Verdict, cannot_run
 from graphopt.rewrites.promotion.mend import type_faults
 from graphopt.runtimes.executor import Executor, executor_for
 from graphopt.runtimes.instrument import random_nodes
 from graphopt.runtimes.runtime import CrashError, Runtime
 from graphopt.runtimes.session import RunError
+from graphopt.runtimes.stepper import prepared
 
 
 class OnnxChecks(FormatChecks):
     has_narrowing = True
-    regions = staticmethod(check_regions)
     try_files = staticmethod(compare_files)
     excuse = staticmethod(releases.excuse)
 
@@ -41,8 +42,17 @@ class OnnxChecks(FormatChecks):
         return runtime.loads(model)
 
     def partners(self, first: Model, second: Model) -> dict[Value, Value]:
-        pairing = pair(first, second)
+        named = {value.name: value for value in first.graph.inputs}
+        pairing = pair(first, second, {v: named[v.name] for v in second.graph.inputs if v.name in named})
         return pairing.partners | dict(pairing.claims)
+
+    def aligned(self, first: Model, second: Model, overridden: Collection[str]) -> tuple[Model, Model]:
+        others = {port.name: port for port in second.graph.input_ports}
+        shapes = {
+            port.name: _common_shape(port, others.get(port.name, port)) for port in first.graph.input_ports
+        }
+        a, b = (prepared(model, overridden, shapes) for model in (first, second))
+        return a, b
 
     def share_seeds(self, first: Executor, second: Executor) -> tuple[Executor, Executor]:
         """Seeds follow from node names, so each random node of the second takes its counterpart's name."""
@@ -107,6 +117,17 @@ class OnnxChecks(FormatChecks):
             notes.append(f"An equivalent of the model was run, because {refusal.phrase}.")
         valid = not (complaint or (refusal and refusal.severity == "doubt"))
         return Examination(executor, obstacle=obstacle, feeds=feeds, notes=tuple(notes), valid=valid)
+
+
+def _common_shape(one: Port, other: Port) -> tuple[int | str | None, ...] | None:
+    """The sizes that either model fixes, and a name for each of the rest."""
+    ours, theirs = declared_shape(one), declared_shape(other)
+    if ours is None or theirs is None:
+        return one.shape if theirs is None else other.shape
+    return tuple(
+        m if isinstance(m, int) else n if isinstance(n, int) else m.name or f"{one.name}[{axis}]"
+        for axis, (m, n) in enumerate(zip(ours, theirs, strict=False))
+    )
 
 
 CHECKS = OnnxChecks()

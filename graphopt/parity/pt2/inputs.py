@@ -98,7 +98,7 @@ class ProgramInputs(Generator):
         if recipe.batch > 0:
             wanted = {True: recipe.batch, False: recipe.length}
             sizes = {atom: max(2, wanted[hint in self._batches]) for atom, hint in sizes.items()}
-        return self._feed(sizes, turn, recipe.conservative)
+        return self._feed(sizes | self.atoms_of(recipe, self._inputs), turn, recipe.conservative)
 
     def _hint(self, atom: Atom) -> int:
         """Return the size that a symbol had at export."""

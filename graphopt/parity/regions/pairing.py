@@ -1,7 +1,7 @@
 """Which value of a second model stands for which value of the first, whatever they are called."""
 
 from collections import Counter
-from collections.abc import Callable, Container, Hashable, Iterable
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,8 @@ class Pairing:
     partners: dict[Value, Value]
     #: The pairs that only a run can prove. Every other comes from the same operator on paired operands.
     claims: list[tuple[Value, Value]]
-
-    def region(self, value: Value) -> list[Node]:
-        """The second model's nodes that compute a value from paired ones."""
-        return cone(value, self.partners)
+    #: For each value of the first model, the earliest one that is computed in the same way.
+    first: dict[Value, Value]
 
 
 def cone(value: Value, boundary: Container[Value]) -> list[Node]:
@@ -38,16 +36,18 @@ def cone(value: Value, boundary: Container[Value]) -> list[Node]:
     return sorted(found, key=lambda node: node.rank)
 
 
-def pair(a: Model, b: Model, refused: Container[Value] = ()) -> Pairing:
+def pair(a: Model, b: Model, inputs: Mapping[Value, Value], refused: Container[Value] = ()) -> Pairing:
     """Both models are sorted and inferred. No claim is made for the values of `b` in `refused`."""
-    numbering = _ValueNumbering(a)
+    numbering = _ValueNumbering(a, inputs)
     named = {value.name: value for node in a.graph.nodes for value in node.outputs if value.name}
     proven = numbering.match(b, {}).partners
+    # A program's outputs start with the state that it updates, which another program may write in place.
+    outputs = [*zip(b.graph.outputs[::-1], a.graph.outputs[::-1], strict=False)]
     # Names count only if the proven pairs mostly share theirs. Renumbering puts old names in wrong places.
     votes = Counter(
         numbering.same(named[v.name], u) for v, u in proven.items() if v.producer and v.name in named
     )
-    guesses = dict(zip(b.graph.outputs, _outputs_like(a, b), strict=True))
+    guesses = dict(outputs)
     if votes[True] >= 4 * votes[False]:
         guesses |= {v: named[v.name] for node in b.graph.nodes for v in node.outputs if v.name in named}
     readers = _weight_readers(a.graph.nodes)
@@ -56,21 +56,26 @@ def pair(a: Model, b: Model, refused: Container[Value] = ()) -> Pairing:
             guesses.setdefault(node.output, readers[mark].output)
     _walk_back(b, guesses, numbering.match(b, guesses).partners)
     pairing = numbering.match(b, {v: u for v, u in guesses.items() if v not in refused and _comparable(v, u)})
-    for value, partner in zip(b.graph.outputs, _outputs_like(a, b), strict=True):
-        if value not in pairing.partners or not numbering.same(pairing.partners[value], partner):
+    for value, partner in outputs:
+        if value.const is not None and partner.const is not None:
+            is_paired = constant_key(value.const) == constant_key(partner.const)
+        else:
+            is_paired = value in pairing.partners and numbering.same(pairing.partners[value], partner)
+        if not is_paired:
             pairing.claims.append((value, partner))
     pairing.claims.sort(key=lambda claim: claim[1].producer.rank if claim[1].producer else -1)
     return pairing
 
 
-def _outputs_like(a: Model, b: Model) -> list[Value]:
-    by_name = {port.name: value for port, value in zip(a.graph.output_ports, a.graph.outputs, strict=True)}
-    return [by_name[port.name] for port in b.graph.output_ports]
-
-
 def _comparable(value: Value, partner: Value) -> bool:
     if partner.producer is None or value.item or partner.item:  # an empty sequence shows nothing
         return False
+    if value.shape is not None and partner.shape is not None:
+        sizes = zip(value.shape, partner.shape, strict=False)
+        if len(value.shape) != len(partner.shape) or any(
+            m != n and type(m) is type(n) is int for m, n in sizes
+        ):
+            return False
     types = {value.dtype, partner.dtype}
     return len(types) == 1 or types <= FLOATS or not all(types)
 
@@ -97,7 +102,7 @@ def _walk_back(b: Model, guesses: dict[Value, Value], paired: dict[Value, Value]
 def _weight_readers(nodes: Iterable[Node]) -> dict[Hashable, Node]:
     """The nodes that are alone in applying their operator to some weight."""
     marks = [
-        ((node.op, _constant_key(value.const)), node)
+        ((node.op, constant_key(value.const)), node)
         for node in nodes
         for value in node.inputs
         if value and value.const is not None and value.const.size >= _WEIGHT and node.outputs
@@ -109,12 +114,12 @@ def _weight_readers(nodes: Iterable[Node]) -> dict[Hashable, Node]:
 class _ValueNumbering:
     """The first model's nodes, by what they compute from what."""
 
-    def __init__(self, model: Model) -> None:
-        self.inputs = {value.name: value for value in model.graph.inputs}
+    def __init__(self, model: Model, inputs: Mapping[Value, Value]) -> None:
+        self.inputs = inputs
         self.nodes: dict[Hashable, Node] = {}
         #: For each value, the first that is computed in the same way.
         self.first = {value: value for value in model.graph.inputs}
-        describe = _describer(model, self.first)
+        describe = describer(model, self.first)
         for node in model.graph.nodes:
             self.first |= zip(node.outputs, self.nodes.setdefault(describe(node), node).outputs, strict=True)
 
@@ -122,11 +127,9 @@ class _ValueNumbering:
         return self.first.get(one, one) is self.first.get(other, other)
 
     def match(self, model: Model, guesses: dict[Value, Value]) -> Pairing:
-        partners = {
-            value: self.inputs[value.name] for value in model.graph.inputs if value.name in self.inputs
-        }
+        partners = dict(self.inputs)
         claims = []
-        describe = _describer(model, partners)
+        describe = describer(model, partners)
         for node in model.graph.nodes:
             equal = self.nodes.get(describe(node))
             for index, value in enumerate(node.outputs):
@@ -136,10 +139,16 @@ class _ValueNumbering:
                 elif guess is not None and index not in node.omitted:
                     partners[value] = self.first[guess]
                     claims.append((value, guess))
-        return Pairing(partners, claims)
+        return Pairing(partners, claims, self.first)
 
 
-def _describer(model: Model, known: dict[Value, Value]) -> Callable[[Node], Hashable]:
+def constant_key(tensor: Tensor) -> Hashable:
+    return tensor.dtype, tensor.shape, tensor.digest()
+
+
+def describer(
+    model: Model, known: Mapping[Value, Hashable], constant: Callable[[Tensor], Hashable] = constant_key
+) -> Callable[[Node], Hashable]:
     """A function that gives equal descriptions only for nodes that must give equal results."""
     functions = tuple(function.source.SerializeToString() for function in model.functions.values())
     sparse = {
@@ -150,7 +159,7 @@ def _describer(model: Model, known: dict[Value, Value]) -> Callable[[Node], Hash
         if value is None:
             return None
         if value.const is not None:
-            return _constant_key(value.const)
+            return constant(value.const)
         return local[value] if value in local else known.get(value) or sparse.get(value.name) or value
 
     def attribute(content: Any, local: dict[Value, int]) -> Hashable:
@@ -158,7 +167,7 @@ def _describer(model: Model, known: dict[Value, Value]) -> Callable[[Node], Hash
             inner = [*content.inputs, *(value for node in content.nodes for value in node.outputs)]
             local = local | {value: k for k, value in enumerate(inner, len(local))}
             return tuple(describe(node, local) for node in (*content.nodes, content.sink))
-        return _constant_key(content) if isinstance(content, Tensor) else repr(content)  # -0.0 is not 0.0
+        return constant_key(content) if isinstance(content, Tensor) else repr(content)  # -0.0 is not 0.0
 
     def describe(node: Node, local: dict[Value, int]) -> Hashable:
         schema = signature_of(node, model.opset)
@@ -171,7 +180,3 @@ def _describer(model: Model, known: dict[Value, Value]) -> Callable[[Node], Hash
         )
 
     return lambda node: describe(node, {})
-
-
-def _constant_key(tensor: Tensor) -> Hashable:
-    return tensor.dtype, tensor.shape, tensor.digest()

@@ -1,0 +1,258 @@
+"""Work out what a region's operands, and the model's inputs and sizes, must hold to reach all of it."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from graphopt.graph.dims import Dim, Sym
+from graphopt.graph.dtypes import FLOATS, INTEGERS, Array, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.properties import Kind, Trait, Use
+from graphopt.graph.records import record_of
+from graphopt.graph.shapes.facts import MAX_ELEMENTS
+from graphopt.parity.difference import ELEMENTWISE
+from graphopt.parity.inputs.roles import role_of
+from graphopt.parity.operands import attributes, operands
+from graphopt.parity.regions.kinds import decides, is_heavy, with_nested
+from graphopt.parity.regions.structure import Region, Structure
+from graphopt.parity.regions.variants import Aim
+
+#: The most numbers kept for one value, and the most values that a threshold is followed back through.
+_MARKS, _STEPS = 24, 64
+#: From a result and a constant, the operand: if the constant comes second, and if it comes first.
+_BINARY: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
+    np.add: (np.subtract, np.subtract),
+    np.subtract: (np.add, lambda y, c: c - y),
+    np.multiply: (np.divide, np.divide),
+    np.divide: (np.multiply, lambda y, c: c / y),
+    np.power: (lambda y, c: y ** (1 / c), lambda y, c: np.log(y) / np.log(c)),
+}
+_UNARY: dict[str, Callable[..., Any]] = {
+    "abs": lambda y: np.concatenate([y, -y]),
+    "exp": np.log,
+    "log": np.exp,
+    "neg": np.negative,
+    "reciprocal": np.reciprocal,
+    "sigmoid": lambda y: np.log(y / (1 - y)),
+    "sqrt": np.square,
+    "tanh": np.arctanh,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Edit:
+    """A constant or a float attribute that differs between two nodes which are otherwise the same."""
+
+    node: Node
+    ours: Array
+    theirs: Array
+
+
+@dataclass(eq=False)
+class Aims:
+    """Collects thresholds, each followed back towards the inputs."""
+
+    structure: Structure
+    marks: dict[Value, dict[float, None]] = field(default_factory=dict)
+    #: Each dynamic size with a number that it is compared with or cut at, and whether both models have that.
+    sizes: dict[tuple[Dim, float], bool] = field(default_factory=dict)
+    vectors: list[Array] = field(default_factory=list)
+    #: The values that index a table which only one model has.
+    lookups: set[Value] = field(default_factory=set)
+
+    def add(self, region: Region) -> "Aims":
+        unshared = region.unshared()
+        sides = with_nested(region.ours), with_nested(region.theirs)
+        shared = set.intersection(*({n for node in side for n in _thresholds(node)} for side in sides))
+        for node in (*region.nodes, *region.context):
+            given, record = [value for value in operands(node) if value], record_of(node)
+            varying = [value for value in given if value.const is None]
+            if decides(node):
+                for number in _thresholds(node):
+                    self.follow(varying, [number], number in shared or node in region.context)
+            elif record.kind is Kind.SELECTION and given:
+                self._selection(node, given, shared, _is_computed_from(given[0], unshared, region))
+        for edit in edits(region) or ():
+            self.vectors += _vectors(edit)
+        return self
+
+    def add_after(self, nodes: list[Node]) -> None:
+        """Aim at what decides, after a region, whether its result goes on."""
+        pending = with_nested(nodes)
+        for node in pending:
+            given = [value for value in operands(node) if value]
+            if decides(node):
+                self.follow([value for value in given if value.const is None], _thresholds(node), False)
+            elif record_of(node).kind is Kind.SELECTION and given:
+                self._selection(node, given, set(), is_own_table=not record_of(node).indices)
+                self._selection(node, given, set(), is_own_table=False)
+            conditions = (v.producer for v in given if v.dtype is DType.BOOL and v.producer)
+            pending += [
+                each for each in conditions if len(pending) < 4 * len(nodes) + _STEPS and each not in pending
+            ]
+
+    def _selection(self, node: Node, given: list[Value], shared: set[float], is_own_table: bool) -> None:
+        data, record = given[0], record_of(node)
+        rest = [value for value in given[1:] if value.const is None and value.dtype in INTEGERS]
+        if is_own_table and record.indices:
+            self.lookups.update(self._upstream(rest))
+        elif is_own_table:  # a table that is cut to a length
+            self.follow(rest, [size for size in data.shape or () if isinstance(size, int)], False)
+        elif node.op.lower().startswith("slice") and data.shape != node.output.shape:
+            cut = (
+                m
+                for m, n in zip(data.shape or (), node.output.shape or data.shape or (), strict=False)
+                if m != n
+            )
+            for size in [size for size in cut if isinstance(size, Sym)]:
+                self.sizes |= {(size, abs(number)): number in shared for number in _thresholds(node)}
+
+    def follow(self, values: Iterable[Value], numbers: Iterable[float], is_shared: bool = True) -> None:
+        """Mark these values with the numbers, and the values before them with what gives those numbers."""
+        partners = self.structure.pairing.partners
+        pending, seen = [(value, np.array([*numbers], np.float64)) for value in values], set[Value]()
+        for value, wanted in pending:
+            value, wanted = partners.get(value, value), wanted[abs(wanted) < 2.0**62][:_MARKS]
+            if value in seen or len(seen) == _STEPS or not len(wanted):
+                continue
+            seen.add(value)
+            marks = self.marks.setdefault(self.structure.pairing.first.get(value, value), {})
+            marks.update(dict.fromkeys(wanted.tolist()[: max(_MARKS - len(marks), 0)]))
+            node = value.producer
+            counts = node is not None and Trait.COUNTS in record_of(node).traits
+            for size in (value.shape if counts else value.elements) or ():
+                for number in wanted.tolist() if isinstance(size, Sym) else ():
+                    self.sizes[size, abs(number)] = self.sizes.get((size, abs(number)), True) and is_shared
+            if node and not is_heavy(node) and Trait.READS_SHAPE not in record_of(node).traits:
+                pending += _before(node, wanted)
+
+    def _upstream(self, values: list[Value]) -> Iterator[Value]:
+        pending = [*values]
+        for value in pending:
+            yield (value := self.structure.pairing.partners.get(value, value))
+            if value.producer and len(pending) < _STEPS:
+                pending += [v for v in value.producer.inputs if v and v.dtype in INTEGERS and not v.const]
+
+    def of(self, value: Value, readers: Iterable[Value] = ()) -> Aim | None:
+        """The aim for a value of the first model, or None if it must stay. `readers` stand for it."""
+        marks = tuple(self.marks.get(value, ()))
+        if value.dtype in FLOATS or value.dtype is DType.BOOL:
+            is_free = value not in self.structure.fixed or value.dtype is DType.BOOL
+            return Aim(marks, vectors=tuple(self.vectors)) if is_free else None
+        roles = [role_of(v, self.structure.a) for v in dict.fromkeys((value, *readers))]
+        uses = set().union(*(role.uses for role in roles))
+        if uses & {"size", "length", "mask"} or (value in self.structure.fixed and value not in self.lookups):
+            return None
+        tables = [size for role in roles for size in role.tables]
+        if "index" not in uses:
+            return Aim(marks, positive="positive" in uses)
+        own = [size for size in roles[0].tables if isinstance(size, int)]
+        rows = min(own, default=0) if all(isinstance(size, int) for size in tables) else 0
+        return Aim(marks, max(rows, 0), every_row=value in self.lookups)
+
+
+def sizing(region: Region) -> set[Value]:
+    """The values whose elements set a size in the region. Made-up numbers there could exhaust the memory."""
+    nodes = [*region.context, *region.nodes]
+    found = {
+        value
+        for node in nodes
+        for index, value in enumerate(operands(node))
+        if value
+        and (record_of(node).use(index) in (Use.SIZE, Use.SHAPE) or Trait.COUNTS in record_of(node).traits)
+    }
+    for node in reversed(nodes):
+        found |= {region.sources[value] for value in found if value in region.sources}
+        if Trait.READS_SHAPE not in record_of(node).traits and not found.isdisjoint(node.outputs):
+            found.update(node.reads())
+    return found | {region.sources[value] for value in found if value in region.sources}
+
+
+def edits(region: Region) -> list[Edit] | None:
+    """The numbers that differ by more than the tolerance, or None if the two sides differ in other ways."""
+    ours, theirs = with_nested(region.ours), with_nested(region.theirs)
+    if [(n.op, len(n.inputs)) for n in ours] != [(n.op, len(n.inputs)) for n in theirs]:
+        return None
+    found, unshared = [], region.unshared()
+    for one, other in zip(ours, theirs, strict=True):
+        for u, v in zip(one.inputs, other.inputs, strict=True):
+            if u and v and u.const and v.const and not unshared.isdisjoint((u, v)) and u.shape == v.shape:
+                is_table = u.dtype in INTEGERS and u.const.size > MAX_ELEMENTS
+                if u.dtype is v.dtype and (u.dtype in FLOATS or is_table):
+                    found.append((Edit(one, u.const.array(), v.const.array()), ELEMENTWISE.get(u.dtype, 0)))
+        given = attributes(other)
+        for name, number in attributes(one).items():
+            if isinstance(number, float) and isinstance(given.get(name), float):
+                found.append((Edit(one, np.array(number), np.array(given[name])), ELEMENTWISE[DType.FLOAT32]))
+    return [edit for edit, tolerance in found if _gaps(edit).max(initial=0) > tolerance]
+
+
+def _gaps(edit: Edit) -> Array:
+    """Relative differences. The largest numbers stand for "no limit" or "masked", and count as equal."""
+    a, b = (np.clip(np.asarray(x, np.float32), -1e30, 1e30) for x in (edit.ours, edit.theirs))
+    with np.errstate(all="ignore"):
+        return np.asarray(
+            np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(abs(a - b) / abs(a), nan=1))
+        )
+
+
+def _vectors(edit: Edit) -> list[Array]:
+    """For a changed element of a matrix: operands that read it alone, and ones that make its result win."""
+    if edit.ours.ndim != 2:
+        return []
+    gap = np.nan_to_num(abs(edit.ours.astype(np.float32) - edit.theirs.astype(np.float32)))
+    row, column = np.unravel_index(gap.argmax(), gap.shape)
+    lines = [x[index].astype(np.float32) for x in (edit.ours, edit.theirs) for index in (row, (..., column))]
+    alone = [np.eye(1, size, int(k))[0] for size, k in zip(gap.shape, (row, column), strict=True)]
+    return [*lines, *(vector * sign for vector in alone for sign in (100, -100))]
+
+
+def _is_computed_from(value: Value, constants: set[Value], region: Region) -> bool:
+    """Whether it is one of the constants, or is decoded from one in the region."""
+    while value.producer and value not in region.sources and (source := value.producer.input(0)):
+        if not constants.isdisjoint(value.producer.inputs[1:]) and source.const is not None:
+            return True
+        value = source
+    return value in constants
+
+
+def _numbers(value: Value | None) -> list[float]:
+    if value is None or value.const is None or value.dtype not in FLOATS | INTEGERS:
+        return []
+    if value.const.size > 1 << 16:
+        return []
+    found = np.unique(value.const.array().astype(np.float64))
+    return [number for number in found[:: len(found) // 8 + 1].tolist() if math.isfinite(number)]
+
+
+def _thresholds(node: Node) -> list[float]:
+    found = [number for value in operands(node) for number in _numbers(value)]
+    if Trait.CONVERTS in record_of(node).traits:  # where a narrower integer wraps
+        bits = node.output.dtype.bits if node.output.dtype in INTEGERS else 64
+        return [2.0 ** (bits - 1), 2.0**bits] * (bits < 64)
+    numbers = (
+        a for a in attributes(node).values() if isinstance(a, float) or (node.domain and type(a) is int)
+    )
+    return found + [float(number) for number in numbers if math.isfinite(number)]
+
+
+def _before(node: Node, wanted: Array) -> list[tuple[Value, Array]]:
+    """The operands, each with the numbers that give the wanted results. Where that is not known, the same."""
+    given, record = operands(node), record_of(node)
+    if record.indices:
+        return []
+    found = []
+    with np.errstate(all="ignore"):
+        for index, value in enumerate(given):
+            if value is None or value.const is not None or value.dtype is DType.BOOL:
+                continue
+            numbers = wanted
+            if record.function in _BINARY and len(given) == 2 and (others := _numbers(given[1 - index])):
+                numbers = _BINARY[record.function][index](wanted[:, None], np.array(others)).ravel()
+            elif inverse := _UNARY.get(node.op.partition(".")[0].lower()):
+                numbers = inverse(wanted)
+            found.append((value, numbers))
+    return found

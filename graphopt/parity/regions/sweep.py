@@ -1,0 +1,253 @@
+"""Evaluate both models' arithmetic on sizes at thousands of sizes, without any tensor.
+
+The result is a few sizes that are worth a run: where the two disagree, where a condition flips, and where a
+size passes a constant that it is compared with.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from graphopt.graph import dims
+from graphopt.graph.dims import Atom, Dim, Sym
+from graphopt.graph.dtypes import FLOATS, INTEGERS, Array, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.properties import Kind, Trait
+from graphopt.graph.records import record_of
+from graphopt.graph.shapes.evaluation import evaluate
+from graphopt.graph.shapes.facts import MAX_ELEMENTS
+from graphopt.parity.operands import operands
+from graphopt.parity.regions.structure import Region, Structure
+
+#: Every size up to the first is tried, and the neighbours of any constant up to the second.
+DENSE, FARTHEST = 2048, 1 << 20
+#: How many dimensions move by themselves, and the size of the others meanwhile.
+_ALONE, _RESTING = 6, 1
+#: A run may compute this many elements in all, and this many in one value.
+_WORK, _PEAK = 1 << 31, 1 << 27
+_DEPTH = 64
+_ATOMS: dict[str, Any] = {
+    "floordiv": lambda a, b: np.floor(a / b),
+    "div": lambda a, b: np.trunc(a / b),
+    "min": lambda *sizes: reduce(np.minimum, sizes),
+    "max": lambda *sizes: reduce(np.maximum, sizes),
+    "broadcast": lambda *sizes: reduce(
+        lambda a, b: np.where(a == 1, b, np.where((b == 1) | (a == b), a, np.nan)), sizes
+    ),
+    "range": lambda start, limit, step: np.maximum(np.ceil((limit - start) / step), 0),
+    "bound": lambda size, index: np.clip(np.where(index < 0, index + size, index), 0, size),
+    "wrapped": lambda size, _: (size + 2**31) % 2**32 - 2**31,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "Abs": np.abs, "Ceil": np.ceil, "Floor": np.floor, "Mod": np.mod, "Round": np.rint, "Xor": np.logical_xor,
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    """Sizes that a region should be tested at."""
+
+    #: An input's name, an axis and its size. It is empty if the sizes follow from data.
+    pins: tuple[tuple[str, int, int], ...]
+    region: Region
+    #: Why, as a phrase. It is empty if the two models treat these sizes alike, so that a run is optional.
+    need: str
+    #: Whether a run at these sizes is affordable.
+    fits: bool
+
+
+class Sweep:
+    """A point gives one size either to one of the inputs' dimensions or to all dimensions together."""
+
+    def __init__(self, structure: Structure, marks: Iterable[float]) -> None:
+        self.structure = structure
+        self._places: dict[Atom, tuple[str, int]] = {}
+        for value in structure.a.graph.inputs:
+            for axis, size in enumerate(value.shape or ()):
+                if isinstance(size, Sym) and size.atom:
+                    self._places.setdefault(size.atom, (value.name, axis))
+        far = {int(mark) * k + step for mark in marks for k in (1, 2) for step in (-1, 0, 1, 2)}
+        sizes = [*range(1, DENSE + 1), *sorted(size for size in far if DENSE < size <= FARTHEST)[:256]]
+        self._alone = [*self._places][:_ALONE] if len(self._places) > 1 else []
+        # The points are in order of size, so that the first one found is the cheapest to run.
+        self._size = np.repeat(np.array(sizes, np.float64), len(self._alone) + 1)
+        self._mover = np.tile(np.arange(len(self._alone) + 1), len(sizes))
+        self._dims: dict[Dim | Atom, Any] = {}
+        self._values: dict[Value, Array | None] = {}
+        self._given: set[Atom] = set()
+
+    def sizes_for(self, region: Region, marks: dict[tuple[Dim, float], bool]) -> Iterator[Sizes]:
+        self._given = dims.atoms(d for v in region.operands for d in (*(v.shape or ()), *(v.elements or ())))
+        self._values, self._dims = {}, {k: v for k, v in self._dims.items() if _is_pure(k, self._places)}
+        ours, theirs = region.partner.shape, self.structure.own_shapes.get(region.value, region.value.shape)
+        for m, n in zip(ours or (), theirs or (), strict=False):
+            if m != n:
+                yield from self._where(_unequal(self._dim(m), self._dim(n)), region, "its shapes differ", 3)
+        yield from self._arithmetic(region)
+        for (size, number), is_shared in marks.items():
+            found, need = self._dim(size), "" if is_shared else f"a size is compared with {number:g}"
+            for wanted in (number, number + 1) if 2 <= number <= FARTHEST else ():
+                yield from self._where(found >= wanted, region, need)
+
+    def together(self, size: int) -> tuple[tuple[str, int, int], ...]:
+        """Pins that give all dynamic dimensions one size, if a run is affordable there."""
+        fits = self._fits(dict.fromkeys(self._places, size))
+        return tuple((*place, size) for place in self._places.values()) if fits else ()
+
+    def is_settled(self, condition: Value | None) -> bool:
+        """Whether a condition follows from sizes, and is the same at all of them."""
+        found = self._value(condition)
+        return found is not None and len(np.unique(found[~np.isnan(found)])) == 1
+
+    def _arithmetic(self, region: Region) -> Iterator[Sizes]:
+        """Compare the whole numbers that one side computes with the nearest that the other does."""
+        ours, theirs = self._steps(region.ours), self._steps(region.theirs)
+        for own, others in ((ours, theirs), (theirs, ours)):
+            for value, column in own:
+                gaps = [_unequal(column, other) for _, other in others if not np.isnan(other).all()]
+                nearest = min(gaps, key=np.count_nonzero, default=None)
+                is_matched = nearest is not None and not nearest.any()
+                if value.dtype is DType.BOOL:
+                    need = "" if is_matched else "a condition on sizes flips"
+                    for side in (0, 1) if len({*column[~np.isnan(column)].tolist()}) > 1 else ():
+                        yield from self._where(column == side, region, need)
+                elif nearest is not None and not is_matched and nearest.mean() < 0.5:
+                    yield from self._where(nearest, region, "a size is rounded in another way", 3)
+        for value in region.operands:
+            if value.dtype is DType.BOOL and (found := self._value(value)) is not None:
+                for side in () if self.is_settled(value) else (0, 1):
+                    yield from self._where((found == side).any(1), region, "")
+
+    def _steps(self, nodes: list[Node]) -> list[tuple[Value, Array]]:
+        """The truth values and rounded numbers that these nodes compute from sizes."""
+        nested = (n for node in nodes for graph in node.subgraphs() for n in graph.walk())
+        found = []
+        for node in (*nodes, *nested):
+            record, source = record_of(node), node.input(0)
+            rounds = Trait.CONVERTS in record.traits and source and source.dtype in FLOATS
+            is_step = record.kind is Kind.COMPARISON or (rounds and node.output.dtype in INTEGERS)
+            if is_step and (table := self._value(node.output)) is not None:
+                found += [(node.output, column) for column in table.T[:8]]
+        return found
+
+    def _where(self, points: Any, region: Region, need: str, count: int = 1) -> Iterator[Sizes]:
+        """The smallest of these points. With a count also later ones, in case the model refuses that size."""
+        found = np.flatnonzero(np.broadcast_to(points, self._size.shape))
+        together, whole = found[self._mover[found] == len(self._alone)], found[self._size[found] % 32 == 0]
+        for point in dict.fromkeys([*found[:1], *together[:1], *whole[:1]][:count]):
+            size, mover = int(self._size[point]), self._mover[point]
+            moved = self._alone[mover : mover + 1] or [*self._places]
+            at = {atom: size if atom in moved else _RESTING for atom in self._places}
+            yield Sizes(tuple((*self._places[atom], size) for atom in moved), region, need, self._fits(at))
+
+    def _fits(self, at: dict[Atom, int]) -> bool:
+        if max(at.values(), default=0) <= 64:
+            return True
+        shapes = [v.shape for node in self.structure.a.graph.nodes for v in node.outputs if v.shape]
+        sizes = {size: evaluate(size, at) for size in {size for shape in shapes for size in shape}}
+        counts = np.nan_to_num([math.prod(sizes[size] for size in shape) for shape in shapes])
+        return bool(counts.sum() <= _WORK and counts.max(initial=0) <= _PEAK)
+
+    def _dim(self, size: Dim) -> Any:
+        if isinstance(size, int):
+            return np.float64(size)
+        if size not in self._dims:
+            terms = size.terms.items()
+            self._dims[size] = sum(float(c) * math.prod(map(self._atom, monomial)) for monomial, c in terms)
+        return self._dims[size]
+
+    def _atom(self, atom: Atom) -> Any:
+        if atom not in self._dims:
+            with np.errstate(all="ignore"):
+                self._dims[atom] = self._evaluate(atom)
+        return self._dims[atom]
+
+    def _evaluate(self, atom: Atom) -> Any:
+        together = self._mover == len(self._alone)
+        if atom in self._places:
+            alone = self._mover == self._alone.index(atom) if atom in self._alone else False
+            return np.where(together | alone, self._size, _RESTING)
+        if atom.op in _ATOMS:
+            return _ATOMS[atom.op](*map(self._dim, _arguments(atom)))
+        # A size that comes from data moves with all the others. One that arises in the region is not known.
+        return np.where(together, self._size, np.nan) if atom in self._given else np.float64(np.nan)
+
+    def _value(self, value: Value | None, depth: int = 0) -> Array | None:
+        """A small value's elements at each point, or None if they do not follow from sizes."""
+        if value is None or depth > _DEPTH:
+            return None
+        value = self.structure.pairing.partners.get(value, value)
+        if value not in self._values:
+            with np.errstate(all="ignore"):
+                found = self._compute(value, depth)
+            known = found is not None and found.size and not np.isnan(found).all()
+            self._values[value] = (
+                np.broadcast_to(found, (len(self._size), found.shape[1]))
+                if found is not None and known
+                else None
+            )
+        return self._values[value]
+
+    def _compute(self, value: Value, depth: int) -> Array | None:
+        shape = dims.static(value.shape) if value.shape is not None else None
+        if shape is None or not 0 < math.prod(shape) <= MAX_ELEMENTS or value.dtype is DType.STRING:
+            return None
+        if value.const is not None:
+            return value.const.array().astype(np.float64).reshape(1, -1)
+        if value.elements and not any(map(dims.is_datum, value.elements)):
+            return np.stack(np.broadcast_arrays(self._size, *map(self._dim, value.elements))[1:], 1)
+        if (node := value.producer) is None or len(node.outputs) != 1:
+            return None
+        record, given = record_of(node), [v for v in operands(node) if v]
+        copies = record.kind is Kind.VIEW or Trait.CONVERTS in record.traits
+        tables = [self._value(v, depth + 1) for v in given[: 1 if copies else None]]
+        found = [table for table in tables if table is not None]
+        if len(found) < len(tables) or not found:
+            return None
+        function = record.function or _FUNCTIONS.get(node.op)
+        if copies:
+            result = found[0]
+        elif node.op == "Concat" and len(shape) == 1:
+            result = np.concatenate(found, 1)
+        elif node.op == "Gather" and len(given[0].shape or ()) == 1 and given[1].const is not None:
+            result = found[0].take(found[1][0].astype(int), 1, mode="wrap")
+        elif node.op == "Clip" and len(found) == 3:
+            result = np.clip(*found)
+        elif (
+            function
+            and {table.shape[1] for table in found} <= {1, math.prod(shape)}
+            and len(found) == _arity(function)
+        ):
+            result = np.where(np.isnan(sum(found)), np.nan, function(*found))
+        else:
+            return None
+        return _rounded(result, value.dtype)
+
+
+def _arity(function: Any) -> int:
+    return int(getattr(function, "nin", 3 if function is np.where else 1))
+
+
+def _rounded(table: Array, dtype: DType) -> Array:
+    if dtype in FLOATS:
+        return table.astype(dtype.numpy).astype(np.float64)
+    return np.where(np.isnan(table), np.nan, table != 0) if dtype is DType.BOOL else np.trunc(table)
+
+
+def _arguments(atom: Atom) -> list[Any]:
+    return [*atom.args[0]] if isinstance(atom.args[0], frozenset) else [*atom.args]
+
+
+def _is_pure(size: Dim | Atom, inputs: dict[Atom, Any]) -> bool:
+    """Whether a size follows from the inputs' dimensions alone."""
+    if isinstance(size, Atom):
+        return size in inputs or (size.op in _ATOMS and all(_is_pure(d, inputs) for d in _arguments(size)))
+    return all(_is_pure(atom, inputs) for atom in dims.atoms([size]))
+
+
+def _unequal(a: Any, b: Any) -> Any:
+    return (a != b) & ~np.isnan(a + b)

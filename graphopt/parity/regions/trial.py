@@ -1,0 +1,254 @@
+"""Test one region in the worker: on the first model's own values, and then on made-up ones."""
+
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from graphopt.graph.dtypes import Array
+from graphopt.parity.difference import Difference, Tolerance, difference
+from graphopt.parity.inputs.probes import Kind
+from graphopt.parity.regions.variants import Aim, count_aimed, variants
+from graphopt.runtimes.executor import Part, Runner
+from graphopt.runtimes.session import RunError
+from graphopt.runtimes.worker import Worker
+
+#: A difference is rounding if it is at most this many times what the perturbed runs make.
+_MARGIN = 4
+#: Perturbed runs are added in these steps, for as long as some element is unexplained.
+_PERTURBED = (2, 4, 10)
+#: Made-up sets stop at about this many elements in all, though never before the first three.
+_BUDGET = 1 << 19
+#: A table is read this many rows at a time if the region takes that, and in at most this many runs.
+_ROWS, _ROW_RUNS = 4096, 8192
+
+
+@dataclass(frozen=True, slots=True)
+class Side:
+    """How one value is computed. Without a part it is an operand."""
+
+    part: Part | None
+    result: str
+
+
+@dataclass(frozen=True, slots=True)
+class Test:
+    first: Side
+    second: Side
+    operands: list[str]
+    tolerance: Tolerance
+    #: What each real input set holds, or None to skip it.
+    kinds: Sequence[Kind | None]
+    #: Computes the sides' operands from those above.
+    context: Part | None = None
+    #: For the operands that may be made up, and the most sets of those.
+    aims: Mapping[str, Aim] = field(default_factory=dict)
+    count: int = 0
+    seed: int = 0
+    #: Whether to try NaN and Inf, and whether a result counts where only the first side is not finite.
+    non_finite: bool = False
+    lenient: bool = False
+    #: One side with errors of a few ulps at each node, and the first side without rounding to half.
+    noisy: Side | None = None
+    noisy_is_second: bool = False
+    unrounded: Side | None = None
+    #: For each changed branch, a side that fails if that branch is taken.
+    traps: Mapping[str, Part] = field(default_factory=dict)
+    #: The size from which arithmetic on an operand may overflow, in the operands that a guard may have made.
+    limits: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    difference: Difference = field(default_factory=Difference)
+    #: Whether the fault showed on the first model's own values, and else the made-up operands that showed it.
+    is_real: bool = False
+    operands: Mapping[str, Any] = field(default_factory=dict)
+    #: Phrases for what no set reached.
+    unreached: tuple[str, ...] = ()
+    unreached_by_real: tuple[str, ...] = ()
+
+
+def run_test(worker: Worker, test: Test) -> Outcome:
+    """Raises `RunError` if the first side does not load."""
+    return _Run(test, worker).outcome()
+
+
+class _Run:
+    def __init__(self, test: Test, worker: Worker) -> None:
+        self.test, self.rng, self._runners = test, np.random.default_rng(test.seed), dict[int, Runner]()
+        sets = zip(test.kinds, worker.values, strict=True)
+        self.real = [
+            (kind, {k: values[k] for k in test.operands if k in values}) for kind, values in sets if kind
+        ]
+        self.traps, self.unreached = dict(test.traps), list[str]()
+
+    def outcome(self) -> Outcome:
+        total, seen = Difference(), set()
+        for kind, feed in self.real:
+            # Another set of real data adds nothing to the made-up ones, unless a size or a mask is new.
+            mark = [
+                getattr(x, "shape", id(x)) if k in self.test.aims else _contents(x) for k, x in feed.items()
+            ]
+            if self.test.count and repr(mark) in seen:
+                continue
+            seen.add(repr(mark))
+            if (total := total | (self._compare(kind, feed) or Difference())).fault:
+                return Outcome(total, is_real=True)
+        tables = any(aim.every_row for aim in self.test.aims.values())
+        by_real = (*self.traps, *["every row of its table"] * tables)
+        for kind, feed in self._made_up() if self.test.count else ():
+            if (total := total | (self._compare(kind, feed) or Difference())).fault:
+                return Outcome(total, operands=self._narrowed(kind, feed))
+        return Outcome(total, unreached=(*self.unreached, *self.traps), unreached_by_real=by_real)
+
+    def _made_up(self) -> Iterator[tuple[Kind, dict[str, Any]]]:
+        test = self.test
+        full = [feed for _, feed in self.real if all(np.size(feed.get(name, ())) for name in test.aims)]
+        # A size of 1 would hide a wrong axis, so the base is the smallest set that has fewest of those.
+        base = min(full, key=lambda feed: (_ones(feed), _size(feed)), default=None)
+        if base is None:
+            return
+        count = min(test.count, max(3, _BUDGET // max(_size(base), 1))) + min(
+            count_aimed(base, test.aims), 400
+        )
+        yield from itertools.islice(variants(base, test.aims, self.rng, test.non_finite), count)
+        for name, aim in test.aims.items():
+            if aim.every_row and aim.rows and isinstance(base[name], np.ndarray):
+                yield from ((Kind.UNUSUAL, feed) for feed in self._rows(base, name, aim.rows))
+
+    def _rows(self, base: dict[str, Any], name: str, rows: int) -> Iterator[dict[str, Any]]:
+        like = base[name]
+        wide = np.zeros((*[1] * (like.ndim - 1), min(rows, _ROWS)), like.dtype)
+        if like.ndim and self._first(base | {name: wide}) is not None:
+            like = wide
+        if rows > like.size * _ROW_RUNS:
+            self.unreached.append("some rows of its table")
+        for start in range(0, min(rows, like.size * _ROW_RUNS), like.size):
+            indices = np.minimum(np.arange(start, start + like.size), rows - 1)
+            yield base | {name: indices.reshape(like.shape).astype(like.dtype)}
+
+    def _narrowed(self, kind: Kind, feed: dict[str, Any]) -> dict[str, Any]:
+        """Find the row or setting at fault, by halving the distinct numbers of each integer operand."""
+        for name in self.test.aims:
+            while (
+                isinstance(x := feed.get(name), np.ndarray)
+                and x.dtype.kind in "iu"
+                and len(held := np.unique(x)) > 1
+            ):
+                halves = (feed | {name: np.resize(half, x.shape)} for half in np.array_split(held, 2))
+                if (
+                    found := next((f for f in halves if (d := self._compare(kind, f)) and d.fault), None)
+                ) is None:
+                    break
+                feed = found
+        return {name: feed[name] for name in self.test.aims if name in feed}
+
+    def _runner(self, part: Part) -> Runner:
+        if id(part) not in self._runners:
+            self._runners[id(part)] = part()
+        return self._runners[id(part)]
+
+    def _run(self, side: Side, feed: dict[str, Any]) -> Any:
+        return (self._runner(side.part)(feed) if side.part else feed).get(side.result)
+
+    def _first(self, feed: dict[str, Any]) -> tuple[dict[str, Any], Any] | None:
+        """The sides' operands and the first side's result, or None if it refuses them."""
+        parts = self.test.context, self.test.first.part
+        context, _ = (part and self._runner(part) for part in parts)
+        try:
+            feed = feed | context(feed) if context else feed
+            return feed, self._run(self.test.first, feed)
+        except RunError:
+            return None
+
+    def _compare(self, kind: Kind, given: dict[str, Any]) -> Difference | None:
+        if (first := self._first(given)) is None:
+            return None
+        (feed, want), test = first, self.test
+        kind = (
+            Kind.LARGE
+            if test.lenient and kind is not Kind.NON_FINITE and kind is not Kind.THRESHOLD
+            else kind
+        )
+        try:
+            got = self._run(test.second, feed)
+        except RunError as error:
+            return Difference(math.inf, 0, f"it cannot be computed: {error}", True)
+        for label, part in [*self.traps.items()]:
+            try:
+                self._runner(part)(feed)
+            except RunError as error:
+                if "graphopt trap" in str(error):
+                    del self.traps[label]
+        found = difference(want, got, test.tolerance, kind)
+        if found.fault and kind is Kind.NON_FINITE and _saturated(feed, test.limits):
+            return Difference(saturated=True)
+        return self._less_rounding(found, want, got, kind, feed) if found.fault else found
+
+    def _less_rounding(
+        self, found: Difference, want: Any, got: Any, kind: Kind, feed: dict[str, Any]
+    ) -> Difference:
+        """Allow each element what a few ulps at each of the region's own nodes do to it."""
+        test, slack = self.test, np.zeros(())
+        if (
+            not all(isinstance(x, np.ndarray) and x.dtype.kind in "biuf" for x in (want, got))
+            or want.shape != got.shape
+        ):
+            return found
+        try:
+            if test.unrounded:  # a fused node skips the roundings between its steps, and any overflow in them
+                exact = self._run(test.unrounded, feed)
+                if not (closer := difference(exact, got, test.tolerance, kind)).fault:
+                    return replace(closer, rounds=True)
+                slack = _moved(want, exact) / _MARGIN * 1.5
+            for count in _PERTURBED if test.noisy and not found.inexcusable else ():
+                assert test.noisy is not None
+                still = got if test.noisy_is_second else want
+                for _ in range(count):
+                    slack = np.maximum(slack, _moved(still, self._run(test.noisy, feed)))
+                if not (rest := difference(want, got, test.tolerance, kind, _MARGIN * _pooled(slack))).fault:
+                    return replace(rest, rounds=True)
+        except RunError:
+            pass
+        return found
+
+
+def _moved(still: Array, other: Any) -> Array:
+    if not isinstance(other, np.ndarray) or other.shape != still.shape:
+        return np.zeros(())
+    with np.errstate(all="ignore"):
+        return np.asarray(np.nan_to_num(abs(np.subtract(other, still, dtype=np.float64)), posinf=0))
+
+
+def _pooled(moved: Array) -> Array:
+    """A few runs may by chance not move an element, so each gets at least the usual move of its slices."""
+    floor: Any = np.inf if moved.ndim else 0
+    for axis in range(moved.ndim):
+        others = tuple(k for k in range(moved.ndim) if k != axis)
+        floor = np.minimum(
+            floor,
+            np.median(moved, others or None, keepdims=True) if moved.shape[axis] > 1 else np.median(moved),
+        )
+    return np.asarray(np.maximum(moved, floor))
+
+
+def _saturated(feed: dict[str, Any], limits: Mapping[str, float]) -> bool:
+    """Whether an operand holds numbers near the largest, which is what nan_to_num makes of Inf."""
+    sizes = ((abs(feed[name]), limit) for name, limit in limits.items() if name in feed)
+    return any(((size > limit) & np.isfinite(size)).any() for size, limit in sizes)
+
+
+def _contents(value: Any) -> object:
+    return (value.shape, hash(value.tobytes())) if isinstance(value, np.ndarray) else id(value)
+
+
+def _size(feed: dict[str, Any]) -> int:
+    return sum(x.size for x in feed.values() if isinstance(x, np.ndarray))
+
+
+def _ones(feed: dict[str, Any]) -> int:
+    return sum(x.shape[1:].count(1) for x in feed.values() if isinstance(x, np.ndarray))
