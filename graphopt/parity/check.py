@@ -68,7 +68,10 @@ def compare_models(
         )
         tried = comparison.trials if alike or verdict.status == "verified" else []
         trials = [Trial(t.kind, interface.feed(t.feed), t.results if repeatable else {}) for t in tried]
-        verdict, comparison.failing = checks.try_files(verdict, (a, b), stored, trials, settings, runtime)
+        first_ran = first.model is a and bool(comparison.trials)
+        verdict, comparison.failing = checks.try_files(
+            verdict, (a, b), stored, trials, settings, runtime, first_ran
+        )
         comparison.notes += verdict.notes
     ran = [side.model for side in (first, second) if side.name == second.name]
     phrase = checks.excuse(verdict, ran, comparison.failing, runtime)

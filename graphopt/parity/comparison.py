@@ -202,8 +202,10 @@ class Comparison:
 
     def _run_first(self, inputs: Inputs) -> None:
         self.settings.progress(f"Running the {self.settings.first}")
+        if self._has_structure:
+            self._evidence.structure  # noqa: B018 - it needs the worker, which would otherwise load the model twice
         self._counted = self._runtime.runs
-        self.trials = inputs.ordinary()
+        self.trials = inputs.ordinary(sparing=self._has_structure)
         self.trials += inputs.probes(self.trials, self.kinds)
         if self._has_structure and Kind.UNUSUAL in self.kinds:
             self.trials += self._evidence.aimed(self.trials)

@@ -15,8 +15,8 @@ from graphopt.parity.verdict import Feed, Settings
 ELEMENTWISE = {DType.FLOAT64: 1e-9, DType.FLOAT32: 1e-4, DType.FLOAT16: 4e-3, DType.BFLOAT16: 3.2e-2}
 #: For a model that was converted to the type: a share of the whole tensor's L2 norm.
 CONVERTED = {DType.FLOAT16: 3e-2, DType.BFLOAT16: 1.5e-1}
-#: Below this share of a tensor's typical size, the tolerance would be less than the rounding of a sum.
-_LEAST = {DType.FLOAT64: 1e-2, DType.FLOAT32: 1e-2}
+#: Below this share of an output's typical size, the tolerance would be less than a deep model's rounding.
+_LEAST = {DType.FLOAT64: 0.1, DType.FLOAT32: 0.1}
 _SAMPLE, _FEW = 1 << 14, 64
 # Masks hold the lowest number of their type, which says nothing of how large the other elements are.
 _MASKED = 6e4
@@ -49,7 +49,7 @@ class Tolerance:
         """Judge even a lone element on its own scale, with a wider share to make up for that."""
         if self.least == 1:
             return self
-        return replace(self, relative=10 * self.relative, least=self.least / 10, fewest=1)
+        return replace(self, relative=10 * self.relative, least=self.least / 100, fewest=1)
 
     @staticmethod
     def fit_for(reference: DType, other: DType, settings: Settings) -> "Tolerance":
@@ -147,11 +147,11 @@ def _float_difference(
     want: Array, got: Array, tolerance: Tolerance, kind: Kind, slack: Array | None
 ) -> Difference:
     a, b = want.ravel(), got.ravel()
+    if np.array_equal(a, b) and np.isfinite(a[:_SAMPLE]).any():
+        return Difference(0.0, tolerance.relative, conclusive=True)
     finite = np.isfinite(a)
     # Infinities of both signs still say something; NaN throughout does not.
     conclusive = bool(finite.any() or (kind is not Kind.NON_FINITE and np.inf in a and -np.inf in a))
-    if finite.all() and np.array_equal(a, b):
-        return Difference(0.0, tolerance.relative, conclusive=True)
     wide = np.promote_types(np.promote_types(a.dtype, b.dtype), np.float32)
     a, b = a.astype(wide, copy=False), b.astype(wide, copy=False)
     if tolerance.whole:  # a narrower type has its own lowest number, or an infinity, in a mask

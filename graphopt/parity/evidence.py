@@ -57,7 +57,9 @@ class Evidence:
         fed = self._overridden(feed)
         if fed not in self._structures:
             self.settings.progress("Finding where the models differ")
-            a, b = checks_for(self.first.model).aligned(self.first.model, self.second.model, fed)
+            a, b = checks_for(self.first.model).aligned(
+                self.first.model, self.second.model, fed, self.first.runtime
+            )
             names = {other.name: one.name for one, other in self.interface.inputs}
             ours = {value.name: value for value in a.graph.inputs}
             inputs = {v: ours[name] for v in b.graph.inputs if (name := names.get(v.name, v.name)) in ours}

@@ -59,7 +59,9 @@ class FormatChecks(ABC):
     def partners(self, first: Model, second: Model) -> dict[Value, Value]:
         """For each value of the second model that has one, the value of the first that it should equal."""
 
-    def aligned(self, first: Model, second: Model, overridden: Collection[str]) -> tuple[Model, Model]:
+    def aligned(
+        self, first: Model, second: Model, overridden: Collection[str], runtime: Runtime
+    ) -> tuple[Model, Model]:
         """Copies with every type and shape that is known, and with one symbol for each size of an input."""
         return first.clone(), second.clone()
 
@@ -96,6 +98,7 @@ class FormatChecks(ABC):
         trials: Sequence[Trial],
         settings: Settings,
         runtime: Runtime,
+        first_ran: bool,
     ) -> tuple[Verdict, Feed | None]:
         """Open the second model's file as its user would. Return the new verdict, and inputs that fail."""
         return verdict, None

@@ -141,8 +141,10 @@ def add_noise(model: Model, exact: Container[Value]) -> None:
     for node in [*model.graph.walk()]:
         if (node.op not in _ROUNDING and not node.domain) or node.output in exact:
             continue
-        for index, value in enumerate(node.inputs[:2]):
-            if value and value.dtype in FLOATS and (value.const is None or index == 0):
+        for index, value in enumerate(node.inputs):
+            # Moving one operand of a large product does as much as moving both. An exponent is exact.
+            is_spared = value and value.const and (value.const.size > 1 << 16 or node.op == "Pow")
+            if value and value.dtype in FLOATS and not is_spared:
                 node.set_input(index, _noisy(value, node, 0))
         if (result := node.output).dtype in FLOATS:
             # Tanh and its like are computed to an absolute error, and not to one in proportion.

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -49,6 +49,8 @@ class Runtime:
         self.engine = "onnxruntime"
         #: How many runs of whole models were started.
         self.runs = 0
+        #: Seconds that the next requests may take.
+        self.time_limit = self.settings.time_limit
         self._process: subprocess.Popen[bytes] | None = None
         self._loaded: Program | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -91,6 +93,15 @@ class Runtime:
             self.call(Worker.load, program, self.settings.provider, self.settings.custom_ops)
             self._loaded = program
 
+    @contextlib.contextmanager
+    def impatient(self) -> Iterator[None]:
+        """For runs on unusual inputs, which a model need not take and may never finish."""
+        self.time_limit = self.settings.time_limit / 10
+        try:
+            yield
+        finally:
+            self.time_limit = self.settings.time_limit
+
     def loads(self, model: Model) -> bool:
         try:
             self.load(self.compile(model))
@@ -112,10 +123,10 @@ class Runtime:
             with contextlib.suppress(OSError):  # the worker is dead, which the reader reports
                 pickle.dump((function, args), process.stdin, pickle.HIGHEST_PROTOCOL)
                 process.stdin.flush()
-            reply = self._replies.get(timeout=self.settings.time_limit)
+            reply = self._replies.get(timeout=self.time_limit)
         except queue.Empty:
             self._stop()
-            raise HangError(f"{self.engine} hung: no result in {self.settings.time_limit:g} s") from None
+            raise HangError(f"{self.engine} hung: no result in {self.time_limit:g} s") from None
         except BaseException:
             self._stop()  # a late reply would answer the wrong request
             raise

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dims import Sym
 from graphopt.graph.dtypes import NATIVE, DType
 from graphopt.graph.inference import infer
@@ -28,21 +27,17 @@ _CHUNK_NODES, _CHUNK_BYTES = 400, 256 << 20
 _UNKNOWN_BYTES = 2 << 20
 
 
-def prepared(model: Model, fed: Container[str], shapes: Mapping[str, Any] | None = None) -> Model:
-    """An inferred copy, in which each default that is not overridden is a constant.
+def prepared(model: Model, fed: Container[str]) -> Model:
+    """An inferred copy, in which each default that is not overridden is a constant."""
+    infer(model := with_defaults(model, fed))
+    return model
 
-    With `shapes` for its inputs it is to be compared with another, so its functions are inlined too.
-    """
+
+def with_defaults(model: Model, fed: Container[str]) -> Model:
     model = model.clone()
-    if shapes is not None:
-        inline_functions(model)
-        model.graph.input_ports = [
-            replace(p, shape=shapes.get(p.name, p.shape)) for p in model.graph.input_ports
-        ]
     for value, port in zip(model.graph.inputs, model.graph.input_ports, strict=True):
         if port.default is not None and port.name not in fed:
             value.replace_with(constant(port.default, port.name))
-    infer(model)
     return model
 
 

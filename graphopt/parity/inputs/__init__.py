@@ -70,8 +70,11 @@ class Inputs:
                 given_feed(feed if isinstance(source, Mapping) else source, [*self.also])
         return feeds
 
-    def ordinary(self) -> list[Trial]:
-        """Run the given inputs, or else any samples and generated ones of two sizes. Raises `RunError`."""
+    def ordinary(self, sparing: bool = False) -> list[Trial]:
+        """Run the given inputs, or else any samples and generated ones of two sizes. Raises `RunError`.
+
+        With `sparing`, a large model whose sizes are fixed runs only once.
+        """
         if self.settings.inputs:
             return [self._given(k, feed) for k, feed in enumerate(self.untried(), 1)]
         generator, self.recipe = self.generator, _RECIPES[0]
@@ -82,6 +85,8 @@ class Inputs:
         except RunError as error:
             if not trials or isinstance(error, CrashError):
                 raise
+        if sparing and generator.large and not generator.is_dynamic:
+            return trials
         sizes = [generator.sizes_of(trial.feed) for trial in trials]
         attempts = generator.attempts(_RECIPES[1], 1, self.recipe)
         trials += self._if_it_runs(sorted(attempts, key=lambda each: generator.sizes_of(each[1]) in sizes))
@@ -98,7 +103,8 @@ class Inputs:
         found = []
         for kind, feed in sets:
             try:
-                found.append(Trial(kind, feed, self.executor.run(feed)))
+                with self.executor.runtime.impatient():
+                    found.append(Trial(kind, feed, self.executor.run(feed)))
             except HangError:
                 break
             except RunError:

@@ -21,6 +21,7 @@ from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.onnx.validity import Complaint, structure_fault
 from graphopt.parity.verdict import Feed, Settings, Verdict
 from graphopt.runtimes.instrument import types_named
+from graphopt.runtimes.ort_executor import is_huge
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.session import LoadError, RunError, default_session, run_session
 from graphopt.runtimes.settings import RunSettings
@@ -41,6 +42,8 @@ _ANY_SUFFIX = {"session.load_model_format": "ONNX", "session.intra_op.allow_spin
 #: onnxruntime's fusions round in their own way, so only an error this large counts, as a share of the norm.
 _GROSS = Tolerance(0.1, whole=True)
 _SLIGHT = Tolerance(1e-3, whole=True)
+#: The weights then stay mapped from their file, and are not read.
+_UNPACKED = {"session.disable_prepacking": "1"}
 _QUICK_TO_OPEN = 16 << 20
 
 
@@ -104,6 +107,7 @@ def compare_files(
     trials: Sequence[Trial],
     settings: Settings,
     runtime: Runtime,
+    first_ran: bool,
 ) -> tuple[Verdict, Feed | None]:
     """The second file must do as well as the first, or simply work if the first is in another format.
 
@@ -113,6 +117,10 @@ def compare_files(
     trials = [trial for trial in trials if trial.kind in (Kind.ORDINARY, Kind.UNUSUAL)]
     feeds, alike = [trial.feed for trial in trials], a.format == b.format
     settings.progress(f"Running the {settings.second} in a default session")
+    if is_huge(b):
+        note = f"The {settings.second} opens in onnxruntime. To spare memory it ran only in pieces."
+        if not _try(stored[1], (), runtime, optimize=False, config=_UNPACKED).error:
+            return replace(verdict, notes=(*verdict.notes, note)), None
     outcome = _try(stored[1], feeds, runtime)
     error, wrong, note = outcome.error, _wrong_output(outcome, trials, _GROSS), ""
     if isinstance(error, LoadError) and (error.too_new or DType.BFLOAT16 in types_named(b)):
@@ -136,17 +144,21 @@ def compare_files(
             return Verdict("mismatch", f"In a default onnxruntime session {wrong[0]}."), wrong[1]
     # Any other verdict has a reason that says as much as the note.
     notes = [note] if note and verdict.status == "verified" else []
-    if alike and not isinstance(error, LoadError) and (refusal := _load_error(a, stored[0], runtime)):
+    if (
+        alike
+        and not isinstance(error, LoadError)
+        and (refusal := _load_error(a, stored[0], runtime, first_ran))
+    ):
         notes.append(
             f"The {settings.second} loads in onnxruntime, and the {settings.first} does not: {refusal}."
         )
     return replace(verdict, notes=(*verdict.notes, *notes)), None
 
 
-def _load_error(model: Model, stored: Stored, runtime: Runtime) -> RunError | None:
+def _load_error(model: Model, stored: Stored, runtime: Runtime, has_run: bool) -> RunError | None:
     """Return why a default session does not load a file. A large one is tried only on suspicion."""
     small = sum(value.const.nbytes for value in model.constants() if value.const) < _QUICK_TO_OPEN
-    if small or structure_fault(model.source) or not runtime.loads(model):
+    if small or structure_fault(model.source) or not (has_run or runtime.loads(model)):
         return _try(stored, (), runtime).error
     return None
 
@@ -161,7 +173,12 @@ def _wrong_output(outcome: _Outcome, trials: Sequence[Trial], limit: Tolerance) 
 
 
 def _try(
-    stored: Stored, feeds: Sequence[Feed], runtime: Runtime, optimize: bool = True, alone: bool = False
+    stored: Stored,
+    feeds: Sequence[Feed],
+    runtime: Runtime,
+    optimize: bool = True,
+    alone: bool = False,
+    config: Mapping[str, str] = {},
 ) -> _Outcome:
     """With `alone` the file's validity is in question, which the CPU provider decides."""
     runtime.unload()
@@ -169,7 +186,7 @@ def _try(
     settings = RunSettings(provider=None if alone else runtime.settings.provider, custom_ops=libraries)
     try:
         return runtime.call(
-            _open_and_run, stored, [*map(dict, feeds)], settings, optimize, _ANY_SUFFIX if alone else {}
+            _open_and_run, stored, [*map(dict, feeds)], settings, optimize, _ANY_SUFFIX if alone else config
         )
     except RunError as crash:
         return _Outcome(error=crash)

@@ -8,12 +8,13 @@ from graphopt.formats.files import Source
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.onnx.functions import inline_functions
 from graphopt.formats.onnx.read import name_nodes
-from graphopt.graph.inference import declared_shape
+from graphopt.graph.inference import declared_shape, infer
 from graphopt.graph.ir import Model, Port, Value
 from graphopt.parity import releases
 from graphopt.parity.formats import Examination, FormatChecks
 from graphopt.parity.inputs import Inputs
 from graphopt.parity.onnx.as_file import compare_files, is_limitation, runtime_complaint
+from graphopt.parity.onnx.constants import fold_small, match_weights, skip_identities
 from graphopt.parity.onnx.operand_shapes import certain_failure, misshapen_convolution
 from graphopt.parity.onnx.validity import Complaint, checker_complaint, structure_fault
 from graphopt.parity.reference import reference_model
@@ -24,7 +25,7 @@ from graphopt.runtimes.executor import Executor, executor_for
 from graphopt.runtimes.instrument import random_nodes
 from graphopt.runtimes.runtime import CrashError, Runtime
 from graphopt.runtimes.session import RunError
-from graphopt.runtimes.stepper import prepared
+from graphopt.runtimes.stepper import with_defaults
 
 
 class OnnxChecks(FormatChecks):
@@ -46,12 +47,23 @@ class OnnxChecks(FormatChecks):
         pairing = pair(first, second, {v: named[v.name] for v in second.graph.inputs if v.name in named})
         return pairing.partners | dict(pairing.claims)
 
-    def aligned(self, first: Model, second: Model, overridden: Collection[str]) -> tuple[Model, Model]:
+    def aligned(
+        self, first: Model, second: Model, overridden: Collection[str], runtime: Runtime
+    ) -> tuple[Model, Model]:
         others = {port.name: port for port in second.graph.input_ports}
         shapes = {
             port.name: _common_shape(port, others.get(port.name, port)) for port in first.graph.input_ports
         }
-        a, b = (prepared(model, overridden, shapes) for model in (first, second))
+        a, b = (with_defaults(model, overridden) for model in (first, second))
+        for model, other in ((a, b), (b, a)):
+            inline_functions(model)
+            model.graph.input_ports = [
+                replace(p, shape=shapes.get(p.name, p.shape)) for p in model.graph.input_ports
+            ]
+            skip_identities(model)
+            fold_small(model, runtime)
+            match_weights(model, other)
+            infer(model)
         return a, b
 
     def share_seeds(self, first: Executor, second: Executor) -> tuple[Executor, Executor]:

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.graph.dims import Dim, Sym
+from graphopt.graph.dims import Dim, Shape, Sym
 from graphopt.graph.dtypes import FLOATS, INTEGERS, Array, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Kind, Trait, Use
 from graphopt.graph.records import record_of
+from graphopt.graph.shapes.evaluation import symbols
 from graphopt.graph.shapes.facts import MAX_ELEMENTS
 from graphopt.parity.difference import ELEMENTWISE
 from graphopt.parity.inputs.roles import role_of
@@ -30,6 +31,8 @@ _BINARY: dict[Any, tuple[Callable[..., Any], Callable[..., Any]]] = {
     np.divide: (np.multiply, lambda y, c: c / y),
     np.power: (lambda y, c: y ** (1 / c), lambda y, c: np.log(y) / np.log(c)),
 }
+#: The size of their result depends on their operands' elements.
+_COUNTING = {"compress", "masked_select", "nonmaxsuppression", "nonzero", "unique"}
 _UNARY: dict[str, Callable[..., Any]] = {
     "abs": lambda y: np.concatenate([y, -y]),
     "exp": np.log,
@@ -164,11 +167,19 @@ def sizing(region: Region) -> set[Value]:
         if value
         and (record_of(node).use(index) in (Use.SIZE, Use.SHAPE) or Trait.COUNTS in record_of(node).traits)
     }
+    # A mask that picks elements must go on picking as many as another operand has.
+    counted = [node for node in nodes if node.op.partition(".")[0].lower() in _COUNTING]
+    if len(region.operands) > 1 and any(v.shape is None or _from_data(v.shape) for v in region.operands):
+        found.update(value for node in counted for value in node.reads())
     for node in reversed(nodes):
         found |= {region.sources[value] for value in found if value in region.sources}
         if Trait.READS_SHAPE not in record_of(node).traits and not found.isdisjoint(node.outputs):
             found.update(node.reads())
     return found | {region.sources[value] for value in found if value in region.sources}
+
+
+def _from_data(shape: Shape) -> bool:
+    return any(atom.op != "named" for size in shape for atom in symbols(size))
 
 
 def edits(region: Region) -> list[Edit] | None:
@@ -232,7 +243,7 @@ def _thresholds(node: Node) -> list[float]:
     found = [number for value in operands(node) for number in _numbers(value)]
     if Trait.CONVERTS in record_of(node).traits:  # where a narrower integer wraps
         bits = node.output.dtype.bits if node.output.dtype in INTEGERS else 64
-        return [2.0 ** (bits - 1), 2.0**bits] * (bits < 64)
+        return found + [2.0 ** (bits - 1), 2.0**bits] * (bits < 64)
     numbers = (
         a for a in attributes(node).values() if isinstance(a, float) or (node.domain and type(a) is int)
     )

@@ -149,12 +149,15 @@ class Checker:
         aims, frozen = Aims(structure).add(region), sizing(region)
         readers = {v: [u for u, source in region.sources.items() if source is v] for v in region.operands}
         found = {key(v): aims.of(v, readers[v]) for v in region.operands if v not in frozen}
+        weights = {value.const for node in nodes for value in node.inputs if value and value.const}
         deciding = any(map(decides, nodes))
         return replace(
             test,
             aims={name: aim for name, aim in found.items() if aim},
             count=_DECIDING if deciding else _MOVING if all(map(only_moves, nodes)) else _COMPUTING,
             non_finite=deciding and not self.lenient and not any(map(_mixes, nodes)),
+            weights=sum(tensor.size for tensor in weights),
+            weight_sizes=frozenset(size for tensor in weights for size in tensor.shape),
             traps=dict(self._traps(region, ports)),
         )
 

@@ -7,9 +7,10 @@ from typing import Any
 
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Graph, Model, Node, Value
-from graphopt.graph.records import is_random
+from graphopt.graph.properties import Kind, Trait
+from graphopt.graph.records import is_random, record_of
 from graphopt.graph.signatures import signature_of
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.tensor import FileRange, Tensor
 
 #: A constant with this many elements is taken to be one particular layer's.
 _WEIGHT = 16
@@ -38,6 +39,7 @@ def cone(value: Value, boundary: Container[Value]) -> list[Node]:
 
 def pair(a: Model, b: Model, inputs: Mapping[Value, Value], refused: Container[Value] = ()) -> Pairing:
     """Both models are sorted and inferred. No claim is made for the values of `b` in `refused`."""
+    _share_weights([*a.constants(), *b.constants()])
     numbering = _ValueNumbering(a, inputs)
     named = {value.name: value for node in a.graph.nodes for value in node.outputs if value.name}
     proven = numbering.match(b, {}).partners
@@ -142,8 +144,33 @@ class _ValueNumbering:
         return Pairing(partners, claims, self.first)
 
 
+def _share_weights(values: list[Value]) -> None:
+    """Make equal weights one object. Comparing their bytes in full takes less time than hashing them."""
+    seen: dict[Hashable, list[Tensor]] = {}
+    for value in values:
+        if (tensor := value.const) is not None and _is_weight(tensor):
+            alike = seen.setdefault((tensor.dtype, tensor.shape, tensor.head()), [])
+            twin = next((other for other in alike if other is tensor), None)
+            twin = twin or next(
+                (other for other in alike if _same_bytes(other, tensor, len(alike) > 2)), None
+            )
+            alike += [] if twin else [tensor]
+            value.const = twin or tensor
+
+
+def _same_bytes(a: Tensor, b: Tensor, by_digest: bool) -> bool:
+    if by_digest or not (isinstance(a.data, FileRange) and isinstance(b.data, FileRange)):
+        return a.digest() == b.digest()
+    return all(ours == theirs for ours, theirs in zip(a.chunks(), b.chunks(), strict=True))
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    return tensor.size >= 1 << 14
+
+
 def constant_key(tensor: Tensor) -> Hashable:
-    return tensor.dtype, tensor.shape, tensor.digest()
+    """Equal for two constants of paired models exactly when their types, shapes and bits are."""
+    return tensor if _is_weight(tensor) else (tensor.dtype, tensor.shape, tensor.digest())
 
 
 def describer(
@@ -167,12 +194,13 @@ def describer(
             inner = [*content.inputs, *(value for node in content.nodes for value in node.outputs)]
             local = local | {value: k for k, value in enumerate(inner, len(local))}
             return tuple(describe(node, local) for node in (*content.nodes, content.sink))
-        return constant_key(content) if isinstance(content, Tensor) else repr(content)  # -0.0 is not 0.0
+        if isinstance(content, Tensor):
+            return content.dtype, content.shape, content.digest()
+        return repr(content)  # -0.0 is not 0.0
 
     def describe(node: Node, local: dict[Value, int]) -> Hashable:
-        schema = signature_of(node, model.opset)
         return (
-            (node.op, node.domain, schema.since if schema else model.opsets.get(node.domain)),
+            (node.op, node.domain, _version(node, model)),
             (len(node.outputs), node.omitted, is_random(node) and node.name),
             model.function_of(node) and (functions, getattr(node.source, "overload", "")),
             tuple(operand(value, local) for value in node.inputs),
@@ -180,3 +208,12 @@ def describer(
         )
 
     return lambda node: describe(node, {})
+
+
+def _version(node: Node, model: Model) -> int | None:
+    """The operators that only rearrange elements or read a shape have meant the same in every opset."""
+    if (schema := signature_of(node, model.opset)) is None:
+        return model.opsets.get(node.domain)
+    record = record_of(node)
+    is_stable = record.kind in (Kind.VIEW, Kind.REARRANGEMENT) or Trait.READS_SHAPE in record.traits
+    return 0 if is_stable else schema.since

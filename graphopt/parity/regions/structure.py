@@ -29,6 +29,8 @@ from graphopt.runtimes.instrument import inexact_nodes
 
 #: The most nodes that are put before a region to give it operands that can really occur.
 _CONTEXT = 48
+#: The most nodes that are searched for a way from one operand to another.
+_LINKS = 12
 #: A rewrite may rely on the signs of a constant up to this size, such as a scale that it moves past a Relu.
 _SIGNED = 1 << 14
 
@@ -59,6 +61,19 @@ class Region:
     def __str__(self) -> str:
         node = self.partner.producer or self.value.producer
         return str(node) if node else f"the value {self.value.name!r}"
+
+    def read_by(self, side: list[Node]) -> set[Value]:
+        return {self.sources[v] for node in side for v in node.reads() if v in self.sources}
+
+    def behind(self, nodes: Iterable[Node]) -> Region:
+        """The region with these nodes of the first model as its context."""
+        read, context = dict.fromkeys(self.sources.values()), list[Node]()
+        for node in sorted(nodes, key=lambda node: -node.rank):
+            if not read.keys().isdisjoint(node.outputs):
+                context.insert(0, node)
+                read |= dict.fromkeys(node.reads())
+        operands = [v for v in read if v.const is None and v.producer not in context]
+        return replace(self, operands=operands, context=context) if context else self
 
     def unshared(self) -> set[Value]:
         """The constants that only one of the two sides has."""
@@ -131,7 +146,29 @@ class Structure:
         ours = [] if first.get(partner) in sources.values() else cone(partner, boundary)
         reads = [v for node in ours for v in node.reads()] if ours else [partner]
         sources |= {v: first[v] for v in reads if v in boundary or (v in first and not v.producer)}
-        return Region(partner, value, ours, theirs, sources, [*dict.fromkeys(sources.values())])
+        region = Region(partner, value, ours, theirs, sources, [*dict.fromkeys(sources.values())])
+        return self._with_links(region)
+
+    def _with_links(self, region: Region) -> Region:
+        """One side may read a value that the other computes for itself. Such an operand is not made up."""
+        free = {value for value in region.operands if value not in self.fixed}
+        ours, theirs = region.read_by(region.ours), region.read_by(region.theirs)
+        found: dict[Node, None] = {}
+        pending = [
+            value for value in region.operands if value in free and (value in ours) != (value in theirs)
+        ]
+        start = len(pending)
+        for index, value in enumerate(pending if len(free) > 1 else ()):
+            node = value.producer
+            if node and node not in found and len(found) < _LINKS and (index < start or value not in free):
+                found[node] = None
+                pending += [v for v in node.reads() if v.const is None and v not in self.fixed]
+        links = []
+        for node in sorted(found, key=lambda node: node.rank):
+            if not free.isdisjoint(node.reads()) and not is_random(node) and not is_heavy(node):
+                links.append(node)
+                free.update(node.outputs)
+        return region.behind(links)
 
     def _share_shapes(self) -> None:
         """Give each paired value its partner's shape, so that the sizes in a region can be compared."""
@@ -147,10 +184,9 @@ class Structure:
 
     def with_context(self, region: Region) -> Region | None:
         """The region behind the cheap nodes that compute its operands, which keep the facts about them."""
-        ours = {region.sources.get(v) for node in region.ours for v in node.reads()}
-        theirs = {region.sources.get(v) for node in region.theirs for v in node.reads()}
+        ours, theirs = region.read_by(region.ours), region.read_by(region.theirs)
         context: dict[Node, None] = {}
-        pending = [*region.operands]
+        pending = [*dict.fromkeys(region.sources.values())]
         for value in pending:
             node = value.producer
             if node is None or node in context or len(context) == _CONTEXT or is_random(node):
@@ -159,9 +195,7 @@ class Structure:
             if not is_heavy(node) or (value in ours) != (value in theirs):
                 context[node] = None
                 pending += [v for v in node.reads() if v.const is None]
-        operands = [*dict.fromkeys(value for value in pending if value.producer not in context)]
-        nodes = sorted(context, key=lambda node: node.rank)
-        return replace(region, operands=operands, context=nodes) if nodes else None
+        return region.behind(context) if context.keys() - {*region.context} else None
 
     def alike(self, regions: Iterable[Region]) -> list[list[Region]]:
         """Group the regions that differ only in their data and in weights that both sides share."""

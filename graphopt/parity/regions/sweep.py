@@ -78,20 +78,22 @@ class Sweep:
         self._mover = np.tile(np.arange(len(self._alone) + 1), len(sizes))
         self._dims: dict[Dim | Atom, Any] = {}
         self._values: dict[Value, Array | None] = {}
-        self._given: set[Atom] = set()
 
     def sizes_for(self, region: Region, marks: dict[tuple[Dim, float], bool]) -> Iterator[Sizes]:
-        self._given = dims.atoms(d for v in region.operands for d in (*(v.shape or ()), *(v.elements or ())))
-        self._values, self._dims = {}, {k: v for k, v in self._dims.items() if _is_pure(k, self._places)}
         ours, theirs = region.partner.shape, self.structure.own_shapes.get(region.value, region.value.shape)
         for m, n in zip(ours or (), theirs or (), strict=False):
-            if m != n:
-                yield from self._where(_unequal(self._dim(m), self._dim(n)), region, "its shapes differ", 3)
+            if m != n and (unknown := self._unknown(m)) == self._unknown(n):
+                differ = _unequal(self._dim(m), self._dim(n))
+                if not unknown:
+                    yield from self._where(differ, region, "its shapes differ", 3)
+                elif differ.any():
+                    yield Sizes((), region, "its shapes differ", False)
         yield from self._arithmetic(region)
         for (size, number), is_shared in marks.items():
             found, need = self._dim(size), "" if is_shared else f"a size is compared with {number:g}"
-            for wanted in (number, number + 1) if 2 <= number <= FARTHEST else ():
-                yield from self._where(found >= wanted, region, need)
+            is_guess = bool(self._unknown(size))  # then larger inputs may make it larger, or may not
+            for wanted in (number, number + 1) if (16 if is_guess else 2) <= number <= FARTHEST else ():
+                yield from self._where(found >= wanted, region, "" if is_guess else need)
 
     def together(self, size: int) -> tuple[tuple[str, int, int], ...]:
         """Pins that give all dynamic dimensions one size, if a run is affordable there."""
@@ -102,6 +104,14 @@ class Sweep:
         """Whether a condition follows from sizes, and is the same at all of them."""
         found = self._value(condition)
         return found is not None and len(np.unique(found[~np.isnan(found)])) == 1
+
+    def _unknown(self, size: Dim) -> set[Atom]:
+        """The symbols in a size that do not follow from the inputs' dimensions."""
+        found: set[Atom] = set()
+        for atom in dims.atoms([size]) - self._places.keys():
+            parts = (d for d in _arguments(atom) if isinstance(d, Sym)) if atom.op in _ATOMS else None
+            found |= {atom} if parts is None else set().union(*map(self._unknown, parts))
+        return found
 
     def _arithmetic(self, region: Region) -> Iterator[Sizes]:
         """Compare the whole numbers that one side computes with the nearest that the other does."""
@@ -149,7 +159,9 @@ class Sweep:
             return True
         shapes = [v.shape for node in self.structure.a.graph.nodes for v in node.outputs if v.shape]
         sizes = {size: evaluate(size, at) for size in {size for shape in shapes for size in shape}}
-        counts = np.nan_to_num([math.prod(sizes[size] for size in shape) for shape in shapes])
+        # A size that follows from data, such as the frames of spoken text, may be many times the longest.
+        sizes = {size: 16 * max(at.values()) if math.isnan(n) else n for size, n in sizes.items()}
+        counts = np.array([math.prod(sizes[size] for size in shape) for shape in shapes])
         return bool(counts.sum() <= _WORK and counts.max(initial=0) <= _PEAK)
 
     def _dim(self, size: Dim) -> Any:
@@ -173,8 +185,7 @@ class Sweep:
             return np.where(together | alone, self._size, _RESTING)
         if atom.op in _ATOMS:
             return _ATOMS[atom.op](*map(self._dim, _arguments(atom)))
-        # A size that comes from data moves with all the others. One that arises in the region is not known.
-        return np.where(together, self._size, np.nan) if atom in self._given else np.float64(np.nan)
+        return np.where(together, self._size, np.nan)  # a size that comes from data moves with all the others
 
     def _value(self, value: Value | None, depth: int = 0) -> Array | None:
         """A small value's elements at each point, or None if they do not follow from sizes."""
@@ -198,7 +209,7 @@ class Sweep:
             return None
         if value.const is not None:
             return value.const.array().astype(np.float64).reshape(1, -1)
-        if value.elements and not any(map(dims.is_datum, value.elements)):
+        if value.elements and not any(map(self._unknown, value.elements)):
             return np.stack(np.broadcast_arrays(self._size, *map(self._dim, value.elements))[1:], 1)
         if (node := value.producer) is None or len(node.outputs) != 1:
             return None
@@ -240,13 +251,6 @@ def _rounded(table: Array, dtype: DType) -> Array:
 
 def _arguments(atom: Atom) -> list[Any]:
     return [*atom.args[0]] if isinstance(atom.args[0], frozenset) else [*atom.args]
-
-
-def _is_pure(size: Dim | Atom, inputs: dict[Atom, Any]) -> bool:
-    """Whether a size follows from the inputs' dimensions alone."""
-    if isinstance(size, Atom):
-        return size in inputs or (size.op in _ATOMS and all(_is_pure(d, inputs) for d in _arguments(size)))
-    return all(_is_pure(atom, inputs) for atom in dims.atoms([size]))
 
 
 def _unequal(a: Any, b: Any) -> Any:

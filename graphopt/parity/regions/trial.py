@@ -48,6 +48,10 @@ class Test:
     aims: Mapping[str, Aim] = field(default_factory=dict)
     count: int = 0
     seed: int = 0
+    #: How many elements its constants have, which adds to the cost of a run.
+    weights: int = 0
+    #: The sizes of their axes, which an operand must keep.
+    weight_sizes: frozenset[int] = frozenset()
     #: Whether to try NaN and Inf, and whether a result counts where only the first side is not finite.
     non_finite: bool = False
     lenient: bool = False
@@ -73,7 +77,7 @@ class Outcome:
 
 
 def run_test(worker: Worker, test: Test) -> Outcome:
-    """Raises `RunError` if the first side does not load."""
+    """Raises `RunError` if the first side takes no operands."""
     return _Run(test, worker).outcome()
 
 
@@ -84,6 +88,8 @@ class _Run:
         self.real = [
             (kind, {k: values[k] for k in test.operands if k in values}) for kind, values in sets if kind
         ]
+        self.result_size = 0
+        self.refusal: RunError | None = None
         self.traps, self.unreached = dict(test.traps), list[str]()
 
     def outcome(self) -> Outcome:
@@ -103,22 +109,43 @@ class _Run:
         for kind, feed in self._made_up() if self.test.count else ():
             if (total := total | (self._compare(kind, feed) or Difference())).fault:
                 return Outcome(total, operands=self._narrowed(kind, feed))
+        if self.refusal and not total.conclusive:
+            raise self.refusal
         return Outcome(total, unreached=(*self.unreached, *self.traps), unreached_by_real=by_real)
 
     def _made_up(self) -> Iterator[tuple[Kind, dict[str, Any]]]:
         test = self.test
-        full = [feed for _, feed in self.real if all(np.size(feed.get(name, ())) for name in test.aims)]
         # A size of 1 would hide a wrong axis, so the base is the smallest set that has fewest of those.
-        base = min(full, key=lambda feed: (_ones(feed), _size(feed)), default=None)
-        if base is None:
+        feeds = [feed for _, feed in self.real]
+        if (
+            base := min(feeds, key=lambda feed: (_count(0, feed), _count(1, feed), _size(feed)), default=None)
+        ) is None:
             return
-        count = min(test.count, max(3, _BUDGET // max(_size(base), 1))) + min(
-            count_aimed(base, test.aims), 400
-        )
+        base = self._resized(base)
+        count = min(
+            test.count, max(3, _BUDGET // max(_size(base) + self.result_size + test.weights // 16, 1))
+        ) + min(count_aimed(base, test.aims), 400)
         yield from itertools.islice(variants(base, test.aims, self.rng, test.non_finite), count)
         for name, aim in test.aims.items():
             if aim.every_row and aim.rows and isinstance(base[name], np.ndarray):
                 yield from ((Kind.UNUSUAL, feed) for feed in self._rows(base, name, aim.rows))
+
+    def _resized(self, base: dict[str, Any]) -> dict[str, Any]:
+        """Cut the long axes of large operands, and fill empty ones, if both sides agree on that."""
+        arrays = {name: x for name, x in base.items() if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"}
+        sizes = {size for x in arrays.values() for size in x.shape}
+        long = sorted(size for size in sizes if size > 16 and size not in self.test.weight_sizes)
+        new = {0: 2} | (dict(zip(long, range(9, 99), strict=False)) if _size(base) > _BUDGET // 32 else {})
+        if sizes.isdisjoint(new):
+            return base
+        feed = base | {
+            name: _refilled(x, [new.get(size, size) for size in x.shape]) for name, x in arrays.items()
+        }
+        result_size, refusal = self.result_size, self.refusal
+        if (found := self._compare(Kind.UNUSUAL, feed)) and found.conclusive and not found.fault:
+            return feed
+        self.result_size, self.refusal = result_size, refusal
+        return base
 
     def _rows(self, base: dict[str, Any], name: str, rows: int) -> Iterator[dict[str, Any]]:
         like = base[name]
@@ -162,13 +189,15 @@ class _Run:
         try:
             feed = feed | context(feed) if context else feed
             return feed, self._run(self.test.first, feed)
-        except RunError:
+        except RunError as error:
+            self.refusal = self.refusal or error
             return None
 
     def _compare(self, kind: Kind, given: dict[str, Any]) -> Difference | None:
         if (first := self._first(given)) is None:
             return None
         (feed, want), test = first, self.test
+        self.result_size = getattr(want, "size", 0)
         kind = (
             Kind.LARGE
             if test.lenient and kind is not Kind.NON_FINITE and kind is not Kind.THRESHOLD
@@ -250,5 +279,9 @@ def _size(feed: dict[str, Any]) -> int:
     return sum(x.size for x in feed.values() if isinstance(x, np.ndarray))
 
 
-def _ones(feed: dict[str, Any]) -> int:
-    return sum(x.shape[1:].count(1) for x in feed.values() if isinstance(x, np.ndarray))
+def _count(size: int, feed: dict[str, Any]) -> int:
+    return sum(x.shape[size:].count(size) for x in feed.values() if isinstance(x, np.ndarray))
+
+
+def _refilled(array: Array, shape: list[int]) -> Array:
+    return np.array(array[tuple(map(slice, shape))]) if array.size else np.zeros(shape, array.dtype)
