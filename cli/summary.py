@@ -134,7 +134,8 @@ def _verdict(out: Console, report: Report) -> None:
         text = f"{error} on {counted(report.input_sets, 'input set')}"
         text += "" if report.tolerance is None else f" (tolerance {report.tolerance:.2g})"
     elif report.status == "verified":
-        text = f"{report.reason.removesuffix('.')} ({counted(report.input_sets, 'input set')})"
+        text = report.reason.removesuffix(".")
+        text += f" ({counted(report.input_sets, 'input set')})" * bool(report.input_sets)
     _line(out, report.status, f"bold {_COLOURS[report.status]}", text)
 
 

@@ -18,6 +18,7 @@ from graphopt.parity.inputs.generator import shapes_of
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
 from graphopt.parity.noise import is_in_half, masks_of, output_types
+from graphopt.parity.regions.aims import edits
 from graphopt.parity.regions.checker import Finding, is_large
 from graphopt.parity.regions.search import RegionResults
 from graphopt.parity.verdict import Coverage, Feed, Settings, Status, Verdict, cannot_run
@@ -356,7 +357,7 @@ class Comparison:
         if found and not found.faults and found.complete and excusable:
             worst = reduce(or_, (finding.difference for finding in found.findings), Difference())
             outputs = reduce(or_, (failure.difference for failure in failures))
-            if self._is_rounding(failures, worst):
+            if self._is_rounding(failures, found):
                 if any(failure.trial.kind is Kind.ORDINARY for failure in failures):
                     self.notes.append(
                         f"The model amplifies rounding (outputs move by {_size(outputs)}), "
@@ -379,12 +380,15 @@ class Comparison:
             return replace(verdict, reason=reason, node=node.name)
         return verdict
 
-    def _is_rounding(self, failures: list[_Outcome], worst: Difference) -> bool:
+    def _is_rounding(self, failures: list[_Outcome], found: RegionResults) -> bool:
         """Every region keeps to its rounding. Do the outputs differ by no more than that, amplified?"""
         if not self._checks.has_narrowing:  # calls share memory, which a region by itself does not show
             return all(map(self._is_noise, failures))
         if not self._is_conversion:
-            return bool(worst.error or worst.rounds) or all(map(self._is_noise, failures))
+            # The same operators give another result only with another constant, whose errors may all add up.
+            moved = [f.region for f in found.findings if f.difference.error or f.difference.rounds]
+            is_regrouped = bool(moved) and all(edits(region) is None for region in moved)
+            return is_regrouped or all(map(self._is_noise, failures))
         return all(
             math.isinf(failure.difference.error) or self._is_noise(failure)  # a near tie decides an index
             for failure in {(f.trial.kind, f.output): f for f in reversed(failures)}.values()

@@ -195,8 +195,8 @@ def _own_scale(sizes: Array, usual: float, tolerance: Tolerance) -> Any:
     scale: Any = np.asarray(usual, sizes.dtype)
     for axis, length in enumerate(sizes.shape if tolerance.least < 1 else ()):
         if length > 1 and sizes.size >= length * tolerance.fewest:
-            others = tuple(k for k in range(sizes.ndim) if k != axis)
-            if (tops := sizes.max(others, keepdims=True)).min() < usual:
+            rows = sizes.reshape(math.prod(sizes.shape[:axis]), -1).max(0).reshape(length, -1)
+            if (tops := rows.max(1).reshape(-1, *[1] * (sizes.ndim - axis - 1))).min() < usual:
                 scale = np.minimum(
                     scale, np.maximum(tops, max(usual * tolerance.least, np.finfo(sizes.dtype).tiny))
                 )

@@ -139,8 +139,9 @@ class Evidence:
                 self.gaps[finding.region] = (
                     f"by itself it differs ({fault}), and no input showed that at an output"
                 )
+        named = {finding.region.value.producer for finding in found.faults}
         for finding in found.findings:
-            if not finding.failed and (why := self._gap(finding)):
+            if not finding.failed and named.isdisjoint(finding.region.theirs) and (why := self._gap(finding)):
                 self.gaps.setdefault(finding.region, why)
         return found
 

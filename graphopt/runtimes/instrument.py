@@ -6,6 +6,8 @@ from collections.abc import Collection, Container, Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from graphopt.graph.dtypes import FLOATS, HALVES, LARGEST, NATIVE, PRECISION, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
@@ -168,6 +170,8 @@ def _noisy(value: Value, near: Node, least: float) -> Value:
     # A mask's huge number is exact, and moving it would wipe out what it was added to.
     mask = -min(5e8, LARGEST[value.dtype] * 0.9)
     size = add("Mul", add("Max", x, mask), add("Cast", add("Greater", x, mask), to=int(wide)))
+    # Below the smallest normal number a half keeps its last step, and a wider type may be flushed to 0.
+    least = max(least, 2.0**-14 if value.dtype is DType.FLOAT16 else float(np.finfo(wide.numpy).tiny) / step)
     error = add("Mul", add("Add", add("Abs", size), least), add("RandomUniformLike", x, low=-step, high=step))
     noisy = add("Cast", add("Add", x, error), to=int(value.dtype))
     noisy.dtype = value.dtype

@@ -105,10 +105,11 @@ def test_no_false_alarm(case):
 
 def test_nan_throughout_is_not_verified():
     a, b = pair(X, "t = Sub(x, x) y = Div(t, t)", "t = Mul(x, zero) y = Div(t, t)")
-    for other in (a, b):
-        verdict = compare(a, other)
-        assert verdict.status == "unverified"
-        assert "could not have failed" in verdict.reason
+    assert compare(a, a).status == "verified"
+    a, b = pair(X, "t = Mul(x, bad) y = Sin(t)", "t = Mul(x, bad) y = Cos(t)", bad=f32(np.nan))
+    verdict = compare(a, b)
+    assert verdict.status == "unverified"
+    assert "no input showed that at an output" in verdict.reason
 
 
 def test_a_mask_does_not_widen_the_tolerance():
@@ -169,7 +170,9 @@ def test_a_second_model_that_cannot_run_is_a_mismatch():
 @pytest.mark.parametrize("version", [{"opset": 99}, {"ir": 99}])
 def test_too_new_is_unverified(version):
     old, new = model(f"{X} {{ y = Neg(x) }}"), model(f"{X} {{ y = Neg(x) }}", **version)
-    assert compare(new, new).status == compare(old, new).status == "unverified"
+    other = model(f"{X} {{ y = Abs(x) }}", **version)
+    assert compare(new, other).status == compare(old, new).status == "unverified"
+    assert compare(new, new).reason == "The models are identical, node for node."
 
 
 def test_regions_around_an_unknown_operator_are_checked():

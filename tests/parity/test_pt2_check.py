@@ -93,8 +93,8 @@ def test_amplified_rounding_is_checked_region_by_region(saved):
 def test_a_program_gets_the_same_noise_allowance_as_an_onnx_model(
     saved, tmp_path, monkeypatch, times, status
 ):
-    """Thirty errors, each within the tolerance, add up to `times` what a perturbed run is made to give."""
-    factor, steps = 1.00005, 30
+    """Errors that are each as small as rounding add up to `times` what a perturbed run is made to give."""
+    factor, steps = 1.0000025, 150
 
     def chain(x, k):
         for _ in range(steps):
@@ -117,9 +117,9 @@ def test_a_program_gets_the_same_noise_allowance_as_an_onnx_model(
 
 
 def test_one_output_that_is_always_nan_leaves_a_program_unverified(saved):
-    path = saved(lambda x: (x + 1, x * NAN), torch.rand(3))
-    report = graphopt.verify(path, path)
-    assert report.status == "unverified" and "'output 1' is always" in report.reason
+    a, b = (saved(lambda x, f=f: (x + 1, f(x * NAN) * NAN), torch.rand(3)) for f in (torch.sin, torch.cos))
+    report = graphopt.verify(a, b)
+    assert report.status == "unverified" and "sin" in report.unchecked[0]
 
 
 def test_the_trace_pairs_the_values_of_two_programs(saved):
@@ -172,8 +172,8 @@ def test_overflow_behind_a_guard_is_excused_but_a_wrong_guard_is_not(saved):
 
 
 def test_nothing_but_nan_is_not_verified(saved):
-    path = saved(lambda x: x * NAN, torch.rand(3))
-    assert graphopt.verify(path, path).status == "unverified"
+    a, b = saved(lambda x: x * NAN, torch.rand(3)), saved(lambda x: x + NAN, torch.rand(3))
+    assert [graphopt.verify(a, other).status for other in (b, a)] == ["unverified", "verified"]
 
 
 def test_generated_inputs_keep_to_tables_and_ranges(saved, tmp_path):

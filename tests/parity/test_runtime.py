@@ -99,8 +99,9 @@ def test_a_hang_is_reported():
     endless = model(ENDLESS, turns=i64(2**62), yes=np.array(True))
     with Runtime() as runtime:
         runtime.run_model(model(NEG), [])  # starting up is not under the limit
-        runtime.settings = Settings(time_limit=0.5)
-        verdict = compare_models(endless, endless, runtime.settings, runtime)
+        runtime.time_limit = 0.5
+        other = model(ENDLESS, turns=i64(2**61), yes=np.array(True))
+        verdict = compare_models(endless, other, Settings(), runtime)
     assert verdict.status == "unverified"
     assert "hung" in verdict.reason
 

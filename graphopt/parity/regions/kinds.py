@@ -48,4 +48,5 @@ def discards(node: Node) -> bool:
     """Whether a change of its operands can leave its result as it was."""
     record = record_of(node)
     selects = record.kind is Kind.SELECTION or record.traits & Trait.DROPS_NAN
-    return bool(selects or record.traits & Trait.LIMIT_AT_INF) or decides(node)
+    saturates = record.traits & Trait.LIMIT_AT_INF and record.kind is Kind.UNARY
+    return bool(selects or saturates) or decides(node)

@@ -9,7 +9,7 @@ from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Graph, Model, Node, Value
 from graphopt.graph.properties import Kind, Trait
 from graphopt.graph.records import is_random, record_of
-from graphopt.graph.signatures import signature_of
+from graphopt.graph.signatures import NEWEST_OPSET, signature_of
 from graphopt.graph.tensor import FileRange, Tensor
 
 #: A constant with this many elements is taken to be one particular layer's.
@@ -43,8 +43,8 @@ def pair(a: Model, b: Model, inputs: Mapping[Value, Value], refused: Container[V
     numbering = _ValueNumbering(a, inputs)
     named = {value.name: value for node in a.graph.nodes for value in node.outputs if value.name}
     proven = numbering.match(b, {}).partners
-    # A program's outputs start with the state that it updates, which another program may write in place.
-    outputs = [*zip(b.graph.outputs[::-1], a.graph.outputs[::-1], strict=False)]
+    count = min(len(a.graph.outputs), len(b.graph.outputs))
+    outputs = [*zip(_results(b, count, a), _results(a, count, b), strict=False)]
     # Names count only if the proven pairs mostly share theirs. Renumbering puts old names in wrong places.
     votes = Counter(
         numbering.same(named[v.name], u) for v, u in proven.items() if v.producer and v.name in named
@@ -69,15 +69,19 @@ def pair(a: Model, b: Model, inputs: Mapping[Value, Value], refused: Container[V
     return pairing
 
 
+def _results(model: Model, count: int, other: Model) -> list[Value]:
+    """The outputs. A program may give the state that it updates as further outputs, or write it in place."""
+    outputs = model.graph.outputs
+    given, updates = outputs[len(outputs) - count :], outputs[: len(outputs) - count]
+    if len(other.graph.outputs) > count:
+        in_place = (node for node in model.graph.nodes if node.op.partition(".")[0].endswith("_"))
+        updates = [node.output for node in in_place if node.outputs and not node.output.uses]
+    return given + updates
+
+
 def _comparable(value: Value, partner: Value) -> bool:
     if partner.producer is None or value.item or partner.item:  # an empty sequence shows nothing
         return False
-    if value.shape is not None and partner.shape is not None:
-        sizes = zip(value.shape, partner.shape, strict=False)
-        if len(value.shape) != len(partner.shape) or any(
-            m != n and type(m) is type(n) is int for m, n in sizes
-        ):
-            return False
     types = {value.dtype, partner.dtype}
     return len(types) == 1 or types <= FLOATS or not all(types)
 
@@ -212,7 +216,7 @@ def describer(
 
 def _version(node: Node, model: Model) -> int | None:
     """The operators that only rearrange elements or read a shape have meant the same in every opset."""
-    if (schema := signature_of(node, model.opset)) is None:
+    if (schema := signature_of(node, model.opset)) is None or model.opset > NEWEST_OPSET:
         return model.opsets.get(node.domain)
     record = record_of(node)
     is_stable = record.kind in (Kind.VIEW, Kind.REARRANGEMENT) or Trait.READS_SHAPE in record.traits

@@ -94,11 +94,15 @@ class _Run:
 
     def outcome(self) -> Outcome:
         total, seen = Difference(), set()
-        for kind, feed in self.real:
+        for kind, feed in (
+            sorted(self.real, key=lambda each: _size(each[1])) if self.test.count else self.real
+        ):
             # Another set of real data adds nothing to the made-up ones, unless a size or a mask is new.
             mark = [
                 getattr(x, "shape", id(x)) if k in self.test.aims else _contents(x) for k, x in feed.items()
             ]
+            if self.test.weights > _BUDGET // 32 < _size(feed) and self.test.aims.keys() == feed.keys():
+                mark = []  # a large layer is costly, and the outputs are compared at its other sizes
             if self.test.count and repr(mark) in seen:
                 continue
             seen.add(repr(mark))
@@ -250,7 +254,9 @@ def _moved(still: Array, other: Any) -> Array:
     if not isinstance(other, np.ndarray) or other.shape != still.shape:
         return np.zeros(())
     with np.errstate(all="ignore"):
-        return np.asarray(np.nan_to_num(abs(np.subtract(other, still, dtype=np.float64)), posinf=0))
+        # A finite element that a few ulps make NaN or Inf lies at the edge of a domain, so is not known.
+        moved = abs(np.subtract(other, still, dtype=np.float64))
+        return np.where(np.isfinite(still), np.where(np.isnan(moved), np.inf, moved), 0)
 
 
 def _pooled(moved: Array) -> Array:
