@@ -65,6 +65,11 @@ def main():
             seconds.append(measure([*COMMAND, str(path), "--no-verify"])[0])
             print(f"{count:,} nodes: {seconds[-1]:.1f} s")
         print(f"ten times the nodes take {seconds[1] / seconds[0]:.1f} times as long")
+        for count in (2_000, 20_000):
+            onnx.save(many_nodes(count), path)
+            seconds.append(measure([*COMMAND, str(path), "--require-verify"])[0])
+            print(f"{count:,} nodes, checked: {seconds[-1]:.1f} s")
+        print(f"ten times the nodes take {seconds[3] / seconds[2]:.1f} times as long")
         heavy_weights(path)
         for flag in ("--no-verify", "--require-verify"):
             print(

@@ -163,6 +163,8 @@ def _float_difference(
             odd = finite != np.isfinite(b)
         else:
             odd = ~both & (finite if kind is Kind.LARGE else (a != b) & ~(np.isnan(a) & np.isnan(b)))
+        if kind is Kind.UNUSUAL:  # a rewrite may avoid an overflow
+            odd &= ~(np.isinf(a) & np.isfinite(b))
         if odd.any() and kind is not Kind.THRESHOLD:
             return replace(_unmeasurable(_example(want, got, int(odd.argmax())), tolerance), inexcusable=True)
         a, b = np.where(both, a, 0), np.where(both, b, 0)

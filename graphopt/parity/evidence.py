@@ -17,7 +17,7 @@ from graphopt.parity.interface import Interface
 from graphopt.parity.regions import sweep, variants
 from graphopt.parity.regions.aims import Aims, edits
 from graphopt.parity.regions.checker import Checker, Finding, Sets
-from graphopt.parity.regions.kinds import computes, with_nested
+from graphopt.parity.regions.kinds import computes, decides, with_nested
 from graphopt.parity.regions.search import RegionResults, check_regions
 from graphopt.parity.regions.structure import Region, Structure
 from graphopt.parity.regions.sweep import Sizes, Sweep
@@ -149,12 +149,20 @@ class Evidence:
         region = finding.region
         if finding.obstacle:
             return f"it could not be run by itself: {finding.obstacle}"
-        if not finding.difference.conclusive and 0 not in (region.partner.shape or ()):
-            return "its result was always empty or not finite"
+        if not finding.difference.conclusive and not self.structure.fixed.issuperset(region.operands):
+            return "its result was never finite"
         given = finding.outcome.unreached_by_real if self.settings.inputs else finding.outcome.unreached
         if given:
             return f"no input reached {given[0]}"
-        if len(changed := edits(region) or []) == 1 and not self.settings.sets_tolerance:
+        # The tests have reached both sides of a threshold, unless it lies in a branch.
+        changed = edits(region) or []
+        is_reached = (
+            changed
+            and decides(changed[0].node)
+            and not changed[0].node.graph.parent
+            and changed[0].ours.size == 1
+        )
+        if len(changed) == 1 and not (is_reached or self.settings.sets_tolerance):
             return f"a constant of {changed[0].node} differs, and no input showed what that does"
         return ""
 

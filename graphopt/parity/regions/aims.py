@@ -187,6 +187,12 @@ def edits(region: Region) -> list[Edit] | None:
     ours, theirs = with_nested(region.ours), with_nested(region.theirs)
     if [(n.op, len(n.inputs)) for n in ours] != [(n.op, len(n.inputs)) for n in theirs]:
         return None
+    read = (
+        [region.sources.get(v) for n in side for v in n.inputs if v and not v.const]
+        for side in (ours, theirs)
+    )
+    if next(read) != next(read):
+        return None
     found, unshared = [], region.unshared()
     for one, other in zip(ours, theirs, strict=True):
         for u, v in zip(one.inputs, other.inputs, strict=True):

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Value
+from graphopt.graph.properties import Kind
+from graphopt.graph.records import record_of
 from graphopt.parity.regions.aims import edits
 from graphopt.parity.regions.checker import Checker, Finding, Sets
 from graphopt.parity.regions.kinds import discards, only_moves
@@ -84,7 +86,7 @@ def _once_each(checker: Checker, regions: Sequence[Region], sets: Sets, vary: bo
 def _may_be_hidden(inner: list[Finding], outer: Region) -> bool:
     """Whether the wider region may agree only because it discarded the difference on these tests.
 
-    One change can be undone only by another. So a single failed pair before a Relu or a Slice is a fault that
+    One change can be undone only by another. So a single failed pair before a pool or a Slice is a fault that
     other inputs could show, and so is any number of them before an index or a truth value.
     """
     if any(f.difference.fault.startswith(("its shape", "it cannot")) for f in inner):
@@ -93,7 +95,9 @@ def _may_be_hidden(inner: list[Finding], outer: Region) -> bool:
     for node in outer.theirs:
         if not values.isdisjoint(node.reads()):
             values.update(node.outputs)
-            lossy |= discards(node)
+            # A function of one number is tested well enough, unless only a constant has changed before it.
+            is_simple = record_of(node).kind in (Kind.UNARY, Kind.PARAMETRIC) and not edits(inner[0].region)
+            lossy |= discards(node) and not is_simple
     narrow = {*inner[0].region.ours, *inner[0].region.theirs}
     ours, theirs = (sorted(n.op for n in side if n not in narrow) for side in (outer.ours, outer.theirs))
     is_alone = len(inner) == 1 and ours == theirs

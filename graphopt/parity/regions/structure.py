@@ -147,9 +147,9 @@ class Structure:
         reads = [v for node in ours for v in node.reads()] if ours else [partner]
         sources |= {v: first[v] for v in reads if v in boundary or (v in first and not v.producer)}
         region = Region(partner, value, ours, theirs, sources, [*dict.fromkeys(sources.values())])
-        return self._with_links(region)
+        return self._with_links(region, boundary)
 
-    def _with_links(self, region: Region) -> Region:
+    def _with_links(self, region: Region, boundary: set[Value]) -> Region:
         """One side may read a value that the other computes for itself. Such an operand is not made up."""
         free = {value for value in region.operands if value not in self.fixed}
         ours, theirs = region.read_by(region.ours), region.read_by(region.theirs)
@@ -168,6 +168,10 @@ class Structure:
             if not free.isdisjoint(node.reads()) and not is_random(node) and not is_heavy(node):
                 links.append(node)
                 free.update(node.outputs)
+        # Where the second model has dropped a step that changes nothing, it reads what that step read.
+        for value in pending[:start]:
+            if value in theirs and not {*region.ours}.isdisjoint(before := cone(value, boundary)):
+                links += [node for node in before if node not in links]
         return region.behind(links)
 
     def _share_shapes(self) -> None:
@@ -185,11 +189,11 @@ class Structure:
     def with_context(self, region: Region) -> Region | None:
         """The region behind the cheap nodes that compute its operands, which keep the facts about them."""
         ours, theirs = region.read_by(region.ours), region.read_by(region.theirs)
-        context: dict[Node, None] = {}
-        pending = [*dict.fromkeys(region.sources.values())]
+        context = dict.fromkeys(region.context)
+        pending = [*region.operands]
         for value in pending:
             node = value.producer
-            if node is None or node in context or len(context) == _CONTEXT or is_random(node):
+            if node is None or node in context or len(context) >= _CONTEXT or is_random(node):
                 continue
             # What only one side reads may be what the other side computes for itself.
             if not is_heavy(node) or (value in ours) != (value in theirs):

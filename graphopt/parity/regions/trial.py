@@ -218,6 +218,8 @@ class _Run:
                 if "graphopt trap" in str(error):
                     del self.traps[label]
         found = difference(want, got, test.tolerance, kind)
+        if not (found.fault or self.result_size):  # of an empty result there is only the shape to compare
+            return replace(found, conclusive=True)
         if found.fault and kind is Kind.NON_FINITE and _saturated(feed, test.limits):
             return Difference(saturated=True)
         return self._less_rounding(found, want, got, kind, feed) if found.fault else found

@@ -87,12 +87,15 @@ def _is_numeric(value: object) -> bool:
 
 
 def kind_of(values: Iterable[Any]) -> Kind:
-    tops = [float(abs(x).max()) for x in values if _is_numeric(x) and x.dtype.kind == "f"]
+    floats = [x for x in values if _is_numeric(x) and x.dtype.kind == "f"]
+    tops = [float(abs(x).max()) for x in floats]
     if not np.isfinite(tops).all():
         return Kind.NON_FINITE
     if max(tops, default=0) > LARGEST:
         return Kind.THRESHOLD
-    return Kind.LARGE if any(top > 8 or 0 < top < 0.05 for top in tops) else Kind.UNUSUAL
+    if any(top > 8 or 0 < top < 0.05 for top in tops):
+        return Kind.LARGE
+    return Kind.UNUSUAL if all(x.all() for x in floats) else Kind.ZEROS
 
 
 def _aimed(name: str, like: Array, aim: Aim, rng: np.random.Generator) -> Iterator[tuple[str, Array]]:
