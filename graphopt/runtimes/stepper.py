@@ -103,7 +103,8 @@ class Stepper:
             end, room = start, float(_CHUNK_BYTES)
             while end < min(len(nodes), start + _CHUNK_NODES) and room > 0:
                 room -= sum(self._bytes(value) for value in nodes[end].outputs if value in wanted)
-                room -= sum(value.const.nbytes for value in nodes[end].reads() if value.const)
+                # A weight counts twice, since a node may cast or transpose it.
+                room -= 2 * sum(value.const.nbytes for value in nodes[end].reads() if value.const)
                 end += 1
             made = [value for node in nodes[start:end] for value in node.outputs]
             self._run(nodes[start:end], wanted, {value for value in made if last_read.get(value, -1) >= end})

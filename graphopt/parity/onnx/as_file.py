@@ -44,7 +44,7 @@ _GROSS = Tolerance(0.1, whole=True)
 _SLIGHT = Tolerance(1e-3, whole=True)
 #: The weights then stay mapped from their file, and are not read.
 _UNPACKED = {"session.disable_prepacking": "1"}
-_QUICK_TO_OPEN = 16 << 20
+_QUICK_TO_OPEN, _QUICK_NODES = 16 << 20, 1500
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,6 +158,8 @@ def compare_files(
 def _load_error(model: Model, stored: Stored, runtime: Runtime, has_run: bool) -> RunError | None:
     """Return why a default session does not load a file. A large one is tried only on suspicion."""
     small = sum(value.const.nbytes for value in model.constants() if value.const) < _QUICK_TO_OPEN
+    # onnxruntime's optimizer takes time in the square of the nodes.
+    small &= len(model.graph.nodes) <= _QUICK_NODES
     if small or structure_fault(model.source) or not (has_run or runtime.loads(model)):
         return _try(stored, (), runtime).error
     return None
