@@ -96,7 +96,7 @@ def _facts(report: Report) -> Iterable[tuple[str, str]]:
     if report.kernels and report.kernels.checked:
         yield "Activation kernels checked", f"{report.kernels.checked:,} on {report.kernels.backend}"
     if report.node is not None:
-        yield "First node at fault", report.node
+        yield "First node at fault" if report.status == "mismatch" else "First unchecked node", report.node
 
 
 def _operators(report: RewriteReport) -> str:

@@ -7,6 +7,8 @@ from functools import reduce
 from operator import or_
 from typing import Any
 
+import numpy as np
+
 from graphopt.errors import CannotVerifyError, UsageError
 from graphopt.graph.dtypes import HALVES
 from graphopt.parity.activations import sample
@@ -14,12 +16,11 @@ from graphopt.parity.difference import CONVERTED, ELEMENTWISE, Difference, Toler
 from graphopt.parity.evidence import Evidence
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs import Inputs, Trial
-from graphopt.parity.inputs.generator import shapes_of
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
 from graphopt.parity.noise import is_in_half, masks_of, output_types
-from graphopt.parity.regions.aims import edits
 from graphopt.parity.regions.checker import Finding, is_large
+from graphopt.parity.regions.edits import is_same_graph, misrounded
 from graphopt.parity.regions.search import RegionResults
 from graphopt.parity.verdict import Coverage, Feed, Settings, Status, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor, UnavailableError
@@ -47,8 +48,12 @@ class _Outcome:
     got: Any
 
     def __str__(self) -> str:
-        shapes = ", ".join(str(list(shape)) for shape in shapes_of(self.trial.feed)[:4])
-        where = f"{self.trial.kind.value} of shape {shapes}" if shapes else "every run"
+        given = [f"{name} {_brief(value)}" for name, value in self.trial.feed.items()]
+        where = (
+            f"{self.trial.kind.value} ({', '.join(given[:4])}{', ...' * (len(given) > 4)})"
+            if given
+            else "every run"
+        )
         return f"The output {self.output!r} differs on {where}: {self.difference.fault}."
 
 
@@ -135,7 +140,7 @@ class Comparison:
     def _by_regions(self, verdict: Verdict) -> Verdict:
         """The outputs agree so far. Test each region, and try to bring a difference to an output."""
         evidence = self._evidence
-        found = evidence.survey(self.trials)
+        found = evidence.survey(self.trials, self.settings.sets_tolerance and (verdict.max_error or 0) > 1e-6)
         for batch in evidence.witnesses(found, self.trials):
             self.settings.progress("Searching for inputs that show a region's difference")
             outcomes = self._outcomes(self._in_step(evidence.inputs.that_run(batch)), closely=True)
@@ -151,13 +156,13 @@ class Comparison:
         if not coverage.unchecked:
             return replace(verdict, coverage=coverage)
         first, more = coverage.unchecked[0], len(coverage.unchecked) - 1
-        others = f" So it is with {more} more region{'s' * (more > 1)}." * bool(more)
+        others = f" In all, {more + 1} regions are unchecked." * bool(more)
         if self.settings.inputs:
             names = ", ".join(text.partition(": ")[0] for text in coverage.unchecked[:8])
             self.notes.append(
                 f"The given inputs do not reach all of what differs at {names}{', ...' * (more > 7)}."
             )
-            return replace(verdict, coverage=replace(coverage, unchecked=()))
+            return replace(verdict, coverage=replace(coverage, tested=len(found.findings), unchecked=()))
         node = next((region.partner.producer for region in evidence.gaps), None)
         reason = f"The outputs agree on the inputs that ran, but there is no evidence for {first}.{others}"
         return replace(
@@ -172,6 +177,15 @@ class Comparison:
             return self._from_regions(
                 f"The comparison could not have failed: {what}. Give --inputs.", self._sets()
             )
+        if self._is_conversion and self.settings.converts is None and not self.settings.inputs:
+            names = misrounded(self.first.model, self.second.model)
+            if places := tuple(
+                f"the weight {name!r}: parts of it differ by more than rounding" for name in names
+            ):
+                reason = (
+                    f"The outputs agree on the inputs that ran, but there is no evidence for {places[0]}."
+                )
+                return replace(verdict, status="unverified", reason=reason, coverage=Coverage(0, 1, places))
         inputs = "inputs like the given ones" if self.settings.inputs else "ordinary inputs"
         change = "half precision" if self._is_conversion else "another format"
         return replace(
@@ -372,7 +386,12 @@ class Comparison:
             return _verdict("unverified", f"{reason} to be checked in regions.", first.difference)
         self.failing = first.trial.feed
         if found and found.faults:
-            return _mismatch_at(found.faults[0], f"{first} ", first.difference)
+            is_finite = any(failure.trial.kind is not Kind.NON_FINITE for failure in failures)
+            return _mismatch_at(
+                found.faults[0],
+                f"{first} " + "No finite input showed it. " * (not is_finite),
+                first.difference,
+            )
         verdict = _verdict("mismatch", str(first), first.difference)
         nearest = max(found.findings if found else (), key=lambda f: f.difference.error, default=None)
         if nearest and (node := nearest.region.partner.producer):
@@ -387,7 +406,7 @@ class Comparison:
         if not self._is_conversion:
             # The same operators give another result only with another constant, whose errors may all add up.
             moved = [f.region for f in found.findings if f.difference.error or f.difference.rounds]
-            is_regrouped = bool(moved) and all(edits(region) is None for region in moved)
+            is_regrouped = bool(moved) and not any(map(is_same_graph, moved))
             return is_regrouped or all(map(self._is_noise, failures))
         return all(
             math.isinf(failure.difference.error) or self._is_noise(failure)  # a near tie decides an index
@@ -431,3 +450,9 @@ def _mismatch_at(finding: Finding, lead: str, found: Difference | None) -> Verdi
 
 def _size(found: Difference) -> str:
     return "a whole step, in an index or a size" if math.isinf(found.error) else f"{found.error:.2g}"
+
+
+def _brief(value: Any) -> str:
+    if not isinstance(value, np.ndarray):
+        return "= ..."
+    return f"of shape {list(value.shape)}" if value.ndim else f"= {value.item()!r}"

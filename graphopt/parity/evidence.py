@@ -15,9 +15,10 @@ from graphopt.parity.inputs.aimed import Pins, aimed_sets, is_mask, sized
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
 from graphopt.parity.regions import sweep, variants
-from graphopt.parity.regions.aims import Aims, edits
+from graphopt.parity.regions.aims import Aims
 from graphopt.parity.regions.checker import Checker, Finding, Sets
-from graphopt.parity.regions.kinds import computes, decides, with_nested
+from graphopt.parity.regions.edits import edits, swapped_in_body
+from graphopt.parity.regions.kinds import computes, decides, is_opaque, with_nested
 from graphopt.parity.regions.search import RegionResults, check_regions
 from graphopt.parity.regions.structure import Region, Structure
 from graphopt.parity.regions.sweep import Sizes, Sweep
@@ -26,11 +27,15 @@ from graphopt.parity.verdict import Coverage, Feed, Settings
 from graphopt.runtimes.executor import Executor, key
 
 #: The most sizes that are run, for a large model and for a small one.
-_SIZES = 6, 24
+_SIZES = 8, 32
 #: The lengths at which a small model runs if a region rounds positions that it computes in floats.
 _LENGTHS = (*range(2, 41), 49, 75, 100, 127, 255, 1000)
 #: The most input sets in the search for one that shows a fault, for a large model and for a small one.
 _WITNESSES = 24, 1500
+#: Its batches, and the cost in input elements at which it stops. Each node counts for some elements.
+_BATCHES, _SEARCH_COST, _NODE_COST = (24, 72, *[200] * 7), 1 << 24, 40
+#: It aims at this many regions, and varies this many sets.
+_SUSPECTS, _BASES = 16, 8
 #: The most nodes after a region whose thresholds that search aims at.
 _DOWNSTREAM = 400
 
@@ -77,8 +82,6 @@ class Evidence:
         checker = Checker(
             self.first, self.second, structure, self.settings, self.is_conversion, self.lenient, stub
         )
-        if vary:
-            checker.is_settled = self._sweep.is_settled
         return check_regions(checker, [each for each in sets if self._overridden(each[1]) == fed], vary)
 
     @cached_property
@@ -102,6 +105,8 @@ class Evidence:
             for value in self.structure.a.graph.inputs
         }
         feeds = [*aimed_sets(generator, recipe, _base(trials), marks)]
+        if self.settings.atol is not None:  # an absolute tolerance is meant for ordinary magnitudes
+            feeds = [each for each in feeds if each[0] is not Kind.LARGE]
         feeds += [(Kind.UNUSUAL, feed) for pins in self._sizes() if (feed := sized(generator, recipe, pins))]
         return self.inputs.that_run(feeds)
 
@@ -124,8 +129,11 @@ class Evidence:
             chosen |= dict.fromkeys(self._sweep.together(length) for length in _LENGTHS)
         return [pins for pins in chosen if pins]
 
-    def survey(self, trials: Sequence[Trial]) -> RegionResults:
-        """Test each region on real and on made-up operands, and fill in `gaps`."""
+    def survey(self, trials: Sequence[Trial], is_accepted: bool) -> RegionResults:
+        """Test each region on real and on made-up operands, and fill in `gaps`.
+
+        With `is_accepted`, the outputs visibly differ, within a tolerance that the user set.
+        """
         if not self.structure.regions:
             found = RegionResults([], [], [])
         else:
@@ -133,19 +141,22 @@ class Evidence:
             plain = (Kind.ORDINARY, Kind.UNUSUAL, Kind.LARGE)
             found = self.regions([(t.kind, t.feed) for t in trials if t.kind in plain], vary=True)
         for finding in found.faults:
-            # The user's tolerance is about the outputs, which were compared on inputs that reach this region.
-            if not (self.settings.sets_tolerance and finding.outcome.is_real):
+            if not (is_accepted and finding.outcome.is_real):
                 fault = finding.difference.fault
                 self.gaps[finding.region] = (
                     f"by itself it differs ({fault}), and no input showed that at an output"
                 )
         named = {finding.region.value.producer for finding in found.faults}
         for finding in found.findings:
-            if not finding.failed and named.isdisjoint(finding.region.theirs) and (why := self._gap(finding)):
+            if (
+                not finding.failed
+                and named.isdisjoint(finding.region.theirs)
+                and (why := self._gap(finding, is_accepted))
+            ):
                 self.gaps.setdefault(finding.region, why)
         return found
 
-    def _gap(self, finding: Finding) -> str:
+    def _gap(self, finding: Finding, is_accepted: bool) -> str:
         region = finding.region
         if finding.obstacle:
             return f"it could not be run by itself: {finding.obstacle}"
@@ -154,24 +165,21 @@ class Evidence:
         given = finding.outcome.unreached_by_real if self.settings.inputs else finding.outcome.unreached
         if given:
             return f"no input reached {given[0]}"
-        # The tests have reached both sides of a threshold, unless it lies in a branch.
-        changed = edits(region) or []
-        is_reached = (
-            changed
-            and decides(changed[0].node)
-            and not changed[0].node.graph.parent
-            and changed[0].ours.size == 1
-        )
-        if len(changed) == 1 and not (is_reached or self.settings.sets_tolerance):
-            return f"a constant of {changed[0].node} differs, and no input showed what that does"
+        # Tests are aimed at a threshold that reads an operand, and two changed factors may undo each other.
+        changed = [edit.node for edit in edits(region, self.structure) if not _is_aimed_at(edit.node, region)]
+        is_suspect = len(changed) == 1 or any(map(decides, changed)) or any(map(is_opaque, changed))
+        if is_suspect and not is_accepted:
+            return f"a constant or attribute of {changed[0]} differs, and no input showed what that does"
+        if node := swapped_in_body(region):
+            return f"{node} has another operator, and no input showed what that does"
         return ""
 
     def witnesses(self, found: RegionResults, trials: Sequence[Trial]) -> Iterator[Sets]:
         """Yield ever larger batches of input sets that may bring a region's difference to an output."""
         generator, recipe = self.inputs.generator, self.inputs.recipe
         doubtful = [*found.faults, *(f for f in found.findings if f.region in self.gaps and not f.obstacle)]
-        count = _WITNESSES[generator.cheap] if doubtful else 48 * generator.cheap
-        if not (doubtful := [*doubtful, *found.cleared][:16]) or not count or recipe is None:
+        count = _WITNESSES[generator.cheap] if doubtful else _BATCHES[0] * 2 * generator.cheap
+        if not (doubtful := [*doubtful, *found.cleared][:_SUSPECTS]) or not count or recipe is None:
             return
         aims, direct = self._aims_at(doubtful)
         base = _base(trials)
@@ -182,20 +190,24 @@ class Evidence:
         ]
         longer = [feed for each in pins if (feed := sized(generator, recipe, each))]
         bases = [trial.feed for trial in trials if trial.kind is not Kind.EMPTY]
-        first = [{**feed, **given} for given in direct for feed in bases if _takes(feed, given)][:8]
+        first: list[Feed] = [{**feed, **given} for given in direct for feed in bases if _takes(feed, given)][
+            :_BASES
+        ]
         first += [{**base, **given} for given in direct]
+        # A setting and a size may have to come together.
+        marks = {value.name: [*aims.marks.get(value, ())] for value in self.structure.a.graph.inputs}
+        for feed in (base, *longer[-_BASES:]) if generator.cheap else ():
+            first += [each for _, each in aimed_sets(generator, recipe, feed, marks)]
         yield [(variants.kind_of(feed.values()), feed) for feed in (*first, *longer)]
         rng, wanted = np.random.default_rng(abs(self.settings.seed)), self._input_aims(aims, base)
-        others = [feed for feed in (*longer, *bases) if feed is not base][:8]
+        others = [feed for feed in (*longer, *bases) if feed is not base][:_BASES]
         streams = [variants.variants(feed, wanted, rng, not self.lenient) for feed in (base, *others)]
         # Most sets vary the small base, and every fourth one of the other sizes.
         turns = (s for other in itertools.cycle(streams) for s in (*[streams[0]] * 3, other))
         drawn = itertools.takewhile(bool, (next(stream, None) for stream in turns))
-        count = min(
-            count,
-            max(24, (1 << 24) // (sum(map(np.size, base.values())) + 40 * len(self.first.model.graph.nodes))),
-        )
-        for size in (24, 72, *[200] * 7):
+        cost = sum(map(np.size, base.values())) + _NODE_COST * len(self.first.model.graph.nodes)
+        count = min(count, max(_BATCHES[0], _SEARCH_COST // cost))
+        for size in _BATCHES:
             if batch := [*filter(None, itertools.islice(drawn, min(size, max(count, 0))))]:
                 yield batch
             count -= size
@@ -210,7 +222,7 @@ class Evidence:
                 if (x := finding.outcome.operands.get(key(v))) is not None
             }
             for value, array in failing.items():
-                if array.dtype.kind in "iu" or array.size <= 64:
+                if array.dtype.kind in "iu" or (array.dtype.kind == "f" and array.size <= 64):
                     aims.follow([value], np.unique(array).astype(float).tolist()[:8], is_shared=False)
             direct += filter(None, [{v.name: x for v, x in failing.items() if v in inputs}])
             aims.add(finding.region)
@@ -252,7 +264,13 @@ class Evidence:
             return
         yield f"floats of magnitudes from {variants.SMALLEST:g} to {variants.LARGEST:,g}, and near thresholds"
         if self.inputs.generator.is_dynamic:
-            yield f"dynamic sizes up to {sweep.DENSE:,}, and near constants up to {sweep.FARTHEST:,}"
+            shapes = (getattr(x, "shape", ()) for trial in trials for x in trial.feed.values())
+            longest = max((size for shape in shapes for size in shape), default=1)
+            yield f"axes up to {longest:,} long in runs, and up to {sweep.DENSE:,} in arithmetic on sizes"
+
+
+def _is_aimed_at(node: Node, region: Region) -> bool:
+    return node.op in ("Clip", "clamp.default") and node.input(0) in region.operands and not node.graph.parent
 
 
 def _base(trials: Sequence[Trial]) -> Feed:

@@ -8,16 +8,15 @@ from typing import Any
 import numpy as np
 
 from graphopt.graph.dims import Dim, Shape, Sym
-from graphopt.graph.dtypes import FLOATS, INTEGERS, Array, DType
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, PRECISION, Array, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Kind, Trait, Use
 from graphopt.graph.records import record_of
 from graphopt.graph.shapes.evaluation import symbols
-from graphopt.graph.shapes.facts import MAX_ELEMENTS
-from graphopt.parity.difference import ELEMENTWISE
 from graphopt.parity.inputs.roles import role_of
 from graphopt.parity.operands import attributes, operands
-from graphopt.parity.regions.kinds import decides, is_heavy, with_nested
+from graphopt.parity.regions.edits import Edit, edits
+from graphopt.parity.regions.kinds import accumulates, decides, is_heavy, with_nested
 from graphopt.parity.regions.structure import Region, Structure
 from graphopt.parity.regions.variants import Aim
 
@@ -45,15 +44,6 @@ _UNARY: dict[str, Callable[..., Any]] = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Edit:
-    """A constant or a float attribute that differs between two nodes which are otherwise the same."""
-
-    node: Node
-    ours: Array
-    theirs: Array
-
-
 @dataclass(eq=False)
 class Aims:
     """Collects thresholds, each followed back towards the inputs."""
@@ -63,6 +53,7 @@ class Aims:
     #: Each dynamic size with a number that it is compared with or cut at, and whether both models have that.
     sizes: dict[tuple[Dim, float], bool] = field(default_factory=dict)
     vectors: list[Array] = field(default_factory=list)
+    words: list[str] = field(default_factory=list)
     #: The values that index a table which only one model has.
     lookups: set[Value] = field(default_factory=set)
 
@@ -78,30 +69,43 @@ class Aims:
                     self.follow(varying, [number], number in shared or node in region.context)
             elif record.kind is Kind.SELECTION and given:
                 self._selection(node, given, shared, _is_computed_from(given[0], unshared, region))
-        for edit in edits(region) or ():
+        for edit in edits(region, self.structure):
             self.vectors += _vectors(edit)
+            self.words += [word for word in edit.changed() if isinstance(word, str)]
+            numbers = [number for number in edit.changed() if isinstance(number, int | float)]
+            self.follow(
+                [v for v in operands(edit.node) if v and v.const is None], numbers * decides(edit.node), False
+            )
+        self._conditions([v.producer for v in region.operands if v.dtype is DType.BOOL and v.producer], True)
         return self
 
     def add_after(self, nodes: list[Node]) -> None:
         """Aim at what decides, after a region, whether its result goes on."""
-        pending = with_nested(nodes)
-        for node in pending:
-            given = [value for value in operands(node) if value]
-            if decides(node):
-                self.follow([value for value in given if value.const is None], _thresholds(node), False)
-            elif record_of(node).kind is Kind.SELECTION and given:
+        nodes = with_nested(nodes)
+        self._conditions(nodes, False)
+        for node in nodes:
+            if record_of(node).kind is Kind.SELECTION and (given := [v for v in operands(node) if v]):
                 self._selection(node, given, set(), is_own_table=not record_of(node).indices)
                 self._selection(node, given, set(), is_own_table=False)
-            conditions = (v.producer for v in given if v.dtype is DType.BOOL and v.producer)
-            pending += [
-                each for each in conditions if len(pending) < 4 * len(nodes) + _STEPS and each not in pending
-            ]
+
+    def _conditions(self, nodes: list[Node], is_shared: bool) -> None:
+        """Follow the thresholds of these nodes, and of those that compute their conditions."""
+        pending, most = [*nodes], len(nodes) + _STEPS
+        for node in pending:
+            given = [value for value in operands(node) if value and value.const is None]
+            if decides(node):
+                self.follow(given, _thresholds(node), is_shared)
+            before = (value.producer for value in given if value.dtype is DType.BOOL and value.producer)
+            pending += [each for each in before if len(pending) < most and each not in pending]
 
     def _selection(self, node: Node, given: list[Value], shared: set[float], is_own_table: bool) -> None:
         data, record = given[0], record_of(node)
         rest = [value for value in given[1:] if value.const is None and value.dtype in INTEGERS]
         if is_own_table and record.indices:
             self.lookups.update(self._upstream(rest))
+            self.follow(
+                [v for v in rest if not v.producer], [n - 2 for n in (data.shape or ())[:1] if type(n) is int]
+            )
         elif is_own_table:  # a table that is cut to a length
             self.follow(rest, [size for size in data.shape or () if isinstance(size, int)], False)
         elif node.op.lower().startswith("slice") and data.shape != node.output.shape:
@@ -129,7 +133,15 @@ class Aims:
             for size in (value.shape if counts else value.elements) or ():
                 for number in wanted.tolist() if isinstance(size, Sym) else ():
                     self.sizes[size, abs(number)] = self.sizes.get((size, abs(number)), True) and is_shared
-            if node and not is_heavy(node) and Trait.READS_SHAPE not in record_of(node).traits:
+            if node and accumulates(node) and (source := node.input(0)):
+                lengths = [size for size in source.shape or () if isinstance(size, Sym)]
+                self.sizes |= {
+                    (size, 2 * abs(number)): True for size in lengths for number in wanted.tolist()[:2]
+                }
+                pending.append((source, np.array([1.0])))
+            elif node is None and (outer := _loop_operand(value)):
+                pending.append((outer, wanted + 2 * (value.dtype is DType.INT64)))
+            elif node and not is_heavy(node) and Trait.READS_SHAPE not in record_of(node).traits:
                 pending += _before(node, wanted)
 
     def _upstream(self, values: list[Value]) -> Iterator[Value]:
@@ -142,6 +154,8 @@ class Aims:
     def of(self, value: Value, readers: Iterable[Value] = ()) -> Aim | None:
         """The aim for a value of the first model, or None if it must stay. `readers` stand for it."""
         marks = tuple(self.marks.get(value, ()))
+        if value.dtype is DType.STRING:
+            return Aim(words=tuple(self.words)) if self.words else None
         if value.dtype in FLOATS or value.dtype is DType.BOOL:
             is_free = value not in self.structure.fixed or value.dtype is DType.BOOL
             return Aim(marks, vectors=tuple(self.vectors)) if is_free else None
@@ -154,7 +168,23 @@ class Aims:
             return Aim(marks, positive="positive" in uses)
         own = [size for size in roles[0].tables if isinstance(size, int)]
         rows = min(own, default=0) if all(isinstance(size, int) for size in tables) else 0
-        return Aim(marks, max(rows, 0), every_row=value in self.lookups)
+        return Aim((*marks, -1), max(rows, 0), every_row=value in self.lookups)
+
+
+def _loop_operand(value: Value) -> Value | None:
+    """For an input of a Loop's body: the trip count, or the state's first value."""
+    for graph in {reader.graph for reader in value.uses}:
+        while graph.parent and value not in graph.inputs:
+            graph = graph.parent.graph
+        if graph.parent and graph.parent.op == "Loop":
+            return graph.parent.input(graph.inputs.index(value))
+    return None
+
+
+def whole_numbers(region: Region) -> set[int]:
+    """The integer constants and attributes of a region, any of which may be a size at which it changes."""
+    found = (number for node in region.nodes for number in _thresholds(node) if node.op != "Cast")
+    return {abs(int(number)) for number in found if number % 1 == 0}
 
 
 def sizing(region: Region) -> set[Value]:
@@ -182,43 +212,9 @@ def _from_data(shape: Shape) -> bool:
     return any(atom.op != "named" for size in shape for atom in symbols(size))
 
 
-def edits(region: Region) -> list[Edit] | None:
-    """The numbers that differ by more than the tolerance, or None if the two sides differ in other ways."""
-    ours, theirs = with_nested(region.ours), with_nested(region.theirs)
-    if [(n.op, len(n.inputs)) for n in ours] != [(n.op, len(n.inputs)) for n in theirs]:
-        return None
-    read = (
-        [region.sources.get(v) for n in side for v in n.inputs if v and not v.const]
-        for side in (ours, theirs)
-    )
-    if next(read) != next(read):
-        return None
-    found, unshared = [], region.unshared()
-    for one, other in zip(ours, theirs, strict=True):
-        for u, v in zip(one.inputs, other.inputs, strict=True):
-            if u and v and u.const and v.const and not unshared.isdisjoint((u, v)) and u.shape == v.shape:
-                is_table = u.dtype in INTEGERS and u.const.size > MAX_ELEMENTS
-                if u.dtype is v.dtype and (u.dtype in FLOATS or is_table):
-                    found.append((Edit(one, u.const.array(), v.const.array()), ELEMENTWISE.get(u.dtype, 0)))
-        given = attributes(other)
-        for name, number in attributes(one).items():
-            if isinstance(number, float) and isinstance(given.get(name), float):
-                found.append((Edit(one, np.array(number), np.array(given[name])), ELEMENTWISE[DType.FLOAT32]))
-    return [edit for edit, tolerance in found if _gaps(edit).max(initial=0) > tolerance]
-
-
-def _gaps(edit: Edit) -> Array:
-    """Relative differences. The largest numbers stand for "no limit" or "masked", and count as equal."""
-    a, b = (np.clip(np.asarray(x, np.float32), -1e30, 1e30) for x in (edit.ours, edit.theirs))
-    with np.errstate(all="ignore"):
-        return np.asarray(
-            np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.nan_to_num(abs(a - b) / abs(a), nan=1))
-        )
-
-
 def _vectors(edit: Edit) -> list[Array]:
     """For a changed element of a matrix: operands that read it alone, and ones that make its result win."""
-    if edit.ours.ndim != 2:
+    if edit.ours.ndim != 2 or edit.ours.shape != edit.theirs.shape or edit.ours.dtype.kind == "O":
         return []
     gap = np.nan_to_num(abs(edit.ours.astype(np.float32) - edit.theirs.astype(np.float32)))
     row, column = np.unravel_index(gap.argmax(), gap.shape)
@@ -249,11 +245,15 @@ def _thresholds(node: Node) -> list[float]:
     found = [number for value in operands(node) for number in _numbers(value)]
     if Trait.CONVERTS in record_of(node).traits:  # where a narrower integer wraps
         bits = node.output.dtype.bits if node.output.dtype in INTEGERS else 64
+        is_whole = (source := node.input(0)) is not None and source.dtype in INTEGERS
+        if is_whole and node.output.dtype in HALVES:  # where it starts to skip whole numbers
+            return [*found, 2.0 ** PRECISION[node.output.dtype] + 1]
         return found + [2.0 ** (bits - 1), 2.0**bits] * (bits < 64)
-    numbers = (
-        a for a in attributes(node).values() if isinstance(a, float) or (node.domain and type(a) is int)
-    )
-    return found + [float(number) for number in numbers if math.isfinite(number)]
+    given = [
+        a for each in attributes(node).values() for a in (each if isinstance(each, tuple | list) else [each])
+    ]
+    numbers = {a for a in given if isinstance(a, float) or (node.domain and type(a) is int)}
+    return found + sorted((float(n) for n in numbers if math.isfinite(n)), key=abs, reverse=True)[:_MARKS]
 
 
 def _before(node: Node, wanted: Array) -> list[tuple[Value, Array]]:

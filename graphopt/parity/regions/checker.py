@@ -6,9 +6,10 @@ the first place where two models part.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, HALVES, LARGEST, PRECISION, DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value
 from graphopt.graph.properties import Trait
@@ -30,8 +31,6 @@ from graphopt.runtimes.session import RunError
 SMALL_REGION = 64
 #: The most sets of made-up operands for a region that only moves elements, computes, or decides.
 _MOVING, _COMPUTING, _DECIDING = 1, 12, 48
-#: The most branches of one region whose coverage is measured.
-_BRANCHES = 32
 #: Where rounding can be measured, elements down to this share of the typical size get their own scale.
 _LEAST = 1e-6
 
@@ -66,8 +65,6 @@ class Checker:
     lenient: bool
     #: Whether the nodes of the first model that cannot run get made-up results.
     stub: bool = False
-    #: Whether a condition is the same on every run, so that one of its branches is dead.
-    is_settled: Callable[[Value | None], bool] = lambda condition: False
 
     def __post_init__(self) -> None:
         self._types = working_types(self.structure.a) | working_types(self.structure.b)
@@ -123,9 +120,12 @@ class Checker:
         )
         other = self._types.get(region.value, dtype) if self.is_conversion else dtype
         tolerance = Tolerance.fit_for(dtype, other, self.settings)
+        if vary:  # the user's tolerance is about outputs, and not about operands of any magnitude
+            tolerance = Tolerance.fit_for(dtype, other, Settings())
+            tolerance = replace(tolerance, relative=max(tolerance.relative, self.settings.rtol or 0))
         if not (vary or tolerance.whole or self.settings.sets_tolerance):
             tolerance = replace(tolerance, relative=min(tolerance.relative, _rounding_bound(region, dtype)))
-        if vary and self._may_round(region) and dtype not in HALVES:
+        if vary and _may_round(region) and dtype not in HALVES:
             tolerance = replace(tolerance, least=_LEAST, fewest=1)
         inner = [value for value in dict.fromkeys(region.sources.values()) if value not in region.operands]
         does_arithmetic = any(computes(node) and not decides(node) for node in nodes)
@@ -174,14 +174,11 @@ class Checker:
             return Side(None, key(ports.region.sources[result]))
         return Side(executor.part(model, nodes, [result], ports.sources, **how), key(result))  # type: ignore[arg-type]
 
-    def _may_round(self, region: Region) -> bool:
-        """Whether a difference may be put down to the region's own rounding."""
-        return not (self.settings.sets_tolerance or is_large(region) or any(map(is_random, region.nodes)))
-
     def _with_rounding(self, test: Test, region: Region, ports: "_Ports") -> Test | None:
         """The test with the means to tell rounding from a fault, which are too costly to prepare for all."""
         structure = self.structure
-        if not self._may_round(region) or not any(map(computes, region.nodes)):
+        is_allowed = _may_round(region) and (test.count or not self.settings.sets_tolerance)
+        if not is_allowed or not any(map(computes, region.nodes)):
             return None
         sides = (
             (self.first, structure.a, region.ours, region.partner),
@@ -208,11 +205,9 @@ class Checker:
             sides, branches, branches[::-1], strict=True
         ):
             changed = [
-                graph
-                for graph, text in own.items()
-                if text not in others.values() and not self._is_dead(graph)
+                graph for graph, text in own.items() if text not in others.values() and not _is_settled(graph)
             ]
-            for graph in changed[:_BRANCHES] if executor.has_traps else ():
+            for graph in changed if executor.has_traps else ():
                 assert graph.parent is not None
                 name = next(name for name, found in graph.parent.attrs.items() if found is graph)
                 yield (
@@ -220,17 +215,15 @@ class Checker:
                     executor.part(model, nodes, [result], ports.sources, trap=graph),
                 )
 
-    def _is_dead(self, graph: Graph) -> bool:
-        """Whether no input can change if it runs: it does on every set, or on none."""
-        while node := graph.parent:
-            if not all(
-                value is None or self.is_settled(value)
-                for value in node.inputs[: 2 if node.op == "Loop" else 1]
-            ):
-                graph = node.graph
-            else:
-                return True
-        return False
+
+def _is_settled(graph: Graph) -> bool:
+    """Whether constants, or facts that hold at every size, decide if this subgraph runs."""
+    while node := graph.parent:
+        deciding = [value for value in node.inputs[: 2 if node.op == "Loop" else 1] if value]
+        if all(v.const is not None or (v.elements and dims.static(v.elements)) for v in deciding):
+            return True
+        graph = node.graph
+    return False
 
 
 class _Ports:
@@ -267,6 +260,11 @@ def _last_operand(region: Region) -> float:
 def _mixes(node: Node) -> bool:
     """Whether it adds up many operands. What Inf then gives depends on their order."""
     return (is_heavy(node) and not node.subgraphs()) or Trait.WEIGHTED in record_of(node).traits
+
+
+def _may_round(region: Region) -> bool:
+    """Whether a difference may be put down to the region's own rounding."""
+    return not (is_large(region) or any(map(is_random, region.nodes)))
 
 
 def is_large(region: Region) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.ir import Node
 from graphopt.graph.properties import Kind, Trait
-from graphopt.graph.records import record_of
+from graphopt.graph.records import UNKNOWN, record_of
 
 
 def with_nested(nodes: Iterable[Node]) -> list[Node]:
@@ -21,6 +21,26 @@ def only_moves(node: Node) -> bool:
     return (is_plain and "reduction" not in node.attrs) or Trait.READS_SHAPE in record.traits
 
 
+def is_opaque(node: Node) -> bool:
+    """Whether it may decide inside, in ways that graphopt has no record of: a tree, a lookup, a filter."""
+    record = record_of(node)
+    if (
+        node.op.partition(".")[0] in ("NonMaxSuppression", "Trilu", "tril", "triu")
+        or record.kind is Kind.CONTAINER
+    ):
+        return True
+    if node.domain == "aten":  # most calls have no record, and those that give floats are plain layers
+        return record is UNKNOWN and any(value.dtype not in FLOATS and value.shape for value in node.outputs)
+    return record.kind is Kind.OTHER and record.shape is None and not node.subgraphs()
+
+
+def accumulates(node: Node) -> bool:
+    """Whether its result can grow with a dynamic size, so that short operands say nothing of its range."""
+    is_sum = Trait.ACCUMULATES in record_of(node).traits or node.op.startswith("sum.")
+    shape = node.inputs[0].shape if node.inputs and node.inputs[0] else ()
+    return is_sum and (shape is None or not all(isinstance(size, int) for size in shape))
+
+
 def decides(node: Node) -> bool:
     """Whether it has a threshold, a step or a branch, which ordinary numbers may never cross."""
     record, source = record_of(node), node.input(0)
@@ -30,6 +50,7 @@ def decides(node: Node) -> bool:
         record.kind in (Kind.COMPARISON, Kind.PARAMETRIC, Kind.QUANTIZER)
         or bool(record.traits & Trait.STEPPED or record.activation or node.subgraphs())
         or record.function in (np.maximum, np.minimum, np.where, np.isnan, np.isinf, np.nan_to_num)
+        or is_opaque(node)
         or node.op in ("Mod", "Shrink", "ThresholdedRelu")
     )
 

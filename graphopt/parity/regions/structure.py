@@ -18,11 +18,11 @@ from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import FLOATS
 from graphopt.graph.inference import infer_node
 from graphopt.graph.ir import Model, Node, Value
-from graphopt.graph.properties import Trait
+from graphopt.graph.properties import Kind, Trait
 from graphopt.graph.records import is_random, record_of
 from graphopt.graph.shapes.facts import MAX_ELEMENTS
 from graphopt.graph.tensor import Tensor
-from graphopt.parity.regions.kinds import is_heavy, with_nested
+from graphopt.parity.regions.kinds import accumulates, is_heavy, with_nested
 from graphopt.parity.regions.pairing import cone, constant_key, describer, pair
 from graphopt.rewrites.bookkeeping import bookkeeping
 from graphopt.runtimes.instrument import inexact_nodes
@@ -40,7 +40,7 @@ class Region:
     #: A value of the first model, and the value of the second that should equal it.
     partner: Value
     value: Value
-    #: Each model's nodes. There are none where its value is a constant or an operand.
+    #: The first model's nodes, and the second's. There are none where its value is a constant or an operand.
     ours: list[Node]
     theirs: list[Node]
     #: For each paired value that either side reads, the value of the first model that it stands for.
@@ -195,8 +195,9 @@ class Structure:
             node = value.producer
             if node is None or node in context or len(context) >= _CONTEXT or is_random(node):
                 continue
-            # What only one side reads may be what the other side computes for itself.
-            if not is_heavy(node) or (value in ours) != (value in theirs):
+            # Tests may never reach a comparison's other side or a long sum's range, so those prove nothing.
+            compares = record_of(node).kind is Kind.COMPARISON and value not in self.fixed
+            if not (is_heavy(node) or compares or accumulates(node)) or (value in ours) != (value in theirs):
                 context[node] = None
                 pending += [v for v in node.reads() if v.const is None]
         return region.behind(context) if context.keys() - {*region.context} else None

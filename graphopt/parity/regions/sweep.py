@@ -5,7 +5,7 @@ size passes a constant that it is compared with.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -21,12 +21,16 @@ from graphopt.graph.records import record_of
 from graphopt.graph.shapes.evaluation import evaluate
 from graphopt.graph.shapes.facts import MAX_ELEMENTS
 from graphopt.parity.operands import operands
+from graphopt.parity.regions.aims import whole_numbers
+from graphopt.parity.regions.kinds import is_opaque
 from graphopt.parity.regions.structure import Region, Structure
 
 #: Every size up to the first is tried, and the neighbours of any constant up to the second.
 DENSE, FARTHEST = 2048, 1 << 20
-#: How many dimensions move by themselves, and the size of the others meanwhile.
-_ALONE, _RESTING = 6, 1
+#: The most dimensions that are swept one by one.
+_ALONE = 6
+#: Where two shapes cannot be compared, a small model runs at these sizes: odd ones, and multiples.
+_ASSORTED = (17, 5, 32, 2, 3, 19, 35, 64)
 #: A run may compute this many elements in all, and this many in one value.
 _WORK, _PEAK = 1 << 31, 1 << 27
 _DEPTH = 64
@@ -54,16 +58,16 @@ class Sizes:
     #: An input's name, an axis and its size. It is empty if the sizes follow from data.
     pins: tuple[tuple[str, int, int], ...]
     region: Region
-    #: Why, as a phrase. It is empty if the two models treat these sizes alike, so that a run is optional.
+    #: Why the region is unchecked without this run, as a phrase. With none, only a small model gets the run.
     need: str
     #: Whether a run at these sizes is affordable.
     fits: bool
 
 
 class Sweep:
-    """A point gives one size either to one of the inputs' dimensions or to all dimensions together."""
+    """A point gives a size to each dynamic dimension of the inputs."""
 
-    def __init__(self, structure: Structure, marks: Iterable[float]) -> None:
+    def __init__(self, structure: Structure, marks: Collection[float]) -> None:
         self.structure = structure
         self._places: dict[Atom, tuple[str, int]] = {}
         for value in structure.a.graph.inputs:
@@ -72,10 +76,20 @@ class Sweep:
                     self._places.setdefault(size.atom, (value.name, axis))
         far = {int(mark) * k + step for mark in marks for k in (1, 2) for step in (-1, 0, 1, 2)}
         sizes = [*range(1, DENSE + 1), *sorted(size for size in far if DENSE < size <= FARTHEST)[:256]]
-        self._alone = [*self._places][:_ALONE] if len(self._places) > 1 else []
+        count, column = len(self._places), np.array(sizes, np.float64)[:, None]
+        alone = np.eye(count, dtype=bool)[: _ALONE * (count > 1)]
+        tables = [np.repeat(column, count, 1), *(np.where(axis, column, 1) for axis in alone)]
+        # One dimension above or below the others, empty, and two at constants of their own.
+        tables += [np.where(axis, column[::7] * k, column[::7] * (3 - k)) for axis in alone for k in (1, 2)]
+        tables += [np.where(np.eye(count, dtype=bool), 0, 2.0)]
+        near = sorted(size for size in far if 1 < size <= FARTHEST and size in marks)[:12]
+        tables += [np.where(axis, m, np.full((1, count), n)) for axis in alone for m in near for n in near]
+        points = np.concatenate(tables) if count else np.zeros((len(sizes), 0))
         # The points are in order of size, so that the first one found is the cheapest to run.
-        self._size = np.repeat(np.array(sizes, np.float64), len(self._alone) + 1)
-        self._mover = np.tile(np.arange(len(self._alone) + 1), len(sizes))
+        self._points = points[np.argsort(np.maximum(points, 1).prod(1), kind="stable")]
+        self._size = self._points.max(1, initial=0) if count else column[:, 0]
+        self._together = (self._points == self._size[:, None]).all(1)
+        self._is_empty = (self._points == 0).any(1)
         self._dims: dict[Dim | Atom, Any] = {}
         self._values: dict[Value, Array | None] = {}
 
@@ -89,21 +103,29 @@ class Sweep:
                 elif differ.any():
                     yield Sizes((), region, "its shapes differ", False)
         yield from self._arithmetic(region)
+        is_open = ours != theirs or ours is None or any(map(is_opaque, region.nodes))
+        if is_open or any(value.dtype in INTEGERS for value in region.unshared()):
+            near = (
+                c * k + step for c in sorted(whole_numbers(region)) for k, step in ((1, 0), (1, 1), (2, 1))
+            )
+            sizes = [*_ASSORTED[: None if is_open else 0], *(size for size in near if 16 < size <= FARTHEST)]
+            yield from (Sizes(self.together(size), region, "", True) for size in sizes[:24])
         for (size, number), is_shared in marks.items():
             found, need = self._dim(size), "" if is_shared else f"a size is compared with {number:g}"
             is_guess = bool(self._unknown(size))  # then larger inputs may make it larger, or may not
-            for wanted in (number, number + 1) if (16 if is_guess else 2) <= number <= FARTHEST else ():
-                yield from self._where(found >= wanted, region, "" if is_guess else need)
+            for wanted in (
+                (number, number + 1, *[2 * number] * (number > 64 and not is_shared))
+                if (16 if is_guess else 2) <= number <= FARTHEST
+                else ()
+            ):
+                yield from self._where(
+                    found >= wanted, region, "" if is_guess or wanted > number + 1 else need
+                )
 
     def together(self, size: int) -> tuple[tuple[str, int, int], ...]:
         """Pins that give all dynamic dimensions one size, if a run is affordable there."""
         fits = self._fits(dict.fromkeys(self._places, size))
         return tuple((*place, size) for place in self._places.values()) if fits else ()
-
-    def is_settled(self, condition: Value | None) -> bool:
-        """Whether a condition follows from sizes, and is the same at all of them."""
-        found = self._value(condition)
-        return found is not None and len(np.unique(found[~np.isnan(found)])) == 1
 
     def _unknown(self, size: Dim) -> set[Atom]:
         """The symbols in a size that do not follow from the inputs' dimensions."""
@@ -116,6 +138,15 @@ class Sweep:
     def _arithmetic(self, region: Region) -> Iterator[Sizes]:
         """Compare the whole numbers that one side computes with the nearest that the other does."""
         ours, theirs = self._steps(region.ours), self._steps(region.theirs)
+        # Each side may also read a size of its own from the nodes before the region.
+        first, second = region.read_by(region.ours), region.read_by(region.theirs)
+        for steps, own in ((ours, first - second), (theirs, second - first)):
+            for value in (v for v in region.operands if v in own and v.dtype in INTEGERS):
+                steps += (
+                    [(value, column) for column in table.T[:8]]
+                    if (table := self._value(value)) is not None
+                    else []
+                )
         for own, others in ((ours, theirs), (theirs, ours)):
             for value, column in own:
                 gaps = [_unequal(column, other) for _, other in others if not np.isnan(other).all()]
@@ -124,13 +155,15 @@ class Sweep:
                 if value.dtype is DType.BOOL:
                     need = "" if is_matched else "a condition on sizes flips"
                     for side in (0, 1) if len({*column[~np.isnan(column)].tolist()}) > 1 else ():
-                        yield from self._where(column == side, region, need)
-                elif nearest is not None and not is_matched and nearest.mean() < 0.5:
-                    yield from self._where(nearest, region, "a size is rounded in another way", 3)
+                        yield from self._where(column == side, region, need, empty=True)
+                elif nearest is not None and not is_matched and nearest.mean() < 0.25:
+                    yield from self._where(nearest, region, "a size is computed in another way", 3)
         for value in region.operands:
             if value.dtype is DType.BOOL and (found := self._value(value)) is not None:
-                for side in () if self.is_settled(value) else (0, 1):
-                    yield from self._where((found == side).any(1), region, "")
+                # A branch that only a long input takes must be run, whatever the model's size.
+                need = "a condition on sizes flips" * any(node.subgraphs() for node in value.uses)
+                for side in (0, 1) if (found == 0).any() and (found == 1).any() else ():
+                    yield from self._where((found == side).any(1), region, need, empty=True)
 
     def _steps(self, nodes: list[Node]) -> list[tuple[Value, Array]]:
         """The truth values and rounded numbers that these nodes compute from sizes."""
@@ -144,18 +177,22 @@ class Sweep:
                 found += [(node.output, column) for column in table.T[:8]]
         return found
 
-    def _where(self, points: Any, region: Region, need: str, count: int = 1) -> Iterator[Sizes]:
+    def _where(
+        self, points: Any, region: Region, need: str, count: int = 1, empty: bool = False
+    ) -> Iterator[Sizes]:
         """The smallest of these points. With a count also later ones, in case the model refuses that size."""
-        found = np.flatnonzero(np.broadcast_to(points, self._size.shape))
-        together, whole = found[self._mover[found] == len(self._alone)], found[self._size[found] % 32 == 0]
+        chosen = np.broadcast_to(points, self._size.shape)
+        found = np.flatnonzero(chosen & ~self._is_empty)
+        found = np.flatnonzero(chosen) if empty and not len(found) else found
+        together, whole = found[self._together[found]], found[self._size[found] % 32 == 0]
         for point in dict.fromkeys([*found[:1], *together[:1], *whole[:1]][:count]):
-            size, mover = int(self._size[point]), self._mover[point]
-            moved = self._alone[mover : mover + 1] or [*self._places]
-            at = {atom: size if atom in moved else _RESTING for atom in self._places}
-            yield Sizes(tuple((*self._places[atom], size) for atom in moved), region, need, self._fits(at))
+            at = dict(zip(self._places, map(int, self._points[point]), strict=True))
+            # A dimension that rests at 1 is left to the generator, which knows what else it must equal.
+            pins = tuple((*self._places[a], n) for a, n in at.items() if n != 1 or self._together[point])
+            yield Sizes(pins, region, need, self._fits(at))
 
     def _fits(self, at: dict[Atom, int]) -> bool:
-        if max(at.values(), default=0) <= 64:
+        if max(at.values(), default=0) <= 64 and math.prod(at.values()) <= 1 << 18:
             return True
         shapes = [v.shape for node in self.structure.a.graph.nodes for v in node.outputs if v.shape]
         sizes = {size: evaluate(size, at) for size in {size for shape in shapes for size in shape}}
@@ -179,13 +216,13 @@ class Sweep:
         return self._dims[atom]
 
     def _evaluate(self, atom: Atom) -> Any:
-        together = self._mover == len(self._alone)
         if atom in self._places:
-            alone = self._mover == self._alone.index(atom) if atom in self._alone else False
-            return np.where(together | alone, self._size, _RESTING)
+            return self._points[:, [*self._places].index(atom)]
         if atom.op in _ATOMS:
             return _ATOMS[atom.op](*map(self._dim, _arguments(atom)))
-        return np.where(together, self._size, np.nan)  # a size that comes from data moves with all the others
+        return np.where(
+            self._together, self._size, np.nan
+        )  # a size that comes from data moves with all the others
 
     def _value(self, value: Value | None, depth: int = 0) -> Array | None:
         """A small value's elements at each point, or None if they do not follow from sizes."""

@@ -61,18 +61,20 @@ class Test:
     unrounded: Side | None = None
     #: For each changed branch, a side that fails if that branch is taken.
     traps: Mapping[str, Part] = field(default_factory=dict)
-    #: The size from which arithmetic on an operand may overflow, in the operands that a guard may have made.
+    #: For each float operand, a size so large that only nan_to_num can have made it, from an infinity.
     limits: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
     difference: Difference = field(default_factory=Difference)
-    #: Whether the fault showed on the first model's own values, and else the made-up operands that showed it.
+    #: Whether the fault showed on the first model's own values.
     is_real: bool = False
+    #: If it did not: the made-up operands that showed it.
     operands: Mapping[str, Any] = field(default_factory=dict)
     #: Phrases for what no set reached.
     unreached: tuple[str, ...] = ()
+    #: The same for the first model's own values alone.
     unreached_by_real: tuple[str, ...] = ()
 
 
@@ -121,15 +123,23 @@ class _Run:
         test = self.test
         # A size of 1 would hide a wrong axis, so the base is the smallest set that has fewest of those.
         feeds = [feed for _, feed in self.real]
-        if (
-            base := min(feeds, key=lambda feed: (_count(0, feed), _count(1, feed), _size(feed)), default=None)
-        ) is None:
+        if (base := min(feeds, key=lambda feed: (*_degenerate(feed), _size(feed)), default=None)) is None:
             return
         base = self._resized(base)
         count = min(
             test.count, max(3, _BUDGET // max(_size(base) + self.result_size + test.weights // 16, 1))
         ) + min(count_aimed(base, test.aims), 400)
         yield from itertools.islice(variants(base, test.aims, self.rng, test.non_finite), count)
+        if _size(longest := max(feeds, key=_size)) > 16 * _size(base) and test.weights < _BUDGET:
+            # The largest or smallest element must come last once, in case a side stops reading before it.
+            floats = [
+                k
+                for k in test.aims
+                if isinstance(longest.get(k), np.ndarray) and longest[k].dtype.kind == "f"
+            ]
+            for sign in (1, -1) if floats else ():
+                ramps = {k: np.linspace(-sign, sign, longest[k].size, dtype=longest[k].dtype) for k in floats}
+                yield Kind.LARGE, longest | {k: ramp.reshape(longest[k].shape) for k, ramp in ramps.items()}
         for name, aim in test.aims.items():
             if aim.every_row and aim.rows and isinstance(base[name], np.ndarray):
                 yield from ((Kind.UNUSUAL, feed) for feed in self._rows(base, name, aim.rows))
@@ -287,8 +297,10 @@ def _size(feed: dict[str, Any]) -> int:
     return sum(x.size for x in feed.values() if isinstance(x, np.ndarray))
 
 
-def _count(size: int, feed: dict[str, Any]) -> int:
-    return sum(x.shape[size:].count(size) for x in feed.values() if isinstance(x, np.ndarray))
+def _degenerate(feed: dict[str, Any]) -> tuple[int, int]:
+    """How many axes are empty, and how many besides the first have size 1."""
+    shapes = [x.shape for x in feed.values() if isinstance(x, np.ndarray)]
+    return sum(shape.count(0) for shape in shapes), sum(shape[1:].count(1) for shape in shapes)
 
 
 def _refilled(array: Array, shape: list[int]) -> Array:

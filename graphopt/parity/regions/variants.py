@@ -26,9 +26,9 @@ _FLOAT_STYLES: tuple[str | float, ...] = (
     "mixed",
     "-",
     "+",
-    0.1,
+    "offset",
 )
-_INTEGER_STYLES = (9, 2**45, 300, 2, 70_000, 2**31)
+_INTEGER_STYLES = (9, 2**45, 300, 2, 0, 70_000, 2**31)
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +43,8 @@ class Aim:
     every_row: bool = False
     #: Contents for its last axis that bring out a changed weight.
     vectors: tuple[Array, ...] = ()
+    #: For strings, those that only one model knows.
+    words: tuple[str, ...] = ()
     #: Whether it is a mask or a divisor.
     is_mask: bool = False
     positive: bool = False
@@ -58,17 +60,25 @@ def variants(
     plain = [(style, None) for style in (*_FLOAT_STYLES[:3], *["nan"] * non_finite, *_FLOAT_STYLES[3:])]
     marked = (("unit", each) for group in itertools.zip_longest(*aimed) for each in group if each)
     planned = (each for pair in itertools.zip_longest(plain, marked) for each in pair if each)
+    for name, aim in aims.items():
+        for word in aim.words if isinstance(base.get(name), np.ndarray) else ():
+            yield Kind.UNUSUAL, {**base, name: np.full_like(base[name], word)}
     for turn in itertools.count() if free else ():
         style, chosen = next(planned, (None, None))
         feed = dict(base)
         for name, aim in free.items():
             step = turn if style else int(rng.integers(1 << 20))
             step >>= flags.index(name) if name in flags else 0  # so that flags take every combination
+            if chosen and base[name].dtype.kind in "iu" and turn % 4 == 1:  # so that a sum meets its mark
+                step = _INTEGER_STYLES.index(0)
             own = style or _FLOAT_STYLES[step % len(_FLOAT_STYLES)]
             feed[name] = _drawn(base[name], aim, own, step, rng)
-            if not style and aim.marks and rng.random() < 0.5:
+            if not style and aim.marks and rng.random() < 0.6:
                 around = _around(aim, base[name].dtype)
-                feed[name] = _sprinkled(feed[name], rng.permutation(around)[: rng.integers(1, 4)], rng)
+                count = (
+                    feed[name].size if rng.random() < 0.5 else int(rng.integers(1, 4))
+                )  # all at once, or a few
+                feed[name] = _sprinkled(feed[name], rng.choice(around, count * bool(len(around))), rng)
         if chosen:
             feed[chosen[0]] = chosen[1]
         yield kind_of(feed[name] for name in free), feed
@@ -77,7 +87,7 @@ def variants(
 def count_aimed(base: Feed, aims: Mapping[str, Aim]) -> int:
     """How many sets reach every mark and vector once."""
     numeric = ((base[name], aim) for name, aim in aims.items() if _is_numeric(base.get(name)))
-    return 2 * sum(
+    return sum(len(aim.words) for aim in aims.values()) + 2 * sum(
         -(-len(_around(aim, x.dtype)) // max(x.size // 2, 1)) + len(aim.vectors) for x, aim in numeric
     )
 
@@ -121,6 +131,7 @@ def _around(aim: Aim, dtype: np.dtype[Any]) -> Array:
     if dtype.kind == "b" or aim.is_mask:
         return np.zeros(0, dtype)
     low, high = _limits(aim, dtype)
+    low = -1 if aim.rows and dtype.kind == "i" else low  # an index may count from the end
     whole = (int(mark) + step for step in (0, 1, -1) for mark in marks)
     return np.array([*dict.fromkeys(number for number in whole if low <= number <= high)], dtype)
 
@@ -167,6 +178,8 @@ def _floats(shape: tuple[int, ...], style: str | float, rng: np.random.Generator
             return np.sign(normal) * SMALLEST * (LARGEST / SMALLEST) ** rng.random(shape)
         case "+" | "-":
             return abs(normal) * (1 if style == "+" else -1)
+        case "offset":  # a variance by one pass cancels here
+            return 100 + normal / 8
         case "nan":
             return _sprinkled(normal, rng.permutation([np.nan, np.inf, -np.inf]), rng)
     return normal if isinstance(style, str) else normal * style
