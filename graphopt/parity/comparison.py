@@ -177,7 +177,7 @@ class Comparison:
             return self._from_regions(
                 f"The comparison could not have failed: {what}. Give --inputs.", self._sets()
             )
-        if self._is_conversion and self.settings.converts is None and not self.settings.inputs:
+        if self._is_conversion and not (self.settings.is_rewrite or self.settings.inputs):
             names = misrounded(self.first.model, self.second.model)
             if places := tuple(
                 f"the weight {name!r}: parts of it differ by more than rounding" for name in names
@@ -318,7 +318,9 @@ class Comparison:
 
     def _without_reference(self, inputs: Inputs, error: RunError) -> Verdict:
         reason = cannot_run(error, self.first, self.settings.first, self.settings)
-        if self._has_structure and not self._evidence.structure.regions and not self._evidence.unchecked():
+        # A rewrite's verdict also says that the written file runs, which cannot be shown here.
+        is_enough = self._has_structure and not self.settings.is_rewrite
+        if is_enough and not self._evidence.structure.regions and not self._evidence.unchecked():
             self.notes.append(reason)
             coverage = Coverage(self._evidence.structure.identical, 0)
             return Verdict("verified", "The models are identical, node for node.", coverage=coverage)

@@ -190,9 +190,8 @@ class Evidence:
         ]
         longer = [feed for each in pins if (feed := sized(generator, recipe, each))]
         bases = [trial.feed for trial in trials if trial.kind is not Kind.EMPTY]
-        first: list[Feed] = [{**feed, **given} for given in direct for feed in bases if _takes(feed, given)][
-            :_BASES
-        ]
+        first: list[Feed] = [{**feed, **given} for given in direct for feed in bases if _takes(feed, given)]
+        del first[_BASES:]
         first += [{**base, **given} for given in direct]
         # A setting and a size may have to come together.
         marks = {value.name: [*aims.marks.get(value, ())] for value in self.structure.a.graph.inputs}

@@ -32,12 +32,16 @@ class Settings(RunSettings):
     save_inputs: Path | None = None
     #: Whether to measure error and range at every node.
     trace: bool = False
-    #: Whether the second model was asked to be in half precision. With None, the model itself tells.
+    #: In a rewrite, whether half precision was asked for. Otherwise None, and the second model itself tells.
     converts: bool | None = None
     progress: Callable[[str], None] = _quiet
     #: What messages call the two models, after "the".
     first: str = "first model"
     second: str = "second model"
+
+    @property
+    def is_rewrite(self) -> bool:
+        return self.converts is not None
 
     @property
     def sets_tolerance(self) -> bool:

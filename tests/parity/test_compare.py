@@ -109,7 +109,7 @@ def test_nan_throughout_is_not_verified():
     a, b = pair(X, "t = Mul(x, bad) y = Sin(t)", "t = Mul(x, bad) y = Cos(t)", bad=f32(np.nan))
     verdict = compare(a, b)
     assert verdict.status == "unverified"
-    assert "no input showed that at an output" in verdict.reason
+    assert "no evidence for" in verdict.reason
 
 
 def test_a_mask_does_not_widen_the_tolerance():

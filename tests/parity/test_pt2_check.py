@@ -275,3 +275,16 @@ def test_axes_that_torch_ignores_are_converted(saved, tmp_path):
 def test_a_program_with_state_is_not_converted(saved, tmp_path):
     with pytest.raises(UsageError, match="would lose that"):
         graphopt.rewrite(saved(nn.BatchNorm1d(2), torch.rand(3, 2)), tmp_path / "m.onnx")
+
+
+def test_a_program_is_tested_where_it_differs(saved):
+    def lookup(row):
+        table = torch.arange(3000.0 * 4).reshape(-1, 4)
+        table[row] = 0
+        return saved(
+            Net(lambda n, ids: n.table(ids), table=nn.Embedding.from_pretrained(table)), torch.arange(3)
+        )
+
+    assert graphopt.verify(lookup(0), lookup(2345)).node == "embedding"
+    a, b = (saved(lambda x, top=top: (x * 2).clamp(max=top), torch.rand(3)) for top in (500.0, 501.0))
+    assert graphopt.verify(a, b).status == "mismatch"

@@ -32,12 +32,26 @@ class ProgramChecks(FormatChecks):
         pairing = structure.pairing
         covered = {node for region in structure.regions for node in (*region.ours, *region.theirs)}
         paired = {*pairing.partners, *pairing.partners.values()}
+        memories = {m.graph: Memory(m.graph, program_of(m)) for m in (structure.a, structure.b)}
         return [
             node
             for node in (*structure.a.graph.nodes, *structure.b.graph.nodes)
             if (effects := effects_of(node.op)) and effects.writes and node.outputs
-            if node not in covered and node.output not in paired
+            if node not in covered and node.output not in paired and not _is_idle(node, memories[node.graph])
         ]
+
+
+def _is_idle(node: Node, memory: Memory) -> bool:
+    """Whether it writes to a temporary that no later call reads."""
+    written = memory.storage(node.output)
+    if written in memory.external | memory.returned:
+        return False
+    later = (n for n in node.graph.nodes if n.rank > node.rank and not _is_guard(n))
+    return not any(memory.storage(value) is written for reader in later for value in reader.reads())
+
+
+def _is_guard(node: Node) -> bool:
+    return node.op.startswith("nan_to_num_.") and not node.output.uses
 
 
 CHECKS = ProgramChecks()

@@ -127,7 +127,6 @@ class Checker:
             tolerance = replace(tolerance, relative=min(tolerance.relative, _rounding_bound(region, dtype)))
         if vary and _may_round(region) and dtype not in HALVES:
             tolerance = replace(tolerance, least=_LEAST, fewest=1)
-        inner = [value for value in dict.fromkeys(region.sources.values()) if value not in region.operands]
         does_arithmetic = any(computes(node) and not decides(node) for node in nodes)
         test = Test(
             self._side(self.first, structure.a, region.ours, region.partner, ports),
@@ -135,7 +134,7 @@ class Checker:
             [*map(key, region.operands)],
             tolerance,
             kinds,
-            self.first.part(structure.a, region.context, inner, ports.given) if region.context else None,
+            self._context(region, ports),
             seed=abs(self.settings.seed),
             lenient=self.lenient,
             limits={
@@ -161,6 +160,16 @@ class Checker:
             traps=dict(self._traps(region, ports)),
         )
 
+    def _context(
+        self, region: Region, ports: "_Ports", noisy_except: set[Value] | None = None
+    ) -> Part | None:
+        inner = [value for value in dict.fromkeys(region.sources.values()) if value not in region.operands]
+        return (
+            self.first.part(self.structure.a, region.context, inner, ports.given, noisy_except)
+            if inner
+            else None
+        )
+
     def _side(
         self,
         executor: Executor,
@@ -178,7 +187,7 @@ class Checker:
         """The test with the means to tell rounding from a fault, which are too costly to prepare for all."""
         structure = self.structure
         is_allowed = _may_round(region) and (test.count or not self.settings.sets_tolerance)
-        if not is_allowed or not any(map(computes, region.nodes)):
+        if not is_allowed or not any(map(computes, (*region.context, *region.nodes))):
             return None
         sides = (
             (self.first, structure.a, region.ours, region.partner),
@@ -188,6 +197,7 @@ class Checker:
         return replace(
             test,
             noisy=self._side(*sides[self.is_conversion], ports, noisy_except=structure.exact),
+            noisy_context=self._context(region, ports, structure.exact),
             noisy_is_second=self.is_conversion,
             unrounded=self._side(unrounded, *sides[0][1:], ports)
             if has_halves and (unrounded := self.first.unrounded())

@@ -19,7 +19,7 @@ from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.difference import ELEMENTWISE
 from graphopt.parity.operands import attributes
-from graphopt.parity.regions.kinds import is_opaque, with_nested
+from graphopt.parity.regions.kinds import decides, is_opaque, with_nested
 from graphopt.parity.regions.structure import Region, Structure
 
 #: The same axis can be counted from either end, and kept or dropped.
@@ -51,9 +51,16 @@ def is_same_graph(region: Region) -> bool:
 
 
 def swapped_in_body(region: Region) -> Node | None:
-    """The one node of a subgraph whose operator differs, if that is all. It may be discarded there."""
+    """The one node of a subgraph whose operator differs, if that is all."""
     ours, theirs = with_nested(region.ours), with_nested(region.theirs)
     swapped = [one for one, other in zip(ours, theirs, strict=False) if one.op != other.op]
+    # Without a reader that may discard the result, the tests of the whole subgraph have covered it.
+    if not any(
+        decides(node)
+        for node in ours
+        if swapped and node.rank > swapped[0].rank and node.graph is swapped[0].graph
+    ):
+        return None
     return swapped[0] if len(ours) == len(theirs) and len(swapped) == 1 and swapped[0].graph.parent else None
 
 

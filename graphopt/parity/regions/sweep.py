@@ -140,8 +140,8 @@ class Sweep:
         ours, theirs = self._steps(region.ours), self._steps(region.theirs)
         # Each side may also read a size of its own from the nodes before the region.
         first, second = region.read_by(region.ours), region.read_by(region.theirs)
-        for steps, own in ((ours, first - second), (theirs, second - first)):
-            for value in (v for v in region.operands if v in own and v.dtype in INTEGERS):
+        for steps, alone in ((ours, first - second), (theirs, second - first)):
+            for value in (v for v in region.operands if v in alone and v.dtype in INTEGERS):
                 steps += (
                     [(value, column) for column in table.T[:8]]
                     if (table := self._value(value)) is not None

@@ -57,6 +57,7 @@ class Test:
     lenient: bool = False
     #: One side with errors of a few ulps at each node, and the first side without rounding to half.
     noisy: Side | None = None
+    noisy_context: Part | None = None
     noisy_is_second: bool = False
     unrounded: Side | None = None
     #: For each changed branch, a side that fails if that branch is taken.
@@ -254,7 +255,8 @@ class _Run:
                 assert test.noisy is not None
                 still = got if test.noisy_is_second else want
                 for _ in range(count):
-                    slack = np.maximum(slack, _moved(still, self._run(test.noisy, feed)))
+                    moved = feed | self._runner(test.noisy_context)(feed) if test.noisy_context else feed
+                    slack = np.maximum(slack, _moved(still, self._run(test.noisy, moved)))
                 if not (rest := difference(want, got, test.tolerance, kind, _MARGIN * _pooled(slack))).fault:
                     return replace(rest, rounds=True)
         except RunError:

@@ -158,7 +158,7 @@ def _drawn(like: Array, aim: Aim, style: str | float, step: int, rng: np.random.
     if like.dtype.kind != "f" or aim.rows:
         low, high = _limits(aim, like.dtype if like.dtype.kind != "f" else np.dtype(np.int32))
         reach = high if aim.rows else _INTEGER_STYLES[step % len(_INTEGER_STYLES)]
-        drawn = rng.integers(max(low, -reach), min(high, reach), like.shape, endpoint=True)
+        drawn = rng.integers(max(low, -reach), max(low, min(high, reach)), like.shape, endpoint=True)
         return np.array(drawn, like.dtype)
     return np.array(_floats(like.shape, style, rng), like.dtype)
 
