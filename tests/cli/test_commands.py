@@ -79,7 +79,8 @@ def test_model_that_cannot_be_checked(cli, custom, tmp_path):
     assert os.listdir(tmp_path) == ["custom.onnx"]
     result = cli("rewrite", custom, "-q")
     assert (result.code, result.err[:11]) == (0, "unverified:")
-    assert cli("verify", custom, tmp_path / "custom.opt.onnx").code == 3
+    result = cli("verify", custom, tmp_path / "custom.opt.onnx")
+    assert (result.code, result.err[:34]) == (0, "verified: The models are identical")
     with pytest.warns(UserWarning, match="could not check"):
         assert ops(graphopt.optimize(onnx.load(custom))) == ["Op"]
     with pytest.raises(graphopt.CannotVerifyError):

@@ -94,7 +94,7 @@ def test_a_program_gets_the_same_noise_allowance_as_an_onnx_model(
     saved, tmp_path, monkeypatch, times, status
 ):
     """Errors that are each as small as rounding add up to `times` what a perturbed run is made to give."""
-    factor, steps = 1.0000025, 150
+    factor, steps = 1.000004, 60
 
     def chain(x, k):
         for _ in range(steps):

@@ -24,6 +24,8 @@ _SMALL = 1024
 def skip_identities(model: Model) -> None:
     for node in [*model.graph.nodes]:
         if node.qualified == "Identity" and len(node.outputs) == 1 and (source := node.input(0)):
+            if source in model.graph.inputs and model.graph.sink in node.output.uses:
+                continue  # a message needs some node to name
             node.output.replace_with(source)
             model.graph.remove(node)
 

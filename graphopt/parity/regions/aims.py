@@ -220,7 +220,20 @@ def _vectors(edit: Edit) -> list[Array]:
     row, column = np.unravel_index(gap.argmax(), gap.shape)
     lines = [x[index].astype(np.float32) for x in (edit.ours, edit.theirs) for index in (row, (..., column))]
     alone = [np.eye(1, size, int(k))[0] for size, k in zip(gap.shape, (row, column), strict=True)]
+    lines += [
+        _winner(x.astype(np.float32), int(column)) for x in (edit.ours, edit.theirs) if x.size < 1 << 22
+    ]
     return [*lines, *(vector * sign for vector in alone for sign in (100, -100))]
+
+
+def _winner(weights: Array, column: int) -> Array:
+    """A row whose product with this column is the largest, found as a perceptron would."""
+    row = weights[:, column].copy()
+    for _ in range(_STEPS):
+        if (best := int(np.nan_to_num(row @ weights).argmax())) == column:
+            break
+        row += (weights[:, column] - weights[:, best]) / 4
+    return np.asarray(row)
 
 
 def _is_computed_from(value: Value, constants: set[Value], region: Region) -> bool:
