@@ -122,7 +122,7 @@ def _left_out(option: str, model: Model, nodes: list[Node]) -> list[str]:
 
 
 def _split_pools(model: Model) -> None:
-    """A rule replaces one output, so a MaxPool's values and its indices each get a node."""
+    """A MaxPool's values and its indices have a rule each, so each gets a node."""
     for node in _standard(model, {"MaxPool"}):
         if (
             len(node.outputs) == 2

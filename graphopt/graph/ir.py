@@ -329,6 +329,7 @@ def _copy(value: Value, copies: dict[Value, Value], producer: Node | None) -> Va
     twin = copies[value] = Value(value.name, producer)
     twin.const, twin.dtype, twin.item, twin.shape = value.const, value.dtype, value.item, value.shape
     twin.elements, twin.pinned, twin.source = value.elements, value.pinned, value.source
+    twin.stated_shape = value.stated_shape
     return twin
 
 

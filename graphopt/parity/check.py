@@ -67,6 +67,7 @@ def compare_models(
             alike and comparison.outputs_agree and not (settings.sets_tolerance or checks.is_random(a))
         )
         tried = comparison.trials if alike or verdict.status == "verified" else []
+        tried = comparison.cheapest(tried)
         trials = [Trial(t.kind, interface.feed(t.feed), t.results if repeatable else {}) for t in tried]
         first_ran = first.model is a and bool(comparison.trials)
         verdict, comparison.failing = checks.try_files(

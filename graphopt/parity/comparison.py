@@ -16,11 +16,13 @@ from graphopt.parity.difference import CONVERTED, ELEMENTWISE, Difference, Toler
 from graphopt.parity.evidence import Evidence
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs import Inputs, Trial
+from graphopt.parity.inputs.generator import elements_in
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
 from graphopt.parity.noise import is_in_half, masks_of, output_types
 from graphopt.parity.regions.checker import Finding, is_large
 from graphopt.parity.regions.edits import is_same_graph, misrounded
+from graphopt.parity.regions.kinds import computes, decides
 from graphopt.parity.regions.search import RegionResults
 from graphopt.parity.verdict import Coverage, Feed, Settings, Status, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor, UnavailableError
@@ -109,6 +111,12 @@ class Comparison:
         if verdict.status != "verified":
             return verdict
         return self._by_regions(verdict) if self._has_structure else self._as_a_whole(verdict, outcomes)
+
+    def cheapest(self, trials: list[Trial]) -> list[Trial]:
+        """For the steps that only ask whether a file works: a costly model gets its smallest ordinary set."""
+        ordinary = [trial for trial in trials if trial.kind is Kind.ORDINARY]
+        is_costly = ordinary and not self.settings.inputs and self._evidence.inputs.generator.is_costly
+        return [min(ordinary, key=lambda trial: elements_in(trial.feed))] if is_costly else trials
 
     @property
     def _has_structure(self) -> bool:
@@ -221,7 +229,16 @@ class Comparison:
             self._evidence.structure  # noqa: B018 - it needs the worker, which would otherwise load the model twice
         self._counted = self._runtime.runs
         self.trials = inputs.ordinary(sparing=self._has_structure)
-        self.trials += inputs.probes(self.trials, self.kinds)
+        kinds = self.kinds
+        if self._has_structure and not self.settings.inputs and inputs.generator.is_costly:
+            # Only a region that decides can treat NaN in another way, and arithmetic hands it on.
+            nodes = (node for region in self._evidence.structure.regions for node in region.nodes)
+            kinds = (
+                kinds
+                if any(decides(node) and computes(node) for node in nodes)
+                else kinds - {Kind.NON_FINITE}
+            )
+        self.trials += inputs.probes(self.trials, kinds)
         if self._has_structure and Kind.UNUSUAL in self.kinds:
             self.trials += self._evidence.aimed(self.trials)
         self.trials = self._in_step(self.trials)

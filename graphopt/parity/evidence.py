@@ -12,6 +12,7 @@ from graphopt.graph.ir import Node, Value
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs import Inputs, Trial
 from graphopt.parity.inputs.aimed import Pins, aimed_sets, is_mask, sized
+from graphopt.parity.inputs.generator import elements_in
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
 from graphopt.parity.regions import sweep, variants
@@ -139,6 +140,10 @@ class Evidence:
         else:
             self.settings.progress("Testing each changed region")
             plain = (Kind.ORDINARY, Kind.UNUSUAL, Kind.LARGE)
+            if not self.settings.inputs and self.inputs.generator.is_costly:
+                # The outputs were compared on every set. A region needs one: that with the larger batch.
+                ordinary = [trial for trial in trials if trial.kind is Kind.ORDINARY]
+                trials = [ordinary[-1], *(trial for trial in trials if trial.kind is not Kind.ORDINARY)]
             found = self.regions([(t.kind, t.feed) for t in trials if t.kind in plain], vary=True)
         for finding in found.faults:
             if not (is_accepted and finding.outcome.is_real):
@@ -275,7 +280,7 @@ def _is_aimed_at(node: Node, region: Region) -> bool:
 def _base(trials: Sequence[Trial]) -> Feed:
     """The smallest ordinary set."""
     feeds = [trial.feed for trial in trials if trial.kind is Kind.ORDINARY]
-    return min(feeds, key=lambda feed: sum(x.size for x in feed.values() if isinstance(x, np.ndarray)))
+    return min(feeds, key=elements_in)
 
 
 def _takes(feed: Feed, given: Feed) -> bool:

@@ -93,7 +93,13 @@ class Generator:
         weights += sum(port.default.nbytes for port in self.ports.values() if port.default)
         static = sum(math.prod(d for d in v.shape or () if isinstance(d, int)) for v in self.fed)
         self.large = weights > _SMALL_WEIGHTS or len(model.graph.nodes) > _SMALL_NODES
+        self._static = static
         self.cheap = not self.large and static <= _SMALL_INPUTS
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a run takes long even at the smallest sizes, as that of an image or audio model does."""
+        return self.large and (self.dimensions.stride > 1 or self._static > _SMALL_INPUTS)
 
     def samples(self) -> list[Feed]:
         """Return the input sets that the file itself holds."""
@@ -215,6 +221,10 @@ class Generator:
 
     def role(self, name: str) -> Role:
         return self.roles.get(name) or Role()
+
+
+def elements_in(feed: Feed) -> int:
+    return sum(value.size for value in feed.values() if isinstance(value, np.ndarray))
 
 
 def shapes_of(feed: Feed) -> tuple[tuple[int, ...], ...]:

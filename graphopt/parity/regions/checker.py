@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, HALVES, LARGEST, PRECISION, DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value
+from graphopt.graph.properties import Kind as Operators
 from graphopt.graph.properties import Trait
 from graphopt.graph.records import is_random, record_of
 from graphopt.parity.difference import Difference, Tolerance
@@ -157,6 +158,7 @@ class Checker:
             non_finite=deciding and not self.lenient and not any(map(_mixes, nodes)),
             weights=sum(tensor.size for tensor in weights),
             weight_sizes=frozenset(size for tensor in weights for size in tensor.shape),
+            may_crop=not any(record_of(node).kind in (Operators.SELECTION, Operators.VIEW) for node in nodes),
             traps=dict(self._traps(region, ports)),
         )
 

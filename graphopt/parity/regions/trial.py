@@ -52,6 +52,8 @@ class Test:
     weights: int = 0
     #: The sizes of their axes, which an operand must keep.
     weight_sizes: frozenset[int] = frozenset()
+    #: Whether it treats every position alike, having no slice or reshape.
+    may_crop: bool = False
     #: Whether to try NaN and Inf, and whether a result counts where only the first side is not finite.
     non_finite: bool = False
     lenient: bool = False
@@ -97,6 +99,10 @@ class _Run:
 
     def outcome(self) -> Outcome:
         total, seen = Difference(), set()
+        is_data = all(self.test.aims.keys() == feed.keys() for _, feed in self.real)
+        if self.test.may_crop and is_data and len(self.real) == 1 and _size(self.real[0][1]) > _BUDGET // 8:
+            # The outputs were compared at full size, so a crop of large operands will do.
+            self.real = [(kind, self._resized(feed)) for kind, feed in self.real]
         for kind, feed in (
             sorted(self.real, key=lambda each: _size(each[1])) if self.test.count else self.real
         ):
@@ -149,8 +155,8 @@ class _Run:
         """Cut the long axes of large operands, and fill empty ones, if both sides agree on that."""
         arrays = {name: x for name, x in base.items() if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"}
         sizes = {size for x in arrays.values() for size in x.shape}
-        long = sorted(size for size in sizes if size > 16 and size not in self.test.weight_sizes)
-        new = {0: 2} | (dict(zip(long, range(9, 99), strict=False)) if _size(base) > _BUDGET // 32 else {})
+        long = sorted(size for size in sizes if size > 8 and size not in self.test.weight_sizes)
+        new = {0: 2} | (dict(zip(long, itertools.cycle((5, 6, 7, 8)))) if _size(base) > _BUDGET // 32 else {})
         if sizes.isdisjoint(new):
             return base
         feed = base | {
