@@ -5,9 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
-from typing import Any
-
-import numpy as np
 
 from graphopt.errors import CannotVerifyError, UsageError
 from graphopt.graph.dtypes import HALVES
@@ -20,11 +17,12 @@ from graphopt.parity.inputs.generator import elements_in
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
 from graphopt.parity.noise import is_in_half, masks_of, output_types
-from graphopt.parity.regions.checker import Finding, is_large
+from graphopt.parity.outcomes import Outcome, mismatch_at, size_of, verdict_on
+from graphopt.parity.regions.checker import is_large
 from graphopt.parity.regions.edits import is_same_graph, misrounded
 from graphopt.parity.regions.kinds import computes, decides
 from graphopt.parity.regions.search import RegionResults
-from graphopt.parity.verdict import Coverage, Feed, Settings, Status, Verdict, cannot_run
+from graphopt.parity.verdict import Coverage, Feed, Settings, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor, UnavailableError
 from graphopt.runtimes.runtime import CrashError, HangError
 from graphopt.runtimes.session import LoadError, RunError
@@ -37,26 +35,6 @@ _EXPLAINED = 3
 _AS_CLOSE = 1.5
 # ONNX allows these operators empty tensors, but onnxruntime's kernels for them do not.
 _NEVER_EMPTY = {"Attention", "LayerNormalization", "RMSNormalization", "RotaryEmbedding"}
-
-
-@dataclass(frozen=True, slots=True)
-class _Outcome:
-    """One output on one input set."""
-
-    trial: Trial
-    output: str
-    difference: Difference
-    #: The second model's result, if it differs.
-    got: Any
-
-    def __str__(self) -> str:
-        given = [f"{name} {_brief(value)}" for name, value in self.trial.feed.items()]
-        where = (
-            f"{self.trial.kind.value} ({', '.join(given[:4])}{', ...' * (len(given) > 4)})"
-            if given
-            else "every run"
-        )
-        return f"The output {self.output!r} differs on {where}: {self.difference.fault}."
 
 
 @dataclass
@@ -107,7 +85,7 @@ class Comparison:
         else:
             self.outputs_agree = True
             worst = reduce(or_, (outcome.difference for outcome in outcomes), Difference())
-            verdict = _verdict("verified", "The outputs agree.", worst)
+            verdict = verdict_on("verified", "The outputs agree.", worst)
         if verdict.status != "verified":
             return verdict
         return self._by_regions(verdict) if self._has_structure else self._as_a_whole(verdict, outcomes)
@@ -123,9 +101,9 @@ class Comparison:
         """Whether the verdict rests on regions. After a conversion of type or format, every node differs."""
         return self.first.model.format == self.second.model.format and not self._is_conversion
 
-    def _outcomes(self, trials: Sequence[Trial], closely: bool = False) -> list[_Outcome] | Verdict:
+    def _outcomes(self, trials: Sequence[Trial], closely: bool = False) -> list[Outcome] | Verdict:
         """Run the second model. With `closely`, even a lone small element is judged on its own scale."""
-        outcomes: list[_Outcome] = []
+        outcomes: list[Outcome] = []
         for trial in trials:
             try:
                 results = self._run_second(trial)
@@ -141,7 +119,7 @@ class Comparison:
             found = differences(trial.results, results, self._tolerance, kind)
             if closely and not self.settings.sets_tolerance and not any(d.fault for d in found.values()):
                 found = differences(trial.results, results, lambda n: self._tolerance(n).closer(), kind)
-            outcomes += [_Outcome(trial, n, d, results.get(n) if d.fault else None) for n, d in found.items()]
+            outcomes += [Outcome(trial, n, d, results.get(n) if d.fault else None) for n, d in found.items()]
         self._runtime.unload()
         return self._allowing_for_guards(self._allowing_for_fusion(outcomes))
 
@@ -177,7 +155,7 @@ class Comparison:
             verdict, status="unverified", reason=reason, coverage=coverage, node=node.name if node else None
         )
 
-    def _as_a_whole(self, verdict: Verdict, outcomes: list[_Outcome]) -> Verdict:
+    def _as_a_whole(self, verdict: Verdict, outcomes: list[Outcome]) -> Verdict:
         compared = {outcome.output for outcome in outcomes if outcome.difference.conclusive}
         blank = [name for name in self._varying_outputs() if name not in compared]
         if blank or not outcomes:
@@ -267,7 +245,7 @@ class Comparison:
             name: trial.results[name] for name in self.interface.dropped
         }
 
-    def _allowing_for_fusion(self, outcomes: list[_Outcome]) -> list[_Outcome]:
+    def _allowing_for_fusion(self, outcomes: list[Outcome]) -> list[Outcome]:
         """A fused half-precision node skips the roundings between its steps, and any overflow in them."""
         failed = [o for o in outcomes if o.difference.fault and self._types[o.output] in HALVES]
         unrounded = self.first.unrounded()
@@ -296,7 +274,7 @@ class Comparison:
             )
         return [better.get(id(outcome), outcome) for outcome in outcomes]
 
-    def _allowing_for_guards(self, outcomes: list[_Outcome]) -> list[_Outcome]:
+    def _allowing_for_guards(self, outcomes: list[Outcome]) -> list[Outcome]:
         """A guard turns Inf into the largest number, and where that overflows depends on the rounding."""
         failed = {id(o.trial): o.trial for o in outcomes if o.difference.fault}
         if {trial.kind for trial in failed.values()} != {Kind.NON_FINITE}:
@@ -353,7 +331,7 @@ class Comparison:
         found = self._regions(sets, stub)
         if found and found.faults:
             self.failing = sets[0][1]
-            return _mismatch_at(found.faults[0], "", None)
+            return mismatch_at(found.faults[0], "", None)
         if not (found and found.findings):
             return Verdict("unverified", reason)
         agree, total = sum(finding.difference.conclusive for finding in found.findings), len(found.findings)
@@ -380,7 +358,7 @@ class Comparison:
         reason += f" They first part at {node}." if node else ""
         return Verdict("mismatch", reason, node.name if node else None, error=str(error))
 
-    def _explain(self, failures: list[_Outcome]) -> Verdict:
+    def _explain(self, failures: list[Outcome]) -> Verdict:
         """Tell a fault from amplified rounding, and find where it lies."""
         # A NaN or Inf on one side only is a fault, whatever else rounding does.
         first = next((f for f in failures if f.difference.inexcusable), failures[0])
@@ -393,32 +371,32 @@ class Comparison:
             if self._is_rounding(failures, found):
                 if any(failure.trial.kind is Kind.ORDINARY for failure in failures):
                     self.notes.append(
-                        f"The model amplifies rounding (outputs move by {_size(outputs)}), "
+                        f"The model amplifies rounding (outputs move by {size_of(outputs)}), "
                         f"so each of the {len(found.findings)} changed regions was checked by itself."
                     )
-                verdict = _verdict("verified", "Every changed region agrees.", outputs)
+                verdict = verdict_on("verified", "Every changed region agrees.", outputs)
                 return replace(verdict, tolerance=worst.tolerance or None, region_error=worst.error)
         elif excusable and _is_coarse(found) and all(map(self._is_noise, [first] if found else failures)):
             reason = (
                 "The two differ by no more than the model amplifies rounding, and have too little in common"
             )
-            return _verdict("unverified", f"{reason} to be checked in regions.", first.difference)
+            return verdict_on("unverified", f"{reason} to be checked in regions.", first.difference)
         self.failing = first.trial.feed
         if found and found.faults:
             is_finite = any(failure.trial.kind is not Kind.NON_FINITE for failure in failures)
-            return _mismatch_at(
+            return mismatch_at(
                 found.faults[0],
                 f"{first} " + "No finite input showed it. " * (not is_finite),
                 first.difference,
             )
-        verdict = _verdict("mismatch", str(first), first.difference)
+        verdict = verdict_on("mismatch", str(first), first.difference)
         nearest = max(found.findings if found else (), key=lambda f: f.difference.error, default=None)
         if nearest and (node := nearest.region.partner.producer):
             reason = f"{first} No single region is past the tolerance; they differ most at {node}."
             return replace(verdict, reason=reason, node=node.name)
         return verdict
 
-    def _is_rounding(self, failures: list[_Outcome], found: RegionResults) -> bool:
+    def _is_rounding(self, failures: list[Outcome], found: RegionResults) -> bool:
         """Every region keeps to its rounding. Do the outputs differ by no more than that, amplified?"""
         if not self._checks.has_narrowing:  # calls share memory, which a region by itself does not show
             return all(map(self._is_noise, failures))
@@ -432,7 +410,7 @@ class Comparison:
             for failure in {(f.trial.kind, f.output): f for f in reversed(failures)}.values()
         )
 
-    def _is_noise(self, failure: _Outcome) -> bool:
+    def _is_noise(self, failure: Outcome) -> bool:
         self.settings.progress(f"Measuring the {self.settings.first}'s rounding noise")
         trial, masks = failure.trial, masks_of(self.first.model)
         try:
@@ -451,27 +429,3 @@ class Comparison:
 def _is_coarse(found: RegionResults | None) -> bool:
     """Whether the regions are missing, or too large to tell a fault from amplified rounding."""
     return not found or not found.faults or is_large(found.faults[0].region)
-
-
-def _verdict(status: Status, reason: str, found: Difference | None) -> Verdict:
-    if found is None or math.isinf(found.error):
-        return Verdict(status, reason)
-    return Verdict(status, reason, max_error=found.error, tolerance=found.tolerance)
-
-
-def _mismatch_at(finding: Finding, lead: str, found: Difference | None) -> Verdict:
-    region = finding.region
-    if (node := region.partner.producer) is None:
-        return _verdict("mismatch", lead.strip() or f"The value {region.partner.name!r} differs.", found)
-    reason = f"{lead}The models first part at {node}: given the same operands, {finding.difference.fault}."
-    return replace(_verdict("mismatch", reason, found), node=node.name, suspects=(node, *region.theirs))
-
-
-def _size(found: Difference) -> str:
-    return "a whole step, in an index or a size" if math.isinf(found.error) else f"{found.error:.2g}"
-
-
-def _brief(value: Any) -> str:
-    if not isinstance(value, np.ndarray):
-        return "= ..."
-    return f"of shape {list(value.shape)}" if value.ndim else f"= {value.item()!r}"

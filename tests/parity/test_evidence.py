@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from checks import compare, model
 from models import f32, i64, parse, rand, session, write
+from needs import has_onnxruntime
 
 import graphopt
 from graphopt.parity.regions import checker
@@ -127,6 +128,8 @@ def files(folder, models):
 
 @pytest.mark.parametrize("models", DIFFERENT.values(), ids=DIFFERENT)
 def test_a_hidden_difference_comes_with_an_input_that_shows_it(tmp_path, models):
+    if models is DIFFERENT["multiple"] and not has_onnxruntime("1.24"):
+        pytest.skip("this onnxruntime has a known fault in Pad")
     report = graphopt.verify(*files(tmp_path, models), save_inputs=tmp_path / "shown.npz")
     assert report.status == "mismatch", report.reason
     feed = {
