@@ -330,7 +330,9 @@ class Comparison:
         """Where the whole cannot be compared, regions can show a fault but cannot prove there is none."""
         found = self._regions(sets, stub)
         if found and found.faults:
-            self.failing = sets[0][1]
+            self.failing = None if stub else sets[0][1]
+            if stub:
+                self.notes.append(f"No input is known that shows this at an output. {reason}")
             return mismatch_at(found.faults[0], "", None)
         if not (found and found.findings):
             return Verdict("unverified", reason)
