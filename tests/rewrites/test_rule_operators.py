@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from models import f32, i64, ops, parse, rand, run
+from needs import has_onnxruntime
 from user_rules import apply, chain  # noqa: F401
 
 import graphopt
@@ -14,6 +15,9 @@ from graphopt.graph.records import RECORDS
 from graphopt.proofs import UntestedError, check_rule
 from graphopt.proofs.workers import check_rules
 from graphopt.rewrites.language.parse import parse_rules
+
+# These tests run in this process, and the Split of older releases crashes on an empty tensor.
+TAKES_EMPTY = has_onnxruntime("1.32")
 
 # ruff: noqa: F811
 
@@ -35,7 +39,7 @@ def custom(nodes, **keywords):
 
 
 def check(text):
-    return check_rule(*parse_rules(text))
+    return check_rule(*parse_rules(text), empty=TAKES_EMPTY)
 
 
 @pytest.mark.parametrize("outputs", ["float[2,2] v, int64[2,2] i", "int64[2,2] i", "float[2,2] v"])
@@ -165,4 +169,4 @@ def test_self_test_loads_custom_operators(tmp_path):
 def test_the_manuals_examples_pass():
     page = (Path(__file__).parents[2] / "docs" / "rules.md").read_text("utf-8")
     (block,) = re.findall(r"```\n(# Negating.*?)```", page, re.DOTALL)
-    assert [check_rule(rule) for rule in parse_rules(block)] == [None, None]
+    assert [check_rule(rule, empty=TAKES_EMPTY) for rule in parse_rules(block)] == [None, None]

@@ -260,6 +260,10 @@ def _fault(worker, seed, rule_file, rewrite):
         for k, (want, got) in enumerate(zip(wanted, results, strict=True)):
             if _agree(want, got, rounds, probe) or _is_the_releases_fault(proto, written, feed):
                 continue
+            # In 1.23, ArgMax on an empty tensor may keep its axis, against the original's declared rank.
+            rank = len(proto.graph.output[k].type.tensor_type.shape.dim)
+            if installed().is_before((1, 32)) and not want.size and want.ndim != rank == got.ndim:
+                continue
             if not (rounds and want.shape == got.shape and _ill_conditioned(proto, feed, k, probe)):
                 return f"output {k} at n={n}, m={m} on {sample.__name__}: {want!r} became {got!r} {fired}"
             verdict = EXCUSED
