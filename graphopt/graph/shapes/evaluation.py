@@ -31,10 +31,10 @@ def _evaluate(atom: Atom, sizes: Mapping[Atom, Any]) -> Any:
     if atom.op not in _OPERATIONS:
         return math.nan
     with np.errstate(all="ignore"):
-        return reduce(_OPERATIONS[atom.op], [np.float64(evaluate(dim, sizes)) for dim in _arguments(atom)])
+        return reduce(_OPERATIONS[atom.op], [np.float64(evaluate(dim, sizes)) for dim in arguments_of(atom)])
 
 
-def _arguments(atom: Atom) -> list[Any]:
+def arguments_of(atom: Atom) -> list[Any]:
     first = atom.args[0]
     return [*first] if isinstance(first, frozenset) else [*atom.args]
 
@@ -43,5 +43,5 @@ def symbols(dim: Dim) -> set[Atom]:
     """The atoms that `evaluate` needs a size for."""
     found = set()
     for atom in dims.atoms([dim]):
-        found |= set().union(*map(symbols, _arguments(atom))) if atom.op in _OPERATIONS else {atom}
+        found |= set().union(*map(symbols, arguments_of(atom))) if atom.op in _OPERATIONS else {atom}
     return found

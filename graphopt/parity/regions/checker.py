@@ -129,9 +129,10 @@ class Checker:
         if vary and _may_round(region) and dtype not in HALVES:
             tolerance = replace(tolerance, least=_LEAST, fewest=1)
         does_arithmetic = any(computes(node) and not decides(node) for node in nodes)
+        first, second = (self._side(*side, ports) for side in self._sides(region))
         test = Test(
-            self._side(self.first, structure.a, region.ours, region.partner, ports),
-            self._side(self.second, structure.b, region.theirs, region.value, ports),
+            first,
+            second,
             [*map(key, region.operands)],
             tolerance,
             kinds,
@@ -140,7 +141,7 @@ class Checker:
             lenient=self.lenient,
             limits={
                 key(v): LARGEST[v.dtype] ** 0.75
-                for v in ports.sources_of
+                for v in region.sources.values()
                 if v.dtype in FLOATS and does_arithmetic
             },
         )
@@ -161,6 +162,12 @@ class Checker:
             may_crop=not any(record_of(node).kind in (Operators.SELECTION, Operators.VIEW) for node in nodes),
             traps=dict(self._traps(region, ports)),
         )
+
+    def _sides(self, region: Region) -> list[tuple[Executor, Model, list[Node], Value]]:
+        return [
+            (self.first, self.structure.a, region.ours, region.partner),
+            (self.second, self.structure.b, region.theirs, region.value),
+        ]
 
     def _context(
         self, region: Region, ports: "_Ports", noisy_except: set[Value] | None = None
@@ -191,10 +198,7 @@ class Checker:
         is_allowed = _may_round(region) and (test.count or not self.settings.sets_tolerance)
         if not is_allowed or not any(map(computes, (*region.context, *region.nodes))):
             return None
-        sides = (
-            (self.first, structure.a, region.ours, region.partner),
-            (self.second, structure.b, region.theirs, region.value),
-        )
+        sides = self._sides(region)
         has_halves = any(v.dtype in HALVES for node in with_nested(region.ours) for v in node.outputs)
         return replace(
             test,
@@ -207,11 +211,7 @@ class Checker:
         )
 
     def _traps(self, region: Region, ports: "_Ports") -> Iterable[tuple[str, Part]]:
-        structure = self.structure
-        sides = (
-            (self.first, structure.a, region.ours, region.partner),
-            (self.second, structure.b, region.theirs, region.value),
-        )
+        sides = self._sides(region)
         branches = [_branches(model, nodes, region) for _, model, nodes, _ in sides]
         for (executor, model, nodes, result), own, others in zip(
             sides, branches, branches[::-1], strict=True
@@ -242,7 +242,7 @@ class _Ports:
     """How a region's parts take their operands."""
 
     def __init__(self, region: Region, steps: Steps) -> None:
-        self.region, self.sources_of = region, [*region.sources.values()]
+        self.region = region
         self.given = {value: _shapeless(steps.ready[value]) for value in region.operands}
         self.sources = {}
         for value, source in region.sources.items():

@@ -18,8 +18,9 @@ from graphopt.graph.dtypes import FLOATS, INTEGERS, Array, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Kind, Trait
 from graphopt.graph.records import record_of
-from graphopt.graph.shapes.evaluation import evaluate
+from graphopt.graph.shapes.evaluation import arguments_of, evaluate
 from graphopt.graph.shapes.facts import MAX_ELEMENTS
+from graphopt.parity.inputs.aimed import Pins
 from graphopt.parity.operands import operands
 from graphopt.parity.regions.aims import whole_numbers
 from graphopt.parity.regions.kinds import is_opaque
@@ -56,7 +57,7 @@ class Sizes:
     """Sizes that a region should be tested at."""
 
     #: An input's name, an axis and its size. It is empty if the sizes follow from data.
-    pins: tuple[tuple[str, int, int], ...]
+    pins: Pins
     region: Region
     #: Why the region is unchecked without this run, as a phrase. With none, only a small model gets the run.
     need: str
@@ -122,7 +123,7 @@ class Sweep:
                     found >= wanted, region, "" if is_guess or wanted > number + 1 else need
                 )
 
-    def together(self, size: int) -> tuple[tuple[str, int, int], ...]:
+    def together(self, size: int) -> Pins:
         """Pins that give all dynamic dimensions one size, if a run is affordable there."""
         fits = self._fits(dict.fromkeys(self._places, size))
         return tuple((*place, size) for place in self._places.values()) if fits else ()
@@ -131,7 +132,7 @@ class Sweep:
         """The symbols in a size that do not follow from the inputs' dimensions."""
         found: set[Atom] = set()
         for atom in dims.atoms([size]) - self._places.keys():
-            parts = (d for d in _arguments(atom) if isinstance(d, Sym)) if atom.op in _ATOMS else None
+            parts = (d for d in arguments_of(atom) if isinstance(d, Sym)) if atom.op in _ATOMS else None
             found |= {atom} if parts is None else set().union(*map(self._unknown, parts))
         return found
 
@@ -219,7 +220,7 @@ class Sweep:
         if atom in self._places:
             return self._points[:, [*self._places].index(atom)]
         if atom.op in _ATOMS:
-            return _ATOMS[atom.op](*map(self._dim, _arguments(atom)))
+            return _ATOMS[atom.op](*map(self._dim, arguments_of(atom)))
         return np.where(
             self._together, self._size, np.nan
         )  # a size that comes from data moves with all the others
@@ -284,10 +285,6 @@ def _rounded(table: Array, dtype: DType) -> Array:
     if dtype in FLOATS:
         return table.astype(dtype.numpy).astype(np.float64)
     return np.where(np.isnan(table), np.nan, table != 0) if dtype is DType.BOOL else np.trunc(table)
-
-
-def _arguments(atom: Atom) -> list[Any]:
-    return [*atom.args[0]] if isinstance(atom.args[0], frozenset) else [*atom.args]
 
 
 def _unequal(a: Any, b: Any) -> Any:

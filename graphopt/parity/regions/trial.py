@@ -10,6 +10,7 @@ import numpy as np
 
 from graphopt.graph.dtypes import Array
 from graphopt.parity.difference import Difference, Tolerance, difference
+from graphopt.parity.inputs.generator import elements_in
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.regions.variants import Aim, count_aimed, variants
 from graphopt.runtimes.executor import Part, Runner
@@ -40,8 +41,8 @@ class Test:
     second: Side
     operands: list[str]
     tolerance: Tolerance
-    #: What each real input set holds, or None to skip it.
-    kinds: Sequence[Kind | None]
+    #: What each real input set holds.
+    kinds: Sequence[Kind]
     #: Computes the sides' operands from those above.
     context: Part | None = None
     #: For the operands that may be made up, and the most sets of those.
@@ -90,9 +91,7 @@ class _Run:
     def __init__(self, test: Test, worker: Worker) -> None:
         self.test, self.rng, self._runners = test, np.random.default_rng(test.seed), dict[int, Runner]()
         sets = zip(test.kinds, worker.values, strict=True)
-        self.real = [
-            (kind, {k: values[k] for k in test.operands if k in values}) for kind, values in sets if kind
-        ]
+        self.real = [(kind, {k: values[k] for k in test.operands if k in values}) for kind, values in sets]
         self.result_size = 0
         self.refusal: RunError | None = None
         self.traps, self.unreached = dict(test.traps), list[str]()
@@ -100,17 +99,22 @@ class _Run:
     def outcome(self) -> Outcome:
         total, seen = Difference(), set()
         is_data = all(self.test.aims.keys() == feed.keys() for _, feed in self.real)
-        if self.test.may_crop and is_data and len(self.real) == 1 and _size(self.real[0][1]) > _BUDGET // 8:
+        if (
+            self.test.may_crop
+            and is_data
+            and len(self.real) == 1
+            and elements_in(self.real[0][1]) > _BUDGET // 8
+        ):
             # The outputs were compared at full size, so a crop of large operands will do.
             self.real = [(kind, self._resized(feed)) for kind, feed in self.real]
         for kind, feed in (
-            sorted(self.real, key=lambda each: _size(each[1])) if self.test.count else self.real
+            sorted(self.real, key=lambda each: elements_in(each[1])) if self.test.count else self.real
         ):
             # Another set of real data adds nothing to the made-up ones, unless a size or a mask is new.
             mark = [
                 getattr(x, "shape", id(x)) if k in self.test.aims else _contents(x) for k, x in feed.items()
             ]
-            if self.test.weights > _BUDGET // 32 < _size(feed) and self.test.aims.keys() == feed.keys():
+            if self.test.weights > _BUDGET // 32 < elements_in(feed) and self.test.aims.keys() == feed.keys():
                 mark = []  # a large layer is costly, and the outputs are compared at its other sizes
             if self.test.count and repr(mark) in seen:
                 continue
@@ -130,14 +134,19 @@ class _Run:
         test = self.test
         # A size of 1 would hide a wrong axis, so the base is the smallest set that has fewest of those.
         feeds = [feed for _, feed in self.real]
-        if (base := min(feeds, key=lambda feed: (*_degenerate(feed), _size(feed)), default=None)) is None:
+        if (
+            base := min(feeds, key=lambda feed: (*_degenerate(feed), elements_in(feed)), default=None)
+        ) is None:
             return
         base = self._resized(base)
         count = min(
-            test.count, max(3, _BUDGET // max(_size(base) + self.result_size + test.weights // 16, 1))
+            test.count, max(3, _BUDGET // max(elements_in(base) + self.result_size + test.weights // 16, 1))
         ) + min(count_aimed(base, test.aims), 400)
         yield from itertools.islice(variants(base, test.aims, self.rng, test.non_finite), count)
-        if _size(longest := max(feeds, key=_size)) > 16 * _size(base) and test.weights < _BUDGET:
+        if (
+            elements_in(longest := max(feeds, key=elements_in)) > 16 * elements_in(base)
+            and test.weights < _BUDGET
+        ):
             # The largest or smallest element must come last once, in case a side stops reading before it.
             floats = [
                 k
@@ -156,7 +165,9 @@ class _Run:
         arrays = {name: x for name, x in base.items() if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"}
         sizes = {size for x in arrays.values() for size in x.shape}
         long = sorted(size for size in sizes if size > 8 and size not in self.test.weight_sizes)
-        new = {0: 2} | (dict(zip(long, itertools.cycle((5, 6, 7, 8)))) if _size(base) > _BUDGET // 32 else {})
+        new = {0: 2} | (
+            dict(zip(long, itertools.cycle((5, 6, 7, 8)))) if elements_in(base) > _BUDGET // 32 else {}
+        )
         if sizes.isdisjoint(new):
             return base
         feed = base | {
@@ -299,10 +310,6 @@ def _saturated(feed: dict[str, Any], limits: Mapping[str, float]) -> bool:
 
 def _contents(value: Any) -> object:
     return (value.shape, hash(value.tobytes())) if isinstance(value, np.ndarray) else id(value)
-
-
-def _size(feed: dict[str, Any]) -> int:
-    return sum(x.size for x in feed.values() if isinstance(x, np.ndarray))
 
 
 def _degenerate(feed: dict[str, Any]) -> tuple[int, int]:
