@@ -93,8 +93,9 @@ class Comparison:
     def cheapest(self, trials: list[Trial]) -> list[Trial]:
         """For the steps that only ask whether a file works: a costly model gets its smallest ordinary set."""
         ordinary = [trial for trial in trials if trial.kind is Kind.ORDINARY]
-        is_costly = ordinary and not self.settings.inputs and self._evidence.inputs.generator.is_costly
-        return [min(ordinary, key=lambda trial: elements_in(trial.feed))] if is_costly else trials
+        if ordinary and self._evidence.is_costly:
+            return [min(ordinary, key=lambda trial: elements_in(trial.feed))]
+        return trials
 
     @property
     def _has_structure(self) -> bool:
@@ -208,14 +209,11 @@ class Comparison:
         self._counted = self._runtime.runs
         self.trials = inputs.ordinary(sparing=self._has_structure)
         kinds = self.kinds
-        if self._has_structure and not self.settings.inputs and inputs.generator.is_costly:
+        if self._has_structure and self._evidence.is_costly:
             # Only a region that decides can treat NaN in another way, and arithmetic hands it on.
             nodes = (node for region in self._evidence.structure.regions for node in region.nodes)
-            kinds = (
-                kinds
-                if any(decides(node) and computes(node) for node in nodes)
-                else kinds - {Kind.NON_FINITE}
-            )
+            if not any(decides(node) and computes(node) for node in nodes):
+                kinds = kinds - {Kind.NON_FINITE}
         self.trials += inputs.probes(self.trials, kinds)
         if self._has_structure and Kind.UNUSUAL in self.kinds:
             self.trials += self._evidence.aimed(self.trials)

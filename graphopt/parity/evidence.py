@@ -58,6 +58,11 @@ class Evidence:
     def structure(self) -> Structure:
         return self._structure_for(self.inputs.untried()[0] if self.settings.inputs else {})
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether to spare runs of a costly model. Sets that the user gave are all run."""
+        return not self.settings.inputs and self.inputs.generator.is_costly
+
     def _structure_for(self, feed: Feed) -> Structure:
         """An input's default is a constant, unless the set overrides it."""
         fed = self._overridden(feed)
@@ -140,7 +145,7 @@ class Evidence:
         else:
             self.settings.progress("Testing each changed region")
             plain = (Kind.ORDINARY, Kind.UNUSUAL, Kind.LARGE)
-            if not self.settings.inputs and self.inputs.generator.is_costly:
+            if self.is_costly:
                 # The outputs were compared on every set. A region needs one: that with the larger batch.
                 ordinary = [trial for trial in trials if trial.kind is Kind.ORDINARY]
                 trials = [ordinary[-1], *(trial for trial in trials if trial.kind is not Kind.ORDINARY)]

@@ -54,14 +54,12 @@ def swapped_in_body(region: Region) -> Node | None:
     """The one node of a subgraph whose operator differs, if that is all."""
     ours, theirs = with_nested(region.ours), with_nested(region.theirs)
     swapped = [one for one, other in zip(ours, theirs, strict=False) if one.op != other.op]
-    # Without a reader that may discard the result, the tests of the whole subgraph have covered it.
-    if not any(
-        decides(node)
-        for node in ours
-        if swapped and node.rank > swapped[0].rank and node.graph is swapped[0].graph
-    ):
+    if len(ours) != len(theirs) or len(swapped) != 1 or not swapped[0].graph.parent:
         return None
-    return swapped[0] if len(ours) == len(theirs) and len(swapped) == 1 and swapped[0].graph.parent else None
+    (node,) = swapped
+    # Without a reader that may discard the result, the tests of the whole subgraph have covered it.
+    later = (other for other in ours if other.graph is node.graph and other.rank > node.rank)
+    return node if any(map(decides, later)) else None
 
 
 def edits(region: Region, structure: Structure) -> list[Edit]:
