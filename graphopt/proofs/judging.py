@@ -1,19 +1,20 @@
 """Compare the two sides of a rule as its tags say, and word a counterexample."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from graphopt.graph.dtypes import Array, DType
+from graphopt.graph.dtypes import NATIVE, Array, DType
 from graphopt.graph.ir import Model, Value
 from graphopt.graph.records import BROADCASTING, UNARY
 from graphopt.graph.signatures import versions
 from graphopt.parity.difference import ELEMENTWISE
 from graphopt.parity.releases import installed
 from graphopt.proofs import samples
+from graphopt.proofs.counterexample import Counterexample
 from graphopt.runtimes.program import compile_model
 from graphopt.runtimes.session import LoadError, RunError, Session
 
@@ -47,7 +48,8 @@ class Pair:
         #: As in the check of a model, this is relative to an element's size plus the largest element's.
         self.tolerance = max(ELEMENTWISE.get(dtype, 0.0) for dtype in types)
         self.elementwise = all(node.qualified in UNARY | BROADCASTING | {"Clip"} for node in nodes)
-        self.want = Session(compile_model(reference), custom_ops=custom_ops)
+        self.program = compile_model(reference)
+        self.want = Session(self.program, custom_ops=custom_ops)
         self.got: Session | None = None
         #: How many input sets the left side ran on.
         self.compared = 0
@@ -55,8 +57,8 @@ class Pair:
         self.suspected_fault: str | None = None
         self.obstacle: str | None = None
 
-    def counterexample(self, rng: np.random.Generator, empty: bool) -> str | None:
-        for feed, closeness in self._feeds(rng, empty):
+    def counterexample(self, feeds: Iterable[tuple[dict[str, Array], str]]) -> Counterexample | None:
+        for feed, closeness in feeds:
             try:
                 want = [*self.want.run(feed).values()]
             except RunError:
@@ -74,15 +76,15 @@ class Pair:
                     self.obstacle, self.compared = phrase, 0
                     return None
                 if all(array.size for array in feed.values()) or "Attention" not in str(error):
-                    return f"{self._heading()}\n  the right side fails: {error}"
+                    return self._found(f"the right side fails: {error}", feed)
                 continue  # onnxruntime's Attention takes no empty input
             if found := self._difference(feed, want, got, closeness):
                 if (phrase := release.explain_difference(nodes, feed)) is None:
-                    return f"{self._heading()}\n  {found}"
+                    return self._found(found, feed)
                 self.suspected_fault = phrase
         return None
 
-    def _feeds(self, rng: np.random.Generator, empty: bool) -> Iterator[tuple[dict[str, Array], str]]:
+    def feeds(self, rng: np.random.Generator, empty: bool) -> Iterator[tuple[dict[str, Array], str]]:
         """Input sets, each with how closely the results must agree: bits, values, finiteness or halves."""
         ports = self.left.graph.input_ports
         if not self.tags:
@@ -166,6 +168,11 @@ class Pair:
             size = np.abs(array.astype(np.float64))
             found = found | (size >= 65504) | ((size < _SMALLEST_HALF) & (size > 0))
         return found
+
+    def _found(self, finding: str, feed: dict[str, Array]) -> Counterexample:
+        plain = {name: a if DType.of(a) in NATIVE else a.astype(np.float32) for name, a in feed.items()}
+        right = compile_model(self.right).message
+        return Counterexample(f"{self._heading()}\n  {finding}", self.program.message, right, plain)
 
     def _heading(self) -> str:
         ports = ", ".join(

@@ -1,0 +1,115 @@
+"""Let the engine fire a rule on a model, and load both sides."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from graphopt.errors import CannotVerifyError
+from graphopt.formats.meaning import Meaning
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Model, Node
+from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.signatures import schema
+from graphopt.parity.reference import reference_model
+from graphopt.parity.reference.nan import nan_to_num
+from graphopt.parity.releases import installed
+from graphopt.proofs.judging import Pair, foreign_refusal
+from graphopt.rewrites.catalog import phase_of
+from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.engine import try_rule
+from graphopt.rewrites.language.syntax import Rule
+from graphopt.rewrites.phases import Phase
+from graphopt.rewrites.promotion.mend import mend
+from graphopt.runtimes.session import LoadError, RunError
+
+#: The newest opset that a built-in rule needs.
+USUAL_OPSET = 24
+# These topics change the meaning, or mend what cannot run. Their right sides are compared with a reference.
+_MEANINGS = {
+    "sanitize-relu": Meaning(sanitize_relu=True),
+    "propagate-nan": Meaning(propagate_nan=True, propagate_nan_ties=True),
+    "kernels": Meaning(),
+}
+
+
+class UntestedError(CannotVerifyError):
+    """The installed onnxruntime cannot test a rule. The message is a phrase that names the release."""
+
+
+def promotes(rule: Rule) -> bool:
+    """Whether the rule mends types, so that its left side is ill-typed."""
+    return phase_of(rule) is Phase.PROMOTE_TYPES
+
+
+def rewritten(rule: Rule, left: Model) -> Model | None:
+    """A copy in which the rule has fired at the first output. Raises `RuleError`."""
+    right = left.clone()
+    try:
+        infer(right)
+    except UnknownError:
+        return None
+    return right if (rule.name in mend(right).rules if promotes(rule) else _fires(rule, right)) else None
+
+
+def pair_of(rule: Rule, left: Model, custom_ops: tuple[Path, ...] = ()) -> Pair | None:
+    """Both sides, if the rule fires on this inferred model and onnxruntime loads the model.
+
+    Raises `RuleError` and `UntestedError`.
+    """
+    if (right := rewritten(rule, left)) is None:
+        return None
+    release, nodes = installed(), [*left.graph.walk()]
+    if fault := next((fault for fault in release.faults(nodes, {}) if fault.invalid), None):
+        raise UntestedError(release.phrase(fault))
+    try:
+        meaning = Meaning() if promotes(rule) else _MEANINGS.get(rule.topic)
+        reference = reference_model(left, meaning) if meaning else left
+        return _loaded(rule, left, reference, right, custom_ops)
+    except RunError as error:
+        if phrase := release.explain_error(str(error), nodes, left.opset, {}) or foreign_refusal(error, left):
+            raise UntestedError(phrase) from None
+        return None
+
+
+class _TorchEditor(Editor):
+    """It also builds NanToNum, which only a program can hold."""
+
+    def can_build(self, nodes: Iterable[Node], replaced: Sequence[Node]) -> bool:
+        return super().can_build([node for node in nodes if node.qualified != "NanToNum"], replaced)
+
+
+def _fires(rule: Rule, model: Model) -> bool:
+    old = model.graph.outputs[0]
+    if old.producer is None:
+        return False
+    # Readers after the root, since a node that writes a graph's output cannot simply go.
+    outputs = [model.graph.add("Identity", [v]).output if v.dtype else v for v in model.graph.outputs]
+    model.graph.sink.set_inputs(outputs)
+    fired = try_rule(
+        _TorchEditor(model, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)
+    )
+    for node in [node for node in model.graph.nodes if node.qualified == "NanToNum"]:
+        node.op = "Identity"
+        nan_to_num(node, model.opset)
+    return fired
+
+
+def _loaded(rule: Rule, left: Model, reference: Model, right: Model, custom_ops: tuple[Path, ...]) -> Pair:
+    """In a release that lacks their opset, the models run in the one before, if that has their operators."""
+    try:
+        return Pair(left, reference, right, rule.tags, custom_ops)
+    except LoadError as error:
+        if not error.too_new:
+            raise
+    opset, models = left.opset, (left, reference, right)
+    if opset > USUAL_OPSET or not all(_fits(n, opset - 1) for model in models for n in model.graph.walk()):
+        raise UntestedError(f"{installed()} does not know opset {opset}")
+    for model in models:
+        model.opsets[""] = opset - 1
+    return Pair(left, reference, right, rule.tags, custom_ops)
+
+
+def _fits(node: Node, opset: int) -> bool:
+    found = schema(node.op, opset)
+    if node.domain or found is None or not node.attrs.keys() <= found.attrs.keys():
+        return bool(node.domain)
+    return all(found.formal(k) for k, value in enumerate(node.inputs) if value)
