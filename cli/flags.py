@@ -32,9 +32,11 @@ def _writable(context: click.Context, parameter: click.Parameter, path: str | No
 
 
 def complete_rule(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
-    from graphopt.rewrites.catalog import everything
+    from graphopt.rewrites.catalog import KINDS, everything
 
-    return sorted({w for r in everything() for w in (r.name, r.topic, *r.tags) if w.startswith(start)})
+    words = {"all", "default", *KINDS, *(w for r in everything() for w in (r.name, r.topic, *r.tags))}
+    earlier, comma, last = start.rpartition(",")
+    return sorted(earlier + comma + word for word in words if word.startswith(last))
 
 
 rule_files = click.option("--rules", type=FILE, multiple=True, metavar="FILE", help="Add your own rule file.")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from graphopt.cli.html_plot import plot
-from graphopt.cli.summary import counted, coverage_text, nodes_text, size_text
+from graphopt.cli.summary import counted, coverage_text, nodes_text, proofs_text, size_text, standing_rows
 from graphopt.cli.terminal import printable
 from graphopt.formats.files import publish, staging
 from graphopt.options import PathLike
@@ -50,6 +50,7 @@ def render_html(report: Report) -> str:
     parts += [f'<p class="note">{_text(note)}</p>' for note in report.notes]
     parts += [f'<p id="covered">Covered: {_text(coverage_text(report))}.</p>'] if report.regions else []
     parts += [f'<p class="unverified">Unchecked: {_text(place)}.</p>' for place in report.unchecked]
+    parts += [f'<p id="proofs">Proofs: {_text(text)}.</p>'] if (text := proofs_text(report)) else []
     facts = (f"<div><dt>{label}</dt><dd>{_text(fact)}</dd></div>" for label, fact in _facts(report))
     parts.append(f"<dl>{''.join(facts)}</dl>")
     if report._trace:
@@ -58,6 +59,7 @@ def render_html(report: Report) -> str:
         parts.append(f'<div class="columns">{_operators(report)}{_rules(report)}</div>')
     if isinstance(report, SelfTestReport):
         parts += [f"<h2>{_text(rule)}</h2><pre>{_text(why)}</pre>" for rule, why in report.failures.items()]
+        parts.append(_standings(report))
     parts += [
         f'<p class="mismatch">{_text(fault)}</p>'
         for fault in (report.kernels.failures if report.kernels else ())
@@ -114,6 +116,13 @@ def _rules(report: RewriteReport) -> str:
     rows = [(rule, count, report._saved.get(rule, 0)) for rule, count in report.rules.items()]
     rows.sort(key=lambda row: -row[2])
     return _table("Rules", ("Rule", "Fired", "Nodes removed"), rows, bars=1)
+
+
+def _standings(report: SelfTestReport) -> str:
+    head = "<tr><th>Rule</th><th>Standing</th><th>Detail</th></tr>"
+    rows = ("".join(f"<td>{_text(cell)}</td>" for cell in row) for row in standing_rows(report))
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    return f'<section id="standings"><h2>Standings</h2><table>{head}{body}</table></section>'
 
 
 def _table(

@@ -60,8 +60,8 @@ def _rule_names(flag: str, purpose: str) -> Callable[[flags.Command], flags.Comm
 @click.option(
     "--outputs", multiple=True, metavar="VALUE", help="Cut the model to this output; may be repeated."
 )
-@_rule_names("--select", "Run only these rules, topics or tags; `default` is the usual set.")
-@_rule_names("--ignore", "Leave out these rules, topics or tags.")
+@_rule_names("--select", "Run only these rules, topics, tags or standings; `default` is the usual set.")
+@_rule_names("--ignore", "Leave out these rules, topics, tags or standings.")
 @flags.rule_files
 @click.option("--keep", multiple=True, metavar="NAME", help="Leave this node or value untouched.")
 @click.option(

@@ -15,7 +15,7 @@ from graphopt.cli.terminal import printable
 @flags.rule_files
 @flags.as_json
 def rules(name: str | None, rules: tuple[str, ...], as_json: bool) -> None:
-    """List the rules and passes, those of one topic or tag, or explain one."""
+    """List the rules and passes, those of one topic, tag or standing, or explain one."""
     from graphopt.rewrites.catalog import describe
 
     entries = describe(name, rules)
@@ -24,6 +24,7 @@ def rules(name: str | None, rules: tuple[str, ...], as_json: bool) -> None:
     elif [entry.name for entry in entries] == [name]:
         (entry,) = entries
         facts = [f"Topic: {entry.topic}", f"Results: {entry.promise}", f"Runs: {entry.when}"]
+        facts += [f"Standing: {entry.standing} ({entry.standing_detail})"] * bool(entry.standing)
         blocks = (
             entry.name,
             textwrap.fill(entry.doc, 100),
@@ -32,7 +33,7 @@ def rules(name: str | None, rules: tuple[str, ...], as_json: bool) -> None:
         )
         click.echo(printable("\n\n".join(filter(None, blocks)), lines=True))
     else:
-        width = max(shutil.get_terminal_size((160, 0)).columns - 40, 30)
+        width = max(shutil.get_terminal_size((160, 0)).columns - 48, 30)
         for topic in dict.fromkeys(entry.topic for entry in entries):
             click.secho(printable(topic), bold=True)
             for entry in (e for e in entries if e.topic == topic):
@@ -40,6 +41,5 @@ def rules(name: str | None, rules: tuple[str, ...], as_json: bool) -> None:
                     entry.text.partition(":")[2] or entry.doc
                 )
                 gist = gist.partition("given ")[0] if entry.text else gist
-                click.echo(
-                    printable(f"  {entry.name:34} {textwrap.shorten(gist, width, placeholder=' ...')}")
-                )
+                gist = textwrap.shorten(gist, width, placeholder=" ...")
+                click.echo(printable(f"  {entry.name:34} {entry.standing or 'pass':7} {gist}"))

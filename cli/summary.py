@@ -1,6 +1,7 @@
 """Show a report: a summary on standard error, JSON on standard output."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import click
@@ -13,6 +14,14 @@ from graphopt.kernels.report import NO_ACTIVATIONS, KernelReport
 from graphopt.report import Report, RewriteReport, SelfTestReport
 
 _COLOURS = {"verified": "green", "unverified": "yellow", "mismatch": "red"}
+_LEVEL_COLOURS = {
+    "proved": "green",
+    "bounded": "green",
+    "tested": "yellow",
+    "untested": "yellow",
+    "failed": "red",
+    "refuted": "red",
+}
 _ROWS = 10
 
 
@@ -27,11 +36,15 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
         return
     if isinstance(report, RewriteReport):
         _changes(out, report, None if verbose else _ROWS)
+    if isinstance(report, SelfTestReport) and (report._own or verbose):
+        _standings(out, report)
     _verdict(out, report)
     if report.regions:
         _line(out, "covered", "bold", coverage_text(report))
     for place in report.unchecked[: None if verbose else _ROWS]:
         _line(out, "unchecked", "yellow", place)
+    if text := proofs_text(report):
+        _line(out, "proofs", "bold", text)
     if report.kernels and (text := _kernels_text(report.kernels, isinstance(report, SelfTestReport))):
         _line(out, "kernels", "bold", text)
     for note in report.notes:
@@ -62,6 +75,31 @@ def coverage_text(report: Report) -> str:
     ]
     parts += [f"{counts['unchecked']:,} unchecked"] * bool(counts["unchecked"])
     return ", ".join(parts) + f"; for {'; '.join(report.assumed)}" * bool(report.assumed)
+
+
+def proofs_text(report: Report) -> str:
+    if isinstance(report, SelfTestReport):
+        counts = Counter(level for _, level, _ in standing_rows(report))
+        return ", ".join(f"{counts[level]:,} {level}" for level in _LEVEL_COLOURS if counts[level])
+    if isinstance(report, RewriteReport) and report.rules:
+        firings = counted(sum(report.rules.values()), "firing")
+        return f"{report.proved_firings:,} of {firings} by proved rules; passes count as not proved"
+    return ""
+
+
+def standing_rows(report: SelfTestReport) -> list[tuple[str, str, str]]:
+    """Each rule's name, standing and detail. A rule that did not pass its test is never shown as `tested`."""
+    rows = []
+    for name, level in report.proofs.items():
+        if level == "refuted":  # the counterexample is shown with the failures
+            rows.append((name, level, ""))
+        elif name in report.failures:
+            rows.append((name, "failed", ""))
+        elif name in report.untested:
+            rows.append((name, "untested", report.untested[name]))
+        else:
+            rows.append((name, level, report.proof_details[name]))
+    return rows
 
 
 def counted(count: int, noun: str) -> str:
@@ -118,6 +156,17 @@ def _changes(out: Console, report: RewriteReport, limit: int | None) -> None:
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         out.print(text)
+    out.print()
+
+
+def _standings(out: Console, report: SelfTestReport) -> None:
+    width = min(max(map(len, report.proofs), default=0), 40)
+    for name, level, detail in standing_rows(report):
+        line = Text.assemble(
+            f"{printable(name):{width}}  ", (f"{level:8}", _LEVEL_COLOURS[level]), f"  {printable(detail)}"
+        )
+        line.rstrip()
+        out.print(line, soft_wrap=True)
     out.print()
 
 

@@ -6,12 +6,20 @@ import click
 
 from graphopt.cli import flags, terminal
 from graphopt.options import Options
+from graphopt.report import Report
 
 
 @click.command()
 @click.argument("a", type=flags.FILE, required=False)
 @click.argument("b", type=flags.FILE, required=False)
 @flags.rule_files
+@click.option("--prove", is_flag=True, help="Prove the built-in rules again, or give yours more time.")
+@click.option(
+    "--save-counterexamples",
+    type=flags.FILE,
+    metavar="DIR",
+    help="Save two models and their inputs for each refuted rule.",
+)
 @flags.checking
 @flags.reporting
 def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bool, **given: Any) -> int:
@@ -20,15 +28,20 @@ def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bo
     \b
     verify A B    do the two agree, and if not, where do they part?
     verify A      is it valid, and which node first gives a NaN or Inf?
-    verify        test every kernel, and every rule or those of --rules
+    verify        test every kernel and rule; with --rules, test and prove yours
     """
     from graphopt.cli.html import write_page
     from graphopt.cli.summary import show
-    from graphopt.commands import self_test, verify_files
+    from graphopt.commands import verify_files
 
     options = Options(**given)
     with terminal.progress(quiet, verbose) as progress:
-        report = self_test(options, progress) if a is None else verify_files(a, b, options, progress)
+        if a is None:
+            from graphopt.self_test import self_test
+
+            report: Report = self_test(options, progress)
+        else:
+            report = verify_files(a, b, options, progress)
     write_page(report, options.html)
     show(report, as_json, quiet, verbose)
     return {"verified": 0, "mismatch": 1, "unverified": 3}[report.status]

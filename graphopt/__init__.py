@@ -16,10 +16,12 @@ from graphopt.errors import (
     RuleError,
     UsageError,
 )
-from graphopt.options import CHECK_FIELDS, PathLike, from_keywords
-from graphopt.report import Report, RewriteReport
+from graphopt.options import CHECK_FIELDS, SELF_TEST_FIELDS, PathLike, from_keywords
+from graphopt.report import Report, RewriteReport, SelfTestReport
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
+
     from onnx import ModelProto
 
 __version__ = "0.1.0"
@@ -31,10 +33,12 @@ __all__ = [
     "Report",
     "RewriteReport",
     "RuleError",
+    "SelfTestReport",
     "UsageError",
     "optimize",
     "rewrite",
     "verify",
+    "verify_rules",
 ]
 
 
@@ -50,6 +54,13 @@ def verify(a: PathLike, b: PathLike | None = None, **options: Any) -> Report:
     from graphopt.commands import verify_files
 
     return verify_files(a, b, from_keywords(options, CHECK_FIELDS), _silent)
+
+
+def verify_rules(rules: PathLike | Sequence[PathLike] = (), **options: Any) -> SelfTestReport:
+    """Test and prove the rules in these files, or without any, test the built-in rules."""
+    from graphopt.self_test import self_test
+
+    return self_test(from_keywords(options | {"rules": rules}, SELF_TEST_FIELDS), _silent)
 
 
 def optimize(model_proto: ModelProto, verify: bool = True, **options: Any) -> ModelProto:

@@ -13,9 +13,7 @@ from graphopt.job import Progress
 from graphopt.options import Options, PathLike
 from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import rewrite_source
-from graphopt.report import Report, RewriteReport, SelfTestReport
-from graphopt.rewrites import catalog
-from graphopt.rewrites.language.syntax import Rule
+from graphopt.report import Report, RewriteReport
 
 if TYPE_CHECKING:
     from graphopt.checking import Checker
@@ -53,8 +51,13 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
 
     if b is not None and os.fspath(a) == os.fspath(b) == STANDARD_STREAM:
         raise UsageError("only one of the two models can come from standard input")
-    if options.rules:
-        raise UsageError("--rules goes with a bare `graphopt verify`, which tests the rules")
+    for flag, is_given in (
+        ("--rules", options.rules),
+        ("--prove", options.prove),
+        ("--save-counterexamples", options.save_counterexamples is not None),
+    ):
+        if is_given:
+            raise UsageError(f"{flag} goes with a bare `graphopt verify`, which tests the rules")
     sources = [open_source(location) for location in (a, b) if location is not None]
     if options.provider and all("provider" in format_of(source).unfit_options for source in sources):
         raise UsageError("--provider applies to ONNX models; drop it")
@@ -82,33 +85,3 @@ def _rewrite_mends(source: Source, checker: "Checker", progress: Progress) -> bo
             return checker.is_valid(load(mended := open_source(path)), mended)
     except (GraphoptError, OSError):
         return False
-
-
-def self_test(options: Options, progress: Progress) -> SelfTestReport:
-    """Test every native kernel, and the user's rules or else the built-in ones."""
-    from graphopt.kernels.report import require_backend
-    from graphopt.kernels.selftest import check_kernels
-    from graphopt.proofs.workers import check_rules
-
-    rules = [rule for rule in catalog.everything(options.rules) if isinstance(rule, Rule)]
-    if options.rules and not (rules := [*filter(catalog.is_users, rules)]):
-        raise UsageError(f"there is no rule in {', '.join(map(str, options.rules))}")
-    refuse_overwriting(options)
-    require_backend(options.backend)
-    failures, untested = check_rules(rules, options.seed, progress)
-    progress("Testing the native kernels")
-    kernels = check_kernels(options.backend)
-    faults = [f"{len(failures)} of {len(rules)} rules fail their test."] if failures else []
-    faults += (
-        [f"{len(kernels.failures)} native kernels disagree with their reference."] if kernels.failures else []
-    )
-    gaps = [f"{len(untested)} of {len(rules)} rules cannot be tested with this onnxruntime."] * bool(untested)
-    return SelfTestReport(
-        status="mismatch" if faults else "unverified" if untested else "verified",
-        reason=" ".join(faults + gaps),
-        notes=tuple(f"The rule {name} is not tested here: {why}." for name, why in untested.items()),
-        kernels=kernels,
-        rules_checked=len(rules) - len(untested),
-        failures=failures,
-        untested=untested,
-    )

@@ -11,8 +11,11 @@ from graphopt.errors import UsageError
 PathLike = str | os.PathLike[str]
 BACKENDS = ("auto", "cuda", "metal", "host")
 HALF_TYPES = ("float16", "bfloat16")
+#: The fields that mean something only to the test of rules, and all that do.
+PROOF_FIELDS = frozenset({"prove", "save_counterexamples"})
+SELF_TEST_FIELDS = PROOF_FIELDS | {"rules", "seed", "backend", "custom_ops"}
 #: The fields that mean something to `verify`.
-CHECK_FIELDS = frozenset(
+CHECK_FIELDS = PROOF_FIELDS | frozenset(
     {
         "inputs",
         "rtol",
@@ -58,6 +61,9 @@ class Options:
     custom_ops: Sequence[PathLike] = ()
     save_inputs: PathLike | None = None
     trust: bool = False
+    # The test of rules.
+    prove: bool = False
+    save_counterexamples: PathLike | None = None
     # What is written.
     external_data: bool | None = None
     dry_run: bool = False
@@ -85,7 +91,7 @@ class Options:
 
 
 def from_keywords(keywords: Mapping[str, Any], allowed: frozenset[str] | None = None) -> Options:
-    known = (allowed or {f.name for f in fields(Options)}) - {"html"}  # pages are the command line's
+    known = (allowed or {f.name for f in fields(Options)} - PROOF_FIELDS) - {"html"}  # only the CLI has pages
     if unknown := sorted(keywords.keys() - known):
         raise TypeError(f"unexpected option {unknown[0]!r}; the options are {', '.join(sorted(known))}")
     return Options(**keywords)

@@ -13,7 +13,7 @@ from graphopt.job import Job, Original, Progress, start
 from graphopt.options import Options
 from graphopt.overwriting import refuse_overwriting
 from graphopt.report import RewriteReport
-from graphopt.rewrites.catalog import PROMOTE_TYPES
+from graphopt.rewrites.catalog import PROMOTE_TYPES, proved_firings
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.interface import cut_to_outputs
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
@@ -74,6 +74,7 @@ def rewrite_source(
             bytes_before=size,
             bytes_after=saved.size,
             rules=dict(log.fired.most_common()),
+            proved_firings=proved_firings(log.fired, job.request.selection),
             operators_before=before,
             operators_after=after,
             _saved=dict(log.saved),

@@ -64,6 +64,8 @@ class RewriteReport(Report):
     bytes_after: int
     #: How often each rule and pass fired.
     rules: Mapping[str, int]
+    #: How many of those firings were by proved rules.
+    proved_firings: int = 0
     operators_before: Mapping[str, int]
     operators_after: Mapping[str, int]
     #: On a mismatch, the rule that causes it.
@@ -81,3 +83,11 @@ class SelfTestReport(Report):
     failures: Mapping[str, str]
     #: For each rule that the installed onnxruntime cannot test: why. `rules_checked` leaves these out.
     untested: Mapping[str, str] = field(default_factory=dict)
+    #: Each rule's standing: "proved", "bounded", "tested" or "refuted".
+    proofs: Mapping[str, str] = field(default_factory=dict)
+    #: For each rule: what its standing covers, or why it is no higher.
+    proof_details: Mapping[str, str] = field(default_factory=dict)
+    #: For each counterexample that was saved: the paths of its `left` and `right` models and its `inputs`.
+    counterexamples: Mapping[str, Mapping[str, str]] | None = None
+    #: Whether the rules are the user's.
+    _own: bool = field(default=False, repr=False, compare=False)

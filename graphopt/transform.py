@@ -84,7 +84,7 @@ def _raise_opset(work: _Work) -> None:
     if work.request.opset and work.request.opset >= work.model.opset:
         opset, notes = loadable_opset(work.model, work.request.opset)
         work.log.notes += notes
-        convert_opset(work.model, opset)
+        convert_opset(work.model, opset, work.log)
 
 
 def _promote_types(work: _Work) -> None:
@@ -98,7 +98,7 @@ def _change_meaning(work: _Work) -> None:
 
 def _lower_opset(work: _Work) -> None:
     if work.request.opset and work.request.opset < work.model.opset:
-        convert_opset(work.model, work.request.opset)
+        convert_opset(work.model, work.request.opset, work.log)
         work.lowered = True
 
 

@@ -1,12 +1,13 @@
 """Every rule and pass, and the choice among them."""
 
 import os
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from graphopt.errors import RuleError, UsageError
+from graphopt.rewrites.folder import FOLDER, is_built_in
 from graphopt.rewrites.language.parse import read_rules
 from graphopt.rewrites.language.syntax import OPT_IN, TAGS, Rule
 from graphopt.rewrites.language.vocabulary import suggestion
@@ -22,9 +23,11 @@ from graphopt.rewrites.passes import (
     withholding,
 )
 from graphopt.rewrites.phases import TOPICS, Phase
+from graphopt.rewrites.standings import LEVELS, standing_of
 
 Rewrite = Rule | Pass
-_FOLDER = Path(__file__).with_name("rules")
+#: Words that choose by what a rewrite is. A user's rule or file of the same name takes such a word over.
+KINDS = frozenset({"passes", *LEVELS})
 
 PROMOTE_TYPES = Pass(
     "promote-types",
@@ -69,11 +72,11 @@ class Selection:
 
 @cache
 def topic_rules(topic: str) -> tuple[Rule, ...]:
-    return tuple(read_rules(_FOLDER / f"{topic}.rules"))
+    return tuple(read_rules(FOLDER / f"{topic}.rules"))
 
 
 def is_users(rewrite: Rewrite) -> bool:
-    return isinstance(rewrite, Rule) and Path(rewrite.location).parent != _FOLDER
+    return isinstance(rewrite, Rule) and not is_built_in(rewrite)
 
 
 def phase_of(rewrite: Rewrite) -> Phase:
@@ -102,7 +105,10 @@ def everything(rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Rewrit
 def select(
     select: Sequence[str] = (), ignore: Sequence[str] = (), rule_files: Iterable[str | os.PathLike[str]] = ()
 ) -> Selection:
-    """Each word is a name, topic, tag, `default` or `all`. A topic does not select its opt-in rules."""
+    """Each word is a name, topic, tag, standing, `passes`, `default` or `all`.
+
+    A topic or a standing does not select its opt-in rules.
+    """
     known = everything(rule_files)
     wanted, unwanted = (
         {w.strip() for item in items for w in item.split(",")} - {""} for items in (select, ignore)
@@ -114,9 +120,9 @@ def select(
     promotions = {r.name for r in known if isinstance(r, Rule) and phase_of(r) is Phase.PROMOTE_TYPES}
     if parts := sorted(unwanted & promotions):
         raise UsageError(f"{parts[0]} cannot be ignored by itself; use --ignore {PROMOTE_TYPES.name}")
-    chosen, offered = [], []
+    chosen, offered, kinds = [], [], _kinds_among(wanted | unwanted, known)
     for rewrite in known:
-        labels = _labels(rewrite)
+        labels = _labels(rewrite, kinds)
         if labels & unwanted or rewrite.topic in OPTION_TOPICS:
             continue
         asking = {"all", rewrite.name, *rewrite.tags & OPT_IN} if _is_opt_in(rewrite) else labels
@@ -127,9 +133,24 @@ def select(
     return Selection(tuple(chosen), tuple(offered))
 
 
+def proved_firings(fired: Mapping[str, int], selection: Selection) -> int:
+    """How many of these firings were by proved rules. No pass is proved, except through its rules."""
+    # These topics can fire without being selected, also where a user's rule has the same name.
+    unasked = [rule for topic in ("kernels", *OPTION_TOPICS) for rule in topic_rules(topic)]
+    behind: dict[str, list[Rule]] = {PROMOTE_TYPES.name: [*topic_rules("types")]}
+    for rule in dict.fromkeys([*selection.chosen, *unasked]):
+        if isinstance(rule, Rule):
+            behind.setdefault(rule.name, []).append(rule)
+    return sum(
+        count
+        for name, count in fired.items()
+        if name in behind and all(standing_of(rule).level == "proved" for rule in behind[name])
+    )
+
+
 @dataclass(frozen=True)
 class Entry:
-    """A rule or pass as `graphopt rules` and the reference describe it. A pass has no text."""
+    """A rule or pass as `graphopt rules` and the reference describe it. A pass has no text or standing."""
 
     name: str
     topic: str
@@ -138,13 +159,16 @@ class Entry:
     text: str
     promise: str
     when: str
+    standing: str
+    standing_detail: str
 
 
 def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Entry]:
-    """The one with this name, or those with this topic or tag, or all."""
+    """The one with this name, or those with this topic, tag or standing, or all."""
     known = everything(rule_files)
     _check_words({word} if word else set(), known)
-    found = [r for r in known if r.name == word] or [r for r in known if (word or "all") in _labels(r)]
+    kinds = _kinds_among({word or "all"}, known)
+    found = [r for r in known if r.name == word] or [r for r in known if (word or "all") in _labels(r, kinds)]
     return [
         Entry(
             r.name,
@@ -158,6 +182,7 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
             else f"with --select default,{r.name}"
             if _is_opt_in(r)
             else f"by default; --ignore {_switch(r).name} turns it off",
+            *(astuple(standing_of(r)) if isinstance(r, Rule) else ("", "")),
         )
         for r in found
     ]
@@ -171,13 +196,21 @@ def _is_opt_in(rewrite: Rewrite) -> bool:
     return rewrite.opt_in if isinstance(rewrite, Pass) else bool(rewrite.tags & OPT_IN)
 
 
-def _labels(rewrite: Rewrite) -> set[str]:
+def _kinds_among(words: set[str], known: list[Rewrite]) -> frozenset[str]:
+    return (KINDS & words) - {word for rewrite in known for word in (rewrite.name, rewrite.topic)}
+
+
+def _labels(rewrite: Rewrite, kinds: frozenset[str] = frozenset()) -> set[str]:
+    """The words that name a rewrite. Of `KINDS` only those in `kinds` count, since a standing takes time."""
     default = not _is_opt_in(rewrite) and rewrite.topic not in OPTION_TOPICS
-    return {"all", rewrite.name, rewrite.topic, *rewrite.tags, *["default"] * default}
+    labels = {"all", rewrite.name, rewrite.topic, *rewrite.tags, *["default"] * default}
+    if kinds:
+        labels |= kinds & {standing_of(rewrite).level if isinstance(rewrite, Rule) else "passes" * default}
+    return labels
 
 
 def _check_words(words: set[str], known: list[Rewrite]) -> None:
-    valid = set(TAGS).union(*map(_labels, known))
+    valid = set(TAGS).union(KINDS, *map(_labels, known))
     if unknown := sorted(words - valid):
         hint = suggestion(unknown[0], valid) or "; `graphopt rules` lists them"
         raise UsageError(f"there is no rule, topic or tag called {unknown[0]!r}{hint}")

@@ -14,6 +14,9 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+        with:
+          # A test proves again the rules whose standing differs from the previous commit's.
+          fetch-depth: 2
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"

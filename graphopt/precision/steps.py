@@ -85,7 +85,7 @@ def _raise_opset(
     if change.opset_is_fixed:
         return [f"Opset {old} lacks {half} for some of this model's layers; --opset {needed} has it."]
     try:
-        convert_opset(model, needed)
+        convert_opset(model, needed, log)
     except UsageError as error:
         raise UsageError(
             f"{half} needs opset {needed}, but {error}; name an older one with --opset"

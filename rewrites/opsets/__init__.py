@@ -30,8 +30,11 @@ _IR_VERSIONS = {9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12,
 _REPLACED = {"Scatter", "Upsample"}
 
 
-def convert_opset(model: Model, target: int) -> None:
-    """Change an inlined model in place. After a UsageError it is half converted, and of no use."""
+def convert_opset(model: Model, target: int, log: Log | None = None) -> None:
+    """Change an inlined model in place. After a UsageError it is half converted, and of no use.
+
+    `log` gets the rules that fire for nodes which lose their kernel.
+    """
     if not OLDEST_OPSET <= target <= NEWEST_OPSET:
         raise UsageError(f"--opset must be between {OLDEST_OPSET} and {NEWEST_OPSET}")
     source = model.opsets.get("", target)
@@ -41,12 +44,12 @@ def convert_opset(model: Model, target: int) -> None:
         )
     infer_with_loop_ranks(model)
     if source != target:
-        _convert_nodes(model, source, target)
+        _convert_nodes(model, source, target, log or Log())
     model.opsets[""] = target
     model.ir_version = max([model.ir_version, *(ir for first, ir in _IR_VERSIONS.items() if first <= target)])
 
 
-def _convert_nodes(model: Model, source: int, target: int) -> None:
+def _convert_nodes(model: Model, source: int, target: int, log: Log) -> None:
     names = {n: str(n) for n in model.graph.walk() if not n.domain and schema(n.op, source)}
     # An ill-typed node is left to `promote-types`, which runs after a move up and before a move down.
     typed = {node for node in names if target < source or well_typed(node, source)}
@@ -64,7 +67,7 @@ def _convert_nodes(model: Model, source: int, target: int) -> None:
     if refusals:  # a node that no output depends on does not stop the move
         remove_dead_code(Editor(model, Target(), Log()))
     model.opsets[""] = target
-    refusals |= _keep_running(model, [node for node in ran if node.alive and node not in refusals])
+    refusals |= _keep_running(model, [node for node in ran if node.alive and node not in refusals], log)
     if left := [node for node in refusals if node.alive]:
         more = len(left) - 1
         others = f" ({more} more node{'s' * (more > 1)} cannot move either)" * bool(more)
@@ -108,12 +111,12 @@ def _runs(node: Node, opset: int) -> bool:
     return opset >= ONNXRUNTIME.opsets[0] and not ONNXRUNTIME.lacks_kernel(node, opset)
 
 
-def _keep_running(model: Model, nodes: list[Node]) -> dict[Node, str]:
+def _keep_running(model: Model, nodes: list[Node], log: Log) -> dict[Node, str]:
     """Rewrite the nodes that have no kernel in the new opset. Returns a reason for each that remains."""
     # An operator that runs in no type at all is for `loadable_opset` to avoid, if the caller wants that.
     lost = [n for n in nodes if not _runs(n, model.opset) and ONNXRUNTIME.forms(n.op, model.opset)]
     if lost:
-        index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), Log())
+        index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), log)
         for node in lost:
             if node.alive:
                 try_rules(editor, index, node)

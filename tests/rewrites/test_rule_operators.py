@@ -13,7 +13,7 @@ import graphopt
 from graphopt.graph.properties import Kind, Operator, TypeAttribute
 from graphopt.graph.records import RECORDS
 from graphopt.proofs import UntestedError, check_rule
-from graphopt.proofs.workers import check_rules
+from graphopt.proofs.workers import examine_rules
 from graphopt.rewrites.language.parse import parse_rules
 
 # These tests run in this process, and the Split of older releases crashes on an empty tensor.
@@ -163,7 +163,7 @@ def test_self_test_says_what_it_cannot_run(text):
 
 def test_self_test_loads_custom_operators(tmp_path):
     with pytest.raises(graphopt.UsageError, match="cannot load the custom-op library"):
-        check_rules(parse_rules(SCALE), 0, print, (tmp_path / "missing.so",))
+        [*examine_rules(parse_rules(SCALE), 0, (tmp_path / "missing.so",))]
 
 
 def test_the_manuals_examples_pass():

@@ -1,6 +1,6 @@
 from needs import has_onnxruntime
 
-from graphopt.proofs.workers import check_rules
+from graphopt.proofs.workers import examine_rules
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.syntax import Rule
 
@@ -8,9 +8,9 @@ RULES = [rule for rule in catalog.everything() if isinstance(rule, Rule)]
 
 
 def test_every_rule_passes_its_own_test():
-    tested = []
-    failures, untested = check_rules(RULES, 0, tested.append)
-    assert failures == {}
+    tested = [*examine_rules(RULES)]
+    untested = {outcome.rule.name: outcome.untested for outcome in tested if outcome.untested}
+    assert {outcome.rule.name: outcome.failure for outcome in tested if outcome.failure} == {}
     assert len(untested) <= (0 if has_onnxruntime("1.32") else 6), untested
     assert len(tested) == len(RULES)
 
