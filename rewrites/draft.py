@@ -22,7 +22,7 @@ OLDEST_OPSET = 7
 _NEGATIVE_AXES_FROM = 11
 #: Rules merge two constants with these. If the result cannot be computed, as for shapes that do not fit, the
 #: rule must not fire: the node that stayed would match it again, or be taken apart by another rule.
-_MERGING = frozenset({"Add", "Concat", "Max", "Min", "Mul", "Sub"})
+MERGING = frozenset({"Add", "Concat", "Max", "Min", "Mul", "Sub"})
 
 
 class Draft:
@@ -52,7 +52,7 @@ class Draft:
             if folded := evaluate(node, self.opset):
                 self.nodes.pop().graph.remove(node)
                 return self.constant(folded[0])
-            if op in _MERGING:
+            if op in MERGING:
                 raise UnknownError
         return node.output
 
@@ -126,6 +126,20 @@ class Draft:
         self.constants.append(constant(given if isinstance(given, Tensor) else _tensor(given, dtype)))
         return self.constants[-1]
 
+    # Helpers ask the draft about constants, so that the prover can run them on unknown ones.
+
+    def is_constant(self, x: Value) -> bool:
+        return x.const is not None
+
+    def all_finite(self, x: Value) -> bool:
+        """Whether `x` is a constant without NaN and infinities."""
+        return x.const is not None and all_finite(x.const)
+
+    def may_grow(self, factor: Value) -> bool:
+        """Whether multiplying by this constant can make a number larger."""
+        require(factor.const is not None and factor.const.size)
+        return factor.const is None or bool(abs(factor.const.array()).max() > 1)
+
     def discard(self) -> None:
         while self.nodes:
             node = self.nodes.pop()
@@ -163,6 +177,10 @@ class Draft:
                 )
             inputs.append(self.constant(operand, bound[formal.type]))
         return inputs
+
+
+def all_finite(x: Tensor) -> bool:
+    return x.dtype in INTEGERS or (x.dtype in FLOATS and bool(np.isfinite(x.array()).all()))
 
 
 def _tensor(given: Any, dtype: DType) -> Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node
+from graphopt.graph.meanings.call import Meaning
 
 #: Gives the shape of every output, or a list with the shapes of the first few.
 ShapeFunction = Callable[[Node], Shape | list[Shape]]
@@ -164,6 +165,8 @@ class Operator:
     #: Where to look for an activation that is written as several nodes: its input may lie this many nodes
     #: before this one. In `0.5 * x * (1 + Erf(x / k))` it lies one node before the Erf.
     depth: int | None = None
+    #: What it computes, for the proofs of rules.
+    meaning: Meaning | None = None
     #: For an ATen operator, the names of the arguments that the positions above stand for.
     arguments: tuple[str, ...] = ()
 

@@ -107,6 +107,8 @@ class Helper:
     function: Callable[..., Any]
     wants_draft: bool
     parameters: tuple[Parameter, ...]
+    #: The parameters' annotations.
+    kinds: tuple[Any, ...]
     result: Type
     signature: str
 
@@ -115,9 +117,8 @@ def _describe(name: str, function: FunctionType) -> Helper:
     kinds = dict(function.__annotations__)
     result = type_of(kinds.pop("return"))
     given = {key: _PARAMETERS[kind] for key, kind in kinds.items() if kind is not Draft}
-    return Helper(
-        function, len(given) < len(kinds), tuple(given.values()), result, f"{name}({', '.join(given)})"
-    )
+    signature, annotations = f"{name}({', '.join(given)})", tuple(kinds[key] for key in given)
+    return Helper(function, len(given) < len(kinds), tuple(given.values()), annotations, result, signature)
 
 
 HELPERS = {

@@ -6,7 +6,7 @@ from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST, PRECISION, 
 from graphopt.graph.ir import Value
 from graphopt.graph.shapes.facts import require
 from graphopt.graph.tensor import Tensor
-from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.draft import Draft, all_finite
 
 
 def dtype(x: DType) -> DType:
@@ -55,7 +55,7 @@ def lossless(source: DType, target: DType) -> bool:
 
 def finite(x: Tensor) -> bool:
     """Whether a constant holds no NaN and no infinity."""
-    return x.dtype in INTEGERS or (x.dtype in FLOATS and bool(np.isfinite(x.array()).all()))
+    return all_finite(x)
 
 
 def lowest(x: DType) -> float:

@@ -26,6 +26,12 @@ def root(draft: Draft) -> Value:
     return draft.root.output
 
 
+def cost(condition: Any) -> bool:
+    """The condition, marked as one of cost and not of truth. Without it the rule would still be right, but
+    slower, larger, less accurate or of no use."""
+    return values.truth(condition)
+
+
 def default(given: Any, fallback: Any) -> Any:
     """`given`, or `fallback` if it is an optional input or step that is not there."""
     return fallback if values.stated(given) is None else given

@@ -4,7 +4,7 @@ from graphopt.graph import dims
 from graphopt.graph.ir import Value
 from graphopt.graph.shapes.facts import UnknownError, at, numbers, rank_of, require, shape_of
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.helpers.dtypes import cast_like, finite, widened
+from graphopt.rewrites.helpers.dtypes import cast_like, widened
 
 
 def per_channel(draft: Draft, k: Value, y: Value, axis: int) -> Value:
@@ -25,11 +25,10 @@ def scaled(draft: Draft, w: Value | None, k: Value, axis: int) -> Value | None:
     shape[axis] = -1
     factor = draft.add("Reshape", widened(draft, k), tuple(shape))
     result = cast_like(draft, draft.add("Mul", widened(draft, w), factor), w.dtype)
-    if factor.const is None or result.const is None or not finite(factor.const):
+    if not draft.is_constant(result) or not draft.all_finite(factor):
         raise UnknownError
-    require(factor.const.size)
     # Factors of at most 1 cannot cause an overflow, and then the weights need not be read.
-    if abs(factor.const.array()).max() > 1 and not finite(result.const):
+    if draft.may_grow(factor) and not draft.all_finite(result):
         raise UnknownError
     return result
 
@@ -47,6 +46,6 @@ def norm_offset(
     centred = draft.add("Sub", 0 if b is None else widened(draft, b), widened(draft, mean))
     result = draft.add("Add", draft.add("Mul", centred, factor), widened(draft, offset))
     result = cast_like(draft, result, like.dtype)
-    if result.const is None or not finite(result.const):
+    if not draft.all_finite(result):
         raise UnknownError
     return result

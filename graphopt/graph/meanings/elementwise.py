@@ -1,0 +1,252 @@
+"""The meanings of the operators that work element by element."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from graphopt.graph.dtypes import DType
+from graphopt.graph.meanings.call import Call, Input, Meaning, Output
+from graphopt.graph.meanings.elements import (
+    Element,
+    apply,
+    cast,
+    choose,
+    equals,
+    function,
+    is_nan,
+    like,
+    variable,
+)
+from graphopt.graph.meanings.sizes import (
+    Dim,
+    Index,
+    both,
+    either,
+    equal,
+    larger,
+    pick,
+    widened,
+)
+
+#: Reads a call's attributes, and gives the function of its operands' elements.
+Formula = Callable[[Call], Callable[..., Element]]
+#: onnxruntime's Where turns a -0 of its first branch into +0, and ONNX's does not. A proof holds for both.
+WHERE_DROPS_SIGN = variable("Where drops the sign of zero", DType.BOOL)
+
+
+def broadcast(call: Call, *shapes: Index) -> tuple[Dim, ...]:
+    def merged(a: Dim, b: Dim) -> Dim:
+        call.require(either(a == b, a == 1, b == 1))
+        return a if (b == 1) is True else pick(a == 1, b, a)
+
+    length = max(map(len, shapes))
+    return tuple(
+        reduce(merged, sizes) for sizes in zip(*(widened(s, length, 1) for s in shapes), strict=True)
+    )
+
+
+def require_fit(call: Call, x: Input, sizes: Index, rank: Dim) -> None:
+    """`x` must broadcast to these sizes without making them larger."""
+    pairs = zip(x.dims, widened(sizes, len(x.dims), 1), strict=True)
+    call.require(both(x.rank <= rank, *(either(a == b, a == 1) for a, b in pairs)))
+
+
+def mapped(operands: Sequence[Input], sizes: Index, rank: Dim, formula: Callable[..., Element]) -> Output:
+    def viewed(index: Index, shape: Index) -> Element:
+        return formula(*(x.viewed(index, shape) if x in large else x.at(()) for x in operands))
+
+    large = [x for x in operands if x.dims]
+    return Output(
+        sizes,
+        lambda index: formula(*(x.at(index) if large == [x] else x.spread(index) for x in operands)),
+        rank,
+        viewed if len(large) == 1 else None,
+    )
+
+
+def elementwise(formula: Formula, exact: bool = True) -> Meaning:
+    def compute(call: Call) -> Output:
+        sizes = broadcast(call, *(x.dims for x in call.inputs))
+        return mapped(call.inputs, sizes, reduce(larger, [x.rank for x in call.inputs]), formula(call))
+
+    return Meaning(compute, exact)
+
+
+def plain(formula: Callable[..., Element], exact: bool = True) -> Meaning:
+    """For an operator without attributes."""
+    return elementwise(lambda _: formula, exact)
+
+
+def primitive(op: str) -> Meaning:
+    return plain(lambda *operands: apply(op, *operands))
+
+
+def named(name: str) -> Meaning:
+    """A function that a proof knows by its name."""
+    return plain(lambda *operands: function(name, *operands), exact=False)
+
+
+def activation(formula: Callable[..., Element], *attributes: str) -> Meaning:
+    """The formula takes the input's element and then these float attributes."""
+
+    def read(call: Call) -> Callable[[Element], Element]:
+        numbers = [*map(call.number, attributes)]
+        return lambda x: formula(x, *numbers)
+
+    return elementwise(read, exact=False)
+
+
+def clipped(x: Element, low: Element | float | str, high: Element | float | str) -> Element:
+    """It keeps a NaN of `x`, and ignores a bound that is NaN."""
+    raised = choose(x < low, low, x)
+    return choose(raised > high, high, raised)
+
+
+def exp(x: Element) -> Element:
+    return function("Exp", x)
+
+
+def _wide(x: Element) -> Element:
+    return cast(x, DType.FLOAT64)
+
+
+def _softplus(x: Element) -> Element:
+    return function("Log", exp(x) + 1)
+
+
+def _sigmoid(x: Element) -> Element:
+    return 1 / (exp(-x) + 1)
+
+
+def _elu(x: Element, alpha: Element) -> Element:
+    return choose(x < 0, (exp(x) - 1) * alpha, x)
+
+
+def _nan_to_num(x: Element) -> Element:
+    return choose(is_nan(x), 0, clipped(x, "lowest", "largest"))
+
+
+def _relu(call: Call) -> Callable[[Element], Element]:
+    if "sanitize-relu" in call.options:
+        return lambda x: _nan_to_num(choose(x < 0, 0, x))
+    return lambda x: choose(x < 0, 0, x)
+
+
+def _equal(call: Call) -> Callable[[Element, Element], Element]:
+    if "propagate-nan" in call.options:
+        return lambda a, b: equals(a, b) | (is_nan(a) & is_nan(b))
+    return equals
+
+
+def _extreme(least: bool) -> Meaning:
+    def read(call: Call) -> Callable[..., Element]:
+        def better(a: Element, b: Element) -> Element:
+            tie = call.anything(DType.BOOL)  # of two zeros, either may come out
+            first = (a < b if least else a > b) | is_nan(a) | (equals(a, b) & tie)
+            return choose(first, a, b)
+
+        return lambda *operands: reduce(better, operands)
+
+    return elementwise(read)
+
+
+def _is_inf(call: Call) -> Callable[[Element], Element]:
+    signs = [
+        top for top, name in (("top", "detect_positive"), ("bottom", "detect_negative")) if call.flag(name)
+    ]
+    return lambda x: reduce(Element.__or__, [equals(x, top) for top in signs] or [x < x])
+
+
+def _gelu(call: Call) -> Callable[[Element], Element]:
+    if call.word("approximate", "none", "tanh") == "none":
+        return lambda x: x * 0.5 * (function("Erf", x * math.sqrt(0.5)) + 1)
+    return lambda x: x * 0.5 * (function("Tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
+
+
+def _mod(call: Call) -> Callable[[Element, Element], Element]:
+    def like_divisor(a: Element, b: Element) -> Element:
+        rest = apply("Mod", a, b)
+        return choose(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+    return (lambda a, b: apply("Mod", a, b)) if call.flag("fmod") else like_divisor
+
+
+def _same_shape(formula: Formula) -> Meaning:
+    """For an operator that takes its shape from its first input, and needs no other one's elements."""
+    return Meaning(lambda call: mapped([call[0]], call[0].dims, call[0].rank, formula(call)))
+
+
+def _clip(call: Call) -> Callable[[Element], Element]:
+    low, high = call.optional(1), call.optional(2)
+    for bound in filter(None, (low, high)):
+        call.require(both(bound.rank <= 1, equal(bound.dims, (1,) * len(bound.dims))))
+    return lambda x: clipped(x, low.at(()) if low else "lowest", high.at(()) if high else "largest")
+
+
+def _dropout(call: Call) -> list[Output]:
+    x, training = call[0], call.optional(2)
+
+    def kept(element: Element) -> Element:
+        return choose(training.at(()), call.anything(x.type), element) if training else element
+
+    return [mapped([x], x.dims, x.rank, kept)]
+
+
+def _prelu(call: Call) -> Output:
+    x, slope = call[0], call[1]
+    require_fit(call, slope, x.dims, x.rank)
+    return Output(x.dims, lambda i: choose(x.at(i) < 0, x.at(i) * slope.spread(i), x.at(i)), x.rank)
+
+
+def _where(condition: Element, a: Element, b: Element) -> Element:
+    return choose(condition, Element.of("Unsigned", a.type, (a, WHERE_DROPS_SIGN)), b)
+
+
+ABS = plain(abs)
+ADD = primitive("Add")
+AND = primitive("And")
+CAST = _same_shape(lambda call: lambda x: cast(x, call.type))
+CELU = activation(lambda x, alpha: choose(x < 0, (exp(x / alpha) - 1) * alpha, x), "alpha")
+CLIP = _same_shape(_clip)
+DIV = primitive("Div")
+DROPOUT = Meaning(_dropout)
+ELU = activation(_elu, "alpha")
+EQUAL = elementwise(_equal)
+GELU = elementwise(_gelu, exact=False)
+GREATER = plain(lambda a, b: a > b)
+GREATER_OR_EQUAL = plain(lambda a, b: a >= b)
+HARD_SIGMOID = activation(lambda x, alpha, beta: clipped(x * alpha + beta, 0, 1), "alpha", "beta")
+HARD_SWISH = activation(lambda x: x * clipped(x / 6 + 0.5, 0, 1))
+IDENTITY = plain(lambda x: x)
+IS_INF = elementwise(_is_inf)
+LEAKY_RELU = activation(lambda x, alpha: choose(x < 0, x * alpha, x), "alpha")
+MAX = _extreme(least=False)
+MEAN = plain(lambda *xs: reduce(Element.__add__, xs) / len(xs) if xs[1:] else xs[0], exact=False)
+MIN = _extreme(least=True)
+MISH = activation(lambda x: x * function("Tanh", _softplus(x)))
+MOD = elementwise(_mod)
+MUL = primitive("Mul")
+NAN_TO_NUM = plain(_nan_to_num)
+OR = plain(Element.__or__)
+POW = plain(lambda x, exponent: apply("Pow", x, _wide(exponent)), exact=False)
+PRELU = Meaning(_prelu, exact=False)
+RECIPROCAL = plain(lambda x: 1 / x)
+RELU = elementwise(_relu)
+SELU = activation(lambda x, alpha, gamma: _elu(x, alpha) * gamma, "alpha", "gamma")
+SHRINK = activation(
+    lambda x, bias, lambd: choose(
+        _wide(x) < -_wide(lambd), x + bias, choose(_wide(x) > _wide(lambd), x - bias, 0)
+    ),
+    "bias",
+    "lambd",
+)
+SIGMOID = activation(_sigmoid)
+SIGN = plain(lambda x: choose(x > 0, 1, choose(x < 0, -like(x, 1), choose(is_nan(x), x, 0))))
+SOFTPLUS = activation(_softplus)
+SOFTSIGN = activation(lambda x: x / (abs(x) + 1))
+SUB = plain(Element.__sub__)
+SUM = plain(lambda *xs: reduce(Element.__add__, xs), exact=False)
+SWISH = activation(lambda x, alpha: x * _sigmoid(x * alpha), "alpha")
+THRESHOLDED_RELU = activation(lambda x, alpha: choose(_wide(x) > _wide(alpha), x, 0), "alpha")
+WHERE = plain(_where)
+XOR = plain(lambda a, b: ~equals(a, b))

@@ -1,0 +1,158 @@
+"""Decide one case of a rule: build both sides, and show that they agree or find where they may not."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from graphopt.graph.dtypes import DType
+from graphopt.graph.meanings.call import Output
+from graphopt.graph.meanings.elements import Element, is_finite, parts
+from graphopt.graph.meanings.sizes import NoMeaningError, both, inside, is_open, widened
+from graphopt.graph.shapes.facts import at, require
+from graphopt.proofs.solver.calls import Case
+from graphopt.proofs.solver.left import LeftSide
+from graphopt.proofs.solver.lemmas import Argument, all_of, same
+from graphopt.proofs.solver.paths import SMALL, ImpossibleError
+from graphopt.proofs.solver.questions import Questions
+from graphopt.proofs.solver.right import Evaluator, Invalid, same_shape
+from graphopt.proofs.solver.stubs import firing_opsets
+from graphopt.proofs.solver.tensors import Tensor
+from graphopt.proofs.solver.witness import Doubt
+from graphopt.rewrites.catalog import OPTION_TOPICS
+from graphopt.rewrites.language.syntax import Pattern, Rule, roots
+
+#: How many combinations of types are searched for one with which the engine fires.
+_MAX_TYPINGS = 3000
+
+
+@dataclass
+class Sides:
+    """One case of a rule. Raises `ImpossibleError` or `UnknownError` where the engine does not fire."""
+
+    rule: Rule
+    case: Case
+    questions: Questions
+    read: frozenset[str]
+    shortcuts: Mapping[Pattern, tuple[str, Pattern]]
+
+    def __post_init__(self) -> None:
+        rule, self.path, evaluator = self.rule, self.case.path, Evaluator(self.case)
+        options = {rule.topic} & OPTION_TOPICS
+        open_roots = roots(rule.pattern) if rule.replaces_all else []
+        self.left = LeftSide(self.case, evaluator, self.read, self.shortcuts, options, open_roots)
+        self.root = self.left.root(rule.pattern)
+        evaluator.replaced = self.root.source
+        for name, term in rule.clauses:
+            if name is not None:
+                evaluator.bound[name] = evaluator.value(term)
+            elif not evaluator.passes(term):
+                raise ImpossibleError
+        result = evaluator.value(rule.replacement)
+        if rule.replaces_all:
+            if len(olds := self.root.source.outputs) < self.root.source.count:
+                raise NoMeaningError(f"output {len(olds)} of {self.root.source.op} has no meaning")
+            number = self.path.choose(range(len(olds)))
+            self.old, result = olds[number], at(result, number)
+        else:
+            self.old = self.root
+        if not rule.replaces_all and not isinstance(result, Tensor | Invalid):
+            fill = evaluator.constant_of(result, self.old.choice)
+            require(not fill.dims)
+            self.old.is_shape_known = True
+            result = Tensor(self.case.store, fill.choice, Output(self.old.dims, fill.spread, self.old.rank))
+        require(isinstance(result, Tensor | Invalid))
+        self.new: Tensor | Invalid = result
+
+    def doubt(self) -> Doubt | None:
+        """None if the sides agree, or the engine does not fire."""
+        old, new = self.old, self.new
+        if isinstance(new, Invalid):
+            return self._about_shapes()
+        if not self.path.are_equal(old.choice, new.choice):
+            return None
+        if self.rule.drops_operand:
+            self.path.assume(same_shape(old, new))
+        elif not same_shape(old, new):
+            return self._about_shapes()
+        self.index = [self.path.size("index") for _ in max(old.dims, new.dims, key=len)]
+        self.path.assume(inside(self.index, widened(old.dims, len(self.index), 1)))
+        return self._about_elements() if self.path.possible(True) else None
+
+    def smaller_doubt(self, first: Doubt) -> Doubt | None:
+        """The doubt that is left if sizes are small, and sums are written out."""
+        self.case.folds.unrolled = bool(self.case.folds.all)
+        if first.claim is None or not self.case.folds.all:
+            sizes = [size for tensor in self.case.store.tensors for size in tensor.dims if is_open(size)]
+            small = both(*(size <= SMALL for size in sizes))
+            if first.claim is None and self.path.really_possible(small) is False:
+                self.path.limits.add(f"sizes up to {SMALL}")
+                return None
+            if first.claim is None:
+                return first
+            self.path.limit(small, f"sizes up to {SMALL}")
+        self.case.store.forget()
+        return self._about_elements()
+
+    def _about_shapes(self) -> Doubt | None:
+        if (possible := self.path.really_possible(True)) is False:
+            return None
+        firing = self._firing({})
+        return firing and Doubt(*firing, is_undecided=possible is None)
+
+    def _about_elements(self) -> Doubt | None:
+        assert isinstance(self.new, Tensor)
+        a, b = self.old.at(self.index), self.new.at(self.index)
+        if a is b:
+            self._note_example()
+            return None
+        self._assume_inputs()
+        claim = same(a, b)
+        if not self.case.is_exact:
+            claim |= ~is_finite(a) & ~is_finite(b)
+        argument = Argument(self.case, self.questions, claim)
+        for types in self.path.assignments(self._open_types(claim)):
+            if not (holds := argument.holds(types)) and (firing := self._firing(types)):
+                if self.path.really_possible(True) is False:
+                    return None
+                links = argument.links([claim, *self.path.premises])
+                return Doubt(*firing, (a, b), claim, links, holds is None)
+        self._note_example()
+        return None
+
+    def _open_types(self, claim: Element) -> list[str]:
+        elements = parts(claim, *self.path.premises)
+        elements += parts(*(term for fold in self.case.folds.all.values() for term in fold.terms.values()))
+        return [*dict.fromkeys(part.type for part in elements if isinstance(part.type, str))]
+
+    def _assume_inputs(self) -> None:
+        """A rule with an opt-in tag promises nothing of some inputs."""
+        if self.rule.tags - {"rounding"} and not self.case.has_plain_inputs:
+            self.case.has_plain_inputs = True
+            self.path.premises |= dict.fromkeys(map(is_finite, self.case.attributes))
+            for x in self.case.store.tensors:
+                if x.name and not x.source:
+                    x.assume_everywhere(lambda index, x=x: is_finite(x.at(index)))  # type: ignore[misc]
+                    if "unsafe" in self.rule.tags and not x.is_constant and not x.holds_sizes:
+                        if self.path.split(lambda t: t is not DType.BOOL, x.choice):
+                            x.assume_everywhere(lambda index, x=x: x.at(index) > 0)  # type: ignore[misc]
+
+    def _note_example(self) -> None:
+        """A proof counts only if the engine fires in some case."""
+        explorer, false = self.path.explorer, ~all_of([])
+        if not explorer.has_example and self.path.really_possible(True):
+            explorer.has_example = any(
+                self._firing(types) and self.questions.follows(false, [*self.path.premises], types) is False
+                for types in self.path.assignments(self._open_types(false))
+            )
+
+    def _firing(self, given: dict[str, Any]) -> tuple[dict[str, DType], list[int]] | None:
+        """Types for everything, and the opsets in which the engine fires with them."""
+        names = [x.choice.name for call in self.case.calls for x in (*call.inputs, *call.outputs)]
+        for count, types in enumerate(self.path.assignments(names, given)):
+            if count == _MAX_TYPINGS:
+                return types, [*self.case.opset.own.options]
+            if opsets := firing_opsets(self.case, types, not self.left.took_shortcut):
+                return types, opsets
+        return None

@@ -1,0 +1,249 @@
+"""The meanings of the helpers that cannot run on tensors of any size.
+
+Each says what holds whenever the helper answers, and may allow more answers than the helper gives. A helper
+that answers from what the engine happens to know is followed both ways, and "no" then says nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any, Protocol
+
+from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
+from graphopt.graph.meanings.elements import Element, equals, is_finite, is_nan
+from graphopt.graph.meanings.movement import reshaped
+from graphopt.graph.meanings.sizes import (
+    NoMeaningError,
+    both,
+    distinct,
+    either,
+    equal,
+    larger,
+    pick,
+    product,
+    smaller,
+    widened,
+)
+from graphopt.graph.shapes.facts import UnknownError, require
+from graphopt.graph.signatures import versions
+from graphopt.proofs.solver.calls import Call, Case, InvalidError
+from graphopt.proofs.solver.paths import Choice, Path
+from graphopt.proofs.solver.stubs import stub_of
+from graphopt.proofs.solver.tensors import Tensor
+from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.helpers import HELPERS
+from graphopt.rewrites.language import values
+
+
+class Rule(Protocol):
+    """The rule that is being evaluated."""
+
+    case: Case
+    path: Path
+
+    @property
+    def root_call(self) -> Call: ...
+
+    def number(self, given: Any) -> Any: ...
+
+    def plain(self, given: Any) -> Any: ...
+
+    def equal(self, a: Any, b: Any) -> bool: ...
+
+    def constant_of(self, given: Any, type: Choice) -> Tensor: ...
+
+    def run_helper(self, name: str, *arguments: Any) -> Any: ...
+
+
+def _tensor(given: Any) -> Tensor:
+    if not isinstance(given, Tensor):
+        raise UnknownError
+    return given
+
+
+def _type(rule: Rule, given: Any) -> Choice:
+    if isinstance(given, Tensor | Choice):
+        return given.choice if isinstance(given, Tensor) else given
+    return rule.case.fixed(rule.run_helper("dtype", given))
+
+
+def _any_answer(rule: Rule, *_: Any) -> bool:
+    return rule.path.choose((True, False))
+
+
+def _known(name: str) -> Callable[..., bool]:
+    """For a helper that says yes only if the engine can show it, which dynamic sizes may prevent."""
+    return lambda rule, *arguments: _any_answer(rule) and bool(rule.run_helper(name, *arguments))
+
+
+def _shape(rule: Rule, x: Any) -> Any:
+    _tensor(x).is_shape_known = True
+    return x.shape
+
+
+def _rank(rule: Rule, x: Any) -> Any:
+    _tensor(x).is_shape_known = True
+    return x.rank
+
+
+def _is_const(rule: Rule, x: Any) -> bool:
+    if x is not None and _tensor(x).is_constant is None:
+        x.is_constant = x.source is None and _any_answer(rule)
+    return x is None or bool(x.is_constant)
+
+
+def _same(rule: Rule, a: Any, b: Any) -> bool:
+    try:
+        return _any_answer(rule) and rule.equal(a, b)
+    except UnknownError:
+        return False
+
+
+def _axes(rule: Rule, x: Any, listed: Any) -> tuple[int, ...]:
+    """As the helper, with a case for each set of axes and not for each order."""
+    rank, named = len(_shape(rule, x)), rule.plain(listed)
+    if not named or not isinstance(named, tuple) or not both(*(both(k >= -rank, k < rank) for k in named)):
+        return tuple(rule.run_helper("axes", x, named))
+    if not distinct(axes := [pick(k < 0, k + rank, k) for k in named]):
+        return tuple(rule.run_helper("axes", x, named))
+    return tuple(k for k in range(rank) if either(*(axis == k for axis in axes)))
+
+
+def _all(
+    test: Callable[[Element], Element], types: frozenset[DType], answer: bool = True
+) -> Callable[..., bool]:
+    """For a helper that gives `answer` only if the test holds of every element."""
+
+    def helper(rule: Rule, x: Any) -> bool:
+        if not rule.path.split(types.__contains__, _tensor(x).choice):
+            return not answer
+        if answer and not x.is_constant and not _is_const(rule, x):
+            raise UnknownError
+        if not _any_answer(rule):
+            return not answer
+        x.assume_everywhere(lambda index: test(x.at(index)))
+        return answer
+
+    return helper
+
+
+def _may_be(special: str) -> Callable[..., bool]:
+    absent = _all(lambda x: ~is_nan(x) if special == "nan" else ~equals(x, special), FLOATS, answer=False)
+    return lambda rule, x: (
+        absent(rule, x) if rule.path.split(FLOATS.__contains__, _tensor(x).choice) else _any_answer(rule)
+    )
+
+
+def _filler(rule: Rule, value: Any) -> Tensor:
+    return rule.constant_of((0,), rule.case.fixed(DType.FLOAT32)) if value is None else _tensor(value)
+
+
+def _view(rule: Rule, x: Any, sizes: Any) -> Any:
+    """Whatever nodes it takes, the result has these sizes and the elements in order, or a node fails."""
+    sizes = tuple(map(rule.number, values.items(rule.plain(sizes))))
+    if not both(product(sizes) == _tensor(x).size, *(size >= 0 for size in sizes)):
+        raise InvalidError
+    made = Tensor(rule.case.store, x.choice, reshaped(x, sizes))
+    made.is_shape_known, made.is_constant = True, x.is_constant
+    return made
+
+
+def _with_unit_axes(rule: Rule, x: Any, sizes: Any) -> Any:
+    require(product(map(rule.number, values.items(rule.plain(sizes)))) == _tensor(x).size)
+    return _view(rule, x, sizes)
+
+
+def _growth(rule: Rule, x: Any, sizes: Any) -> Any:
+    """Where the sizes are equal, the engine may or may not know it."""
+    own, sizes = _shape(rule, x), values.items(rule.plain(sizes))
+    require(len(own) <= len(sizes))
+    found = [rule.path.size("growth") for _ in sizes]
+    for entry, have, want in zip(found, widened(own, len(sizes), 1), sizes, strict=True):
+        rule.path.assume(either(entry == want, both(entry == 1, have == want)))
+    return tuple(found)
+
+
+def _piece(rule: Rule, pieces: Any, axis: Any, start: Any, end: Any) -> Tensor:
+    axis, start, end = map(rule.number, (axis, start, end))
+    require(
+        isinstance(pieces, tuple) and all(-len(x.shape) <= axis < len(x.shape) for x in map(_tensor, pieces))
+    )
+    edges = [0, *accumulate(x.shape[axis] for x in pieces)]
+    bounds = [smaller(larger(pick(at < 0, at + edges[-1], at), 0), edges[-1]) for at in (start, end)]
+    number = rule.path.choose(range(len(pieces)))
+    require(equal(bounds, edges[number : number + 2]))
+    return _tensor(pieces[number])
+
+
+def _of_root(name: str) -> Callable[..., Any]:
+    """For a helper that asks onnxruntime's table about the root, with its types, in each opset."""
+
+    def helper(rule: Rule) -> Any:
+        call = rule.root_call
+        types = {x.choice.name: rule.path.fix(x.choice) for x in (*call.inputs, *call.outputs)}
+
+        def answer(opset: int) -> Any:
+            try:
+                return HELPERS[name].function(Draft(stub_of(call, types), opset))
+            except UnknownError:
+                return None
+
+        if (found := rule.path.split(answer, rule.case.opset)) is None:
+            raise UnknownError
+        return found
+
+    return helper
+
+
+def _available(rule: Rule, op: Any) -> bool:
+    require(isinstance(op, str) and versions(op))
+    if rule.path.split(lambda opset: opset < versions(op)[0].since, rule.case.opset):
+        raise UnknownError
+    return True
+
+
+def _missing(name: str) -> Callable[..., Any]:
+    def helper(*_: Any) -> Any:
+        raise NoMeaningError(f"the helper {name} has no meaning")
+
+    return helper
+
+
+STATED: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(
+        ("becomes_angle", "drops_nan", "made_by", "marks_ties", "static", "used_once"), _any_answer
+    ),
+    **{name: _known(name) for name in ("fits", "keeps_order", "never_empty")},
+    **{name: _of_root(name) for name in ("kernel_type", "lacks_kernel")},
+    # These treat a dynamic size otherwise than a fixed one, which running them on numbers would not show.
+    **{
+        name: _missing(name)
+        for name in ("allowzero_for", "constant_target", "fills_window", "piece_bounds", "slice_of_slice")
+    },
+    "all_equal": lambda rule, x, item: all(rule.equal(element, item) for element in rule.plain(x) or ()),
+    "available": _available,
+    "axes": _axes,
+    "cost": lambda rule, condition: bool(condition),
+    "default": lambda rule, given, fallback: fallback if given is None else given,
+    "dtype": _type,
+    "filler": _filler,
+    "finite": _all(is_finite, FLOATS | INTEGERS),
+    "growth": _growth,
+    "is_const": _is_const,
+    "like": lambda rule, x, number: rule.constant_of(rule.number(number), _type(rule, x)),
+    "may_be_nan": _may_be("nan"),
+    "may_be_neginf": _may_be("bottom"),
+    "may_be_posinf": _may_be("top"),
+    "number": lambda rule, x: rule.number(x),
+    "opset": lambda rule: rule.case.opset,
+    "ordinary": _all(lambda x: is_finite(x) & ~equals(x, 0), FLOATS),
+    "piece": _piece,
+    "rank": _rank,
+    "root": lambda rule: rule.root_call.outputs[0],
+    "same": _same,
+    "shape": _shape,
+    "size": lambda rule, x: _tensor(x).size,
+    "view": _view,
+    "with_unit_axes": _with_unit_axes,
+}
