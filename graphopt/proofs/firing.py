@@ -1,12 +1,13 @@
 """Let the engine fire a rule on a model, and load both sides."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.meaning import Meaning
 from graphopt.graph.inference import infer
-from graphopt.graph.ir import Model, Node
+from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.signatures import schema
 from graphopt.parity.reference import reference_model
@@ -14,6 +15,7 @@ from graphopt.parity.reference.nan import nan_to_num
 from graphopt.parity.releases import installed
 from graphopt.proofs.judging import Pair, foreign_refusal
 from graphopt.rewrites.catalog import phase_of
+from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
@@ -40,23 +42,29 @@ def promotes(rule: Rule) -> bool:
     return phase_of(rule) is Phase.PROMOTE_TYPES
 
 
-def rewritten(rule: Rule, left: Model) -> Model | None:
-    """A copy in which the rule has fired at the first output. Raises `RuleError`."""
+@dataclass(frozen=True, slots=True)
+class Firing:
+    #: A copy of the model in which the rule has fired; None if it has not.
+    right: Model | None
+    #: Whether the rule matched and its guards held, but the editor refused a right side.
+    refused: bool = False
+
+
+def fire(rule: Rule, left: Model) -> Firing:
+    """Try the rule at the node that gives the model's first output. Raises `RuleError`."""
     right = left.clone()
     try:
         infer(right)
     except UnknownError:
-        return None
-    return right if (rule.name in mend(right).rules if promotes(rule) else _fires(rule, right)) else None
+        return Firing(None)
+    if promotes(rule):
+        return Firing(right if rule.name in mend(right).rules else None)
+    editor = _TorchEditor(right, Target(), Log())
+    return Firing(right if _fires(rule, editor) else None, editor.refused)
 
 
-def pair_of(rule: Rule, left: Model, custom_ops: tuple[Path, ...] = ()) -> Pair | None:
-    """Both sides, if the rule fires on this inferred model and onnxruntime loads the model.
-
-    Raises `RuleError` and `UntestedError`.
-    """
-    if (right := rewritten(rule, left)) is None:
-        return None
+def pair_of(rule: Rule, left: Model, right: Model, custom_ops: tuple[Path, ...] = ()) -> Pair | None:
+    """Both sides, if onnxruntime loads the inferred left one. Raises `UntestedError`."""
     release, nodes = installed(), [*left.graph.walk()]
     if fault := next((fault for fault in release.faults(nodes, {}) if fault.invalid), None):
         raise UntestedError(release.phrase(fault))
@@ -71,22 +79,30 @@ def pair_of(rule: Rule, left: Model, custom_ops: tuple[Path, ...] = ()) -> Pair 
 
 
 class _TorchEditor(Editor):
-    """It also builds NanToNum, which only a program can hold."""
+    """It also builds NanToNum, which only a program can hold, and remembers a refusal."""
+
+    refused = False
+
+    def allows(
+        self, draft: Draft, matched: Sequence[Node], pairs: dict[Value, Value], same_shape: bool
+    ) -> bool:
+        allowed = super().allows(draft, matched, pairs, same_shape)
+        self.refused |= not allowed
+        return allowed
 
     def can_build(self, nodes: Iterable[Node], replaced: Sequence[Node]) -> bool:
         return super().can_build([node for node in nodes if node.qualified != "NanToNum"], replaced)
 
 
-def _fires(rule: Rule, model: Model) -> bool:
+def _fires(rule: Rule, editor: Editor) -> bool:
+    model = editor.model
     old = model.graph.outputs[0]
     if old.producer is None:
         return False
     # Readers after the root, since a node that writes a graph's output cannot simply go.
     outputs = [model.graph.add("Identity", [v]).output if v.dtype else v for v in model.graph.outputs]
     model.graph.sink.set_inputs(outputs)
-    fired = try_rule(
-        _TorchEditor(model, Target(), Log()), rule, old.producer, old.producer.outputs.index(old)
-    )
+    fired = try_rule(editor, rule, old.producer, old.producer.outputs.index(old))
     for node in [node for node in model.graph.nodes if node.qualified == "NanToNum"]:
         node.op = "Identity"
         nan_to_num(node, model.opset)

@@ -180,16 +180,20 @@ class Instance:
         sizes = tuple(d if isinstance(d, int) else 1 for d in shape)
         choices = _NUMBERS if dtype in FLOATS else (0, 1) if dtype is DType.BOOL else (1, 2, 3, 7)
         generator = np.random.default_rng(self.rng.getrandbits(32))
-        plain = dtype not in FLOATS or not sizes
-        return self._numbers(
-            generator.choice(choices, sizes) if plain else generator.standard_normal(sizes), dtype
-        )
+        if dtype in FLOATS and sizes:
+            return self.draft.constant(Tensor.of(generator.standard_normal(sizes).astype(dtype.numpy)))
+        return self._numbers(generator.choice(choices, sizes), dtype)
 
     def _numbers(self, given: Any, dtype: DType, shape: tuple[int, ...] | None = None) -> Value:
         try:
             array = np.asarray(given) if shape is None else np.broadcast_to(given, shape)
         except ValueError:  # an example's numbers do not fit its shape
             raise UndefinedError from None
+        if array.size > MAX_LIST and array.dtype.kind in "bif":  # each number is converted only once
+            distinct, places = np.unique(array, return_inverse=True)
+            converted = self.draft.constant(tuple(distinct.tolist()), dtype).const
+            assert converted is not None
+            return self.draft.constant(Tensor.of(converted.array()[places].reshape(array.shape)))
         flat = self.draft.constant(tuple(array.ravel().tolist()), dtype).const
         assert flat is not None
         return self.draft.constant(Tensor.of(flat.array().reshape(array.shape)))

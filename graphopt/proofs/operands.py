@@ -16,6 +16,7 @@ DTYPES = (
     *(DType.FLOAT32, DType.FLOAT16, DType.FLOAT64, DType.BFLOAT16),
     *(DType.INT64, DType.INT32, DType.INT8, DType.UINT8, DType.BOOL),
 )
+ALL_DTYPES = (*DTYPES, DType.INT16, DType.UINT16, DType.UINT32, DType.UINT64)
 
 #: From the shape of the first input: values by attribute or input name. A list of sizes stands for a tensor.
 Proposal = Callable[[Shape, Random], dict[str, Any]]

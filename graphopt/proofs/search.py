@@ -1,145 +1,174 @@
-"""Every rule tests itself: its left side becomes a model, the rule must fire, and both sides must agree."""
+"""Search for a model and inputs on which a rule is wrong: its examples, random models, and near misses."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from random import Random
 from typing import Any
 
 import numpy as np
 
-from graphopt.errors import CannotVerifyError, RuleError
-from graphopt.formats.meaning import Meaning
-from graphopt.graph import dims
-from graphopt.graph.dims import Shape
-from graphopt.graph.dtypes import DType
-from graphopt.graph.inference import infer
-from graphopt.graph.ir import Graph, Model, Node, Port
-from graphopt.graph.shapes.facts import UnknownError, require
-from graphopt.graph.signatures import schema
-from graphopt.parity.reference import reference_model
-from graphopt.parity.reference.nan import nan_to_num
+from graphopt.errors import RuleError
+from graphopt.graph.ir import Model
 from graphopt.parity.releases import installed
+from graphopt.proofs import drawing, feeds, landmarks
+from graphopt.proofs.cases import Case
 from graphopt.proofs.counterexample import Counterexample
-from graphopt.proofs.firing import UntestedError, pair_of, promotes
-from graphopt.proofs.instances import Instance, Slot
-from graphopt.proofs.judging import Pair, foreign_refusal
-from graphopt.proofs.operands import DTYPES
-from graphopt.rewrites.catalog import phase_of
-from graphopt.rewrites.editor import Editor, Log, Target
-from graphopt.rewrites.engine import try_rule
-from graphopt.rewrites.language.syntax import Rule
-from graphopt.rewrites.phases import Phase
-from graphopt.rewrites.promotion.mend import mend
-from graphopt.runtimes.session import LoadError, RunError
+from graphopt.proofs.firing import UntestedError, fire, pair_of, promotes
+from graphopt.proofs.judging import Pair
+from graphopt.proofs.mutations import Mutator
+from graphopt.proofs.stepping import Feed
+from graphopt.proofs.validity import is_valid
+from graphopt.rewrites.language.syntax import OPT_IN, Rule
 
-# The first is the newest that a built-in rule needs; the others spell axes and bounds differently.
-_OPSETS = (24, 24, 24, 18, 13, 11, 9)
-_N = dims.symbol("named", "n")
-# Above 64 elements, so that a kernel's vector loop runs as well as its scalar tail.
-_SHAPES: tuple[Shape, ...] = (
-    (2, 3, 4),
-    (67,),
-    (_N, 3),
-    (2, 1, 3),
-    (3, 3),
-    (1, 2, 3, 4),
-    (_N, 2, 4),
-    (2, 2, 2),
-)
-_EVERY_HALF: tuple[Shape, ...] = ((2**16,), (32, 32, 64), (256, 1, 256), (256, 256))
-
-
-@dataclass(frozen=True, slots=True)
-class _Search:
-    """Tries until the rule has fired `wanted` times, or `attempts` are used up."""
-
-    given: dict[str, Any]
-    attempts: int
-    wanted: int
-    exhaustive: bool = False
-
-
-def _searches(rule: Rule) -> Iterator[_Search]:
-    for example in rule.examples:
-        yield _Search(example, 100, 6)
-    yield _Search({}, 60 if rule.examples else 600, 8 if rule.examples else 14)
-    for example in (*rule.examples[:1], {}):
-        # The example's input shapes are dropped, so that an input can hold every float16.
-        open_example = {k: v for k, v in example.items() if getattr(v, "values", True) is not None}
-        yield _Search(open_example, 12, 1, exhaustive=True)
+#: For each unit of effort: how many varied models are compared, and how many are tried to find those.
+_VARIED, _TRIES = 34, 150
 
 
 def find_fault(
-    rule: Rule, seed: int = 0, empty: bool = True, custom_ops: tuple[Path, ...] = (), *, effort: int = 1
+    rule: Rule,
+    seed: int = 0,
+    empty: bool = True,
+    custom_ops: tuple[Path, ...] = (),
+    *,
+    effort: int = 1,
+    beyond: Rule | None = None,
 ) -> Counterexample | str | None:
     """A counterexample, or why the rule fails its test without one; None if it passes.
 
-    With `empty`, dynamic dimensions are 0 in some input sets. Raises `UntestedError`.
+    With `empty`, dynamic dimensions are 0 in some input sets. `effort` multiplies the number of varied
+    models. `beyond` is a stricter form of the rule, and the effort then goes to the models on which only
+    `rule` fires. Raises `UntestedError`.
     """
     if rule.is_dead:
         return f"the rule can never fire: {rule.fault}"
-    rng = Random(f"{seed} {rule.name}")
-    generator = np.random.default_rng(rng.getrandbits(32))
-    total = 0
-    suspected_faults: list[str] = []
-    obstacles: list[str] = []
-    for number, search in enumerate(_searches(rule)):
-        fired, earlier = 0, len(obstacles)
-        for attempt in range(search.attempts * effort):
-            try:
-                pair = _attempt(rule, search, attempt, rng, custom_ops)
-            except RuleError as error:
-                return str(error).removeprefix(f"{rule.location}: ")
-            except UntestedError as error:
-                obstacles.append(str(error))
-                continue
-            if pair is None or (search.exhaustive and not pair.is_exhaustive()):
-                continue
-            if found := pair.counterexample(pair.feeds(generator, empty)):
-                return found
-            suspected_faults += filter(None, [pair.suspected_fault])
-            obstacles += filter(None, [pair.obstacle])
-            if (fired := fired + bool(pair.compared)) == search.wanted * effort:
-                break
-        if number < len(rule.examples) and not fired:
-            if not obstacles[earlier:]:
-                return (
-                    f"the rule does not fire on `given` example {number + 1}, or onnxruntime cannot run that"
-                )
-            suspected_faults.append(obstacles[earlier])
-        total += fired
-    if reasons := suspected_faults or ([] if total else obstacles):
-        raise UntestedError(reasons[0])
-    return (
-        None if total else "the rule never fires on a model built from its left side; add a `given` example"
-    )
-
-
-def _attempt(
-    rule: Rule, search: _Search, attempt: int, rng: Random, custom_ops: tuple[Path, ...]
-) -> Pair | None:
-    """One random model on which the rule fires, if this attempt finds one. Raises `UntestedError`."""
-    plain = attempt < 2 or search.exhaustive
-    float_type = DType.FLOAT16 if search.exhaustive or (attempt % 4 == 3) else DType.FLOAT32
-    dtype = float_type if plain or rng.random() < 0.4 else rng.choice(DTYPES)
-    shape = _EVERY_HALF[attempt % len(_EVERY_HALF)] if search.exhaustive else rng.choice(_SHAPES)
-    opset = search.given.get("opset") or (_OPSETS[0] if plain else rng.choice(_OPSETS))
-    graph, mends = Graph(), promotes(rule)
     try:
-        require(isinstance(opset, int))
-        instance = Instance(graph, opset, rng, search.given, float_type, ill_typed=mends)
-        result = instance.root(rule.pattern, Slot(dtype, shape), rule.replaces_all)
-        assert result.producer is not None
-        for k, value in enumerate(result.producer.outputs if rule.replaces_all else [result]):
-            # An ill-typed result is declared in half of the attempts, as its first operand's type.
-            declared = value.dtype if attempt % 2 or not mends else DType.UNKNOWN
-            graph.add_output(value, Port(f"result{k}", declared, item=value.item))
-            value.source = graph.output_ports[k] if mends else None
-        if "reader" in search.given:
-            graph.add_output(instance.get("reader"), Port("reader"))
-        left = Model(graph, {"": opset} | {node.domain: 1 for node in graph.nodes if node.domain})
-        Editor(left, Target(), Log()).release([v for n in graph.nodes for v in n.outputs], [*graph.nodes])
-    except UnknownError:
+        return _Search(rule, seed, empty, custom_ops, beyond).run(effort)
+    except RuleError as error:
+        return str(error).removeprefix(f"{rule.location}: ")
+
+
+class _Search:
+    def __init__(
+        self, rule: Rule, seed: int, empty: bool, custom_ops: tuple[Path, ...], beyond: Rule | None
+    ) -> None:
+        self.rule, self.empty, self.custom_ops, self.beyond = rule, empty, custom_ops, beyond
+        self.rng = Random(f"{seed} {rule.name}")
+        self.generator = np.random.default_rng(self.rng.getrandbits(32))
+        self.numbers = landmarks.of_rule(rule)
+        #: The cases on which the rule fired and both sides ran.
+        self.fired: list[Case] = []
+        #: How the installed release may have caused a difference, and why it could not run a model.
+        self.suspected_faults: list[str] = []
+        self.obstacles: list[str] = []
+
+    def run(self, effort: int) -> Counterexample | str | None:
+        rule = self.rule
+        for number, example in enumerate(rule.examples, 1):
+            fired, earlier = len(self.fired), len(self.obstacles)
+            if found := self._usual(example, 100, 6):
+                return found
+            if len(self.fired) == fired:
+                if not self.obstacles[earlier:]:
+                    return (
+                        f"the rule does not fire on `given` example {number}, or onnxruntime cannot run that"
+                    )
+                self.suspected_faults.append(self.obstacles[earlier])
+        found = self._usual({}, 30, 4) if rule.examples else self._usual({}, 600, 10)
+        if found := found or self._every_half() or self._varied(effort):
+            return found
+        if reasons := self.suspected_faults or ([] if self.fired else self.obstacles):
+            raise UntestedError(reasons[0])
+        if not self.fired:
+            return "the rule never fires on a model built from its left side; add a `given` example"
         return None
-    return pair_of(rule, left, custom_ops)
+
+    def _usual(self, given: dict[str, Any], attempts: int, wanted: int) -> Counterexample | None:
+        enough = len(self.fired) + wanted
+        for attempt in range(attempts):
+            case = drawing.usual(self.rule, given, attempt, self.rng)
+            if case and (pair := self._pair(case)):
+                if found := self._compare(pair, self._feeds(case)):
+                    return found
+                self.fired += [case] * bool(pair.compared)
+                if len(self.fired) == enough:
+                    break
+        return None
+
+    def _every_half(self) -> Counterexample | None:
+        for example in () if self.rule.tags & OPT_IN else (*self.rule.examples[:1], {}):
+            for attempt in range(12):
+                case = drawing.for_every_half(self.rule, example, attempt, self.rng)
+                if case and (feed := feeds.every_half(case)) and (pair := self._pair(case)):
+                    if (pair.elementwise or not self.rule.tags) and (found := self._compare(pair, [feed])):
+                        return found
+                    break
+        return None
+
+    def _varied(self, effort: int) -> Counterexample | None:
+        compared = 0
+        for case, pair in self._variants(_TRIES * effort * (3 if self.beyond else 1)):
+            if found := pair.counterexample(self._feeds(case)):
+                if promotes(self.rule) or is_valid(found):
+                    return found
+            elif pair.compared:
+                self.fired.append(case)
+                if (compared := compared + 1) == _VARIED * effort:
+                    break
+        return None
+
+    def _variants(self, tries: int) -> Iterator[tuple[Case, Pair]]:
+        """Walk from the cases that fired to others that do, a change or two at a time."""
+        mutator, starts = Mutator(self.rule, self.rng, self.empty), len(self.fired)
+        for _ in range(tries):
+            if (case := self._variant(mutator, starts)) is None:
+                continue
+            firing = fire(self.rule, case.model)
+            if not promotes(self.rule) and (firing.refused or (firing.right and self.rng.random() < 0.05)):
+                if (case := mutator.loosened(case)) is None:
+                    continue
+                firing = fire(self.rule, case.model)
+            if firing.right and (pair := self._varied_pair(case, firing.right)):
+                yield case, pair
+
+    def _varied_pair(self, case: Case, right: Model) -> Pair | None:
+        if not (promotes(self.rule) or case.is_sound()):
+            return None
+        if self.beyond and fire(self.beyond, case.model).right:
+            self.fired += [case] * (self.rng.random() < 0.3)
+            return None
+        # A fault of an old release must neither crash the search nor leave the rule untested.
+        if any(installed().faults([*case.model.graph.nodes], {})):
+            return None
+        try:
+            return pair_of(self.rule, case.model, right, self.custom_ops)
+        except UntestedError:
+            return None
+
+    def _variant(self, mutator: Mutator, starts: int) -> Case | None:
+        rng = self.rng
+        if promotes(self.rule):  # a mutation wants a well-typed model
+            return drawing.unusual(self.rule, (), rng)
+        if self.fired and rng.random() < 0.8:
+            # Half of the walks start afresh, so that they do not all drift into one corner.
+            case = rng.choice(self.fired[:starts] if starts and rng.random() < 0.5 else self.fired)
+            return mutator.mutated(case, rng.choice((1, 1, 1, 2, 2, 3)))
+        fresh = drawing.unusual(self.rule, mutator.lengths, rng)
+        return fresh and mutator.mutated(fresh, rng.choice((0, 0, 1, 2)))
+
+    def _pair(self, case: Case) -> Pair | None:
+        if (right := fire(self.rule, case.model).right) is None:
+            return None
+        try:
+            return pair_of(self.rule, case.model, right, self.custom_ops)
+        except UntestedError as error:
+            self.obstacles.append(str(error))
+            return None
+
+    def _feeds(self, case: Case) -> Iterable[Feed]:
+        return feeds.drawn(case, self.rule.tags, self.numbers, self.generator, self.empty)
+
+    def _compare(self, pair: Pair, inputs: Iterable[Feed]) -> Counterexample | None:
+        found = pair.counterexample(inputs)
+        self.suspected_faults += filter(None, [pair.suspected_fault])
+        self.obstacles += filter(None, [pair.obstacle])
+        return found
