@@ -15,7 +15,7 @@ from graphopt.parity.releases import installed
 from graphopt.proofs.counterexample import Counterexample
 from graphopt.proofs.rounding import Rounding, apart, flattened, narrowest_float
 from graphopt.proofs.stepping import Feed, Stepper
-from graphopt.proofs.validity import CONCATS, LAYERS, is_fatal, joins_misfits, may_make_empty, may_trap
+from graphopt.proofs.validity import LAYERS, LENIENT, has_misfits, is_fatal, may_make_empty, may_trap
 from graphopt.rewrites.language.syntax import OPT_IN
 from graphopt.runtimes.program import compile_model
 from graphopt.runtimes.session import LoadError, RunError, Session
@@ -85,8 +85,8 @@ class Pair:
         return is_risky and any(side.meets(feed, is_fatal) for side in self._steppers)
 
     def _is_undefined(self, feed: Feed) -> bool:
-        concatenates = any(node.op in CONCATS for node in self.reference.graph.nodes)
-        return concatenates and self._steppers[0].meets(feed, joins_misfits)
+        is_lenient = any(node.op in LENIENT for node in self.reference.graph.nodes)
+        return is_lenient and self._steppers[0].meets(feed, has_misfits)
 
     def _judge(self, feed: Feed) -> str | None:
         if not _is_promised(self.tags, feed) or self._is_fatal(feed):

@@ -14,7 +14,8 @@ LAYERS = (
     | {"BatchNormalization", "LRN", "RotaryEmbedding"}
 ) - {"Gemm", "LogSoftmax", "MatMul", "Softmax"}
 _SHORTENING = frozenset({"ConstantOfShape", "Expand", "Pad", "Slice", "Split", "Tile"})
-CONCATS = frozenset({"Concat", "ConcatFromSequence"})
+#: onnxruntime runs them on some shapes that ONNX forbids.
+LENIENT = frozenset({"Attention", "Concat", "ConcatFromSequence"})
 
 
 def may_trap(node: Node) -> bool:
@@ -41,10 +42,13 @@ def is_fatal(node: Node, operands: Arrays) -> bool:
     return 0 in first.shape[1:] or not all(array.size for array in others)
 
 
-def joins_misfits(node: Node, operands: Arrays) -> bool:
-    """onnxruntime concatenates an empty tensor of any shape, and leaves a part of the result unwritten."""
-    if node.qualified not in CONCATS:
+def has_misfits(node: Node, operands: Arrays) -> bool:
+    """Whether a lenient operator's operands have shapes that do not go together."""
+    if node.qualified not in LENIENT:
         return False
+    if node.op == "Attention":
+        return len({operand.shape[:1] for operand in operands[:3]}) > 1
+    # onnxruntime concatenates an empty tensor of any shape, and leaves a part of the result unwritten.
     shapes = [[*piece.shape] for piece in (operands if node.op == "Concat" else operands[0])]
     if not node.attrs.get("new_axis"):
         for shape in filter(None, shapes):

@@ -54,3 +54,17 @@ def test_attention_keeps_a_float64_factor_out_of_its_float32_attribute():
         text = f"""({name}[1,2,3,4] q) => ({name}[1,2,3,4] y) <{name} c = {{3}}> {{
             k = Div(q, c)  y = Attention<scale=1.5>(q, k, q) }}"""
         assert fires(rule, from_proto(parse(text, opset=23))) is expected
+
+
+@pytest.mark.parametrize(("low", "expected"), [(0.0, True), (0.5, True), (-1.0, True), (-0.0, False)])
+def test_relu_and_clip_keep_a_bound_of_negative_zero(low, expected):
+    (rule,) = (rule for rule in catalog.topic_rules("clamps") if rule.name == "relu-and-clip")
+    model = parse(
+        "(float[4] x) => (float[4] y) { c = Clip(x, low)  y = Relu(c) }", low=np.array(low, np.float32)
+    )
+    assert fires(rule, from_proto(model)) is expected
+
+
+def test_where_of_a_fill_may_change_the_sign_of_a_zero():
+    (rule,) = (rule for rule in catalog.topic_rules("logic") if rule.name == "where-else-fill")
+    assert "rounding" in rule.tags
