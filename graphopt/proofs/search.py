@@ -22,6 +22,8 @@ from graphopt.rewrites.language.syntax import OPT_IN, Rule
 
 #: For each unit of effort: how many varied models are compared, and how many are tried to find those.
 _VARIED, _TRIES = 34, 150
+#: An example may leave much to chance, so it gets this many attempts before it is said not to fire.
+_PATIENCE = 600
 
 
 def find_fault(
@@ -83,14 +85,16 @@ class _Search:
         return None
 
     def _usual(self, given: dict[str, Any], attempts: int, wanted: int) -> Counterexample | None:
-        enough = len(self.fired) + wanted
-        for attempt in range(attempts):
+        before = len(self.fired)
+        for attempt in range(max(attempts, _PATIENCE) if given else attempts):
+            if attempt >= attempts and len(self.fired) > before:
+                break
             case = drawing.usual(self.rule, given, attempt, self.rng)
             if case and (pair := self._pair(case)):
                 if found := self._compare(pair, self._feeds(case)):
                     return found
                 self.fired += [case] * bool(pair.compared)
-                if len(self.fired) == enough:
+                if len(self.fired) == before + wanted:
                     break
         return None
 
