@@ -21,6 +21,7 @@ from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.phases import Phase
 from graphopt.rewrites.promotion.mend import mend
+from graphopt.rewrites.promotion.plan import rules_with
 from graphopt.runtimes.session import LoadError, RunError
 
 #: The newest opset that a built-in rule needs.
@@ -58,7 +59,7 @@ def fire(rule: Rule, left: Model) -> Firing:
     except UnknownError:
         return Firing(None)
     if promotes(rule):
-        return Firing(right if rule.name in mend(right).rules else None)
+        return Firing(right if rule.name in mend(right, rules_with(rule)).rules else None)
     editor = _TorchEditor(right, Target(), Log())
     return Firing(right if _fires(rule, editor) else None, editor.refused)
 

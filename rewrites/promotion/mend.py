@@ -1,5 +1,6 @@
 """Insert the casts that make a model well typed, and say what each one mends."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from graphopt.formats.onnx.functions import inline_functions
@@ -11,6 +12,7 @@ from graphopt.graph.signatures import Schema, signature, signature_of
 from graphopt.graph.vendors import ML, vendor_signature
 from graphopt.rewrites.draft import OLDEST_OPSET
 from graphopt.rewrites.evaluate import evaluate
+from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.promotion.half_layers import HalfLayers
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, promote_types
 from graphopt.rewrites.promotion.plan import Route, UnmendableError, plan, plan_vendor
@@ -53,12 +55,15 @@ def type_faults(model: Model) -> list[TypeFault]:
     return mend(model).faults
 
 
-def mend(model: Model) -> Mended:
-    """Mend in place what can be, outside functions, and leave the model inferred."""
+def mend(model: Model, rules: Sequence[Rule] = ()) -> Mended:
+    """Mend in place what can be, outside functions, and leave the model inferred.
+
+    Any `rules` stand in for those of the topic `types`.
+    """
     if model.opset < OLDEST_OPSET:
         return Mended([], [], set())
     model.graph.sort()
-    mender = _Mender(model)
+    mender = _Mender(model, rules)
     infer(model, mender.visit)
     mender.outputs(model.graph, [port.dtype for port in model.graph.output_ports])
     if mender.faults:
@@ -68,8 +73,9 @@ def mend(model: Model) -> Mended:
 
 
 class _Mender:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, offered: Sequence[Rule]) -> None:
         self.model, self.opset, self.layers = model, model.opset, HalfLayers(model)
+        self.offered = offered
         self.faults: list[TypeFault] = []
         self.kept_half: list[Node] = []
         self.rules: set[str] = set()
@@ -83,7 +89,7 @@ class _Mender:
         if not well_typed(node, self.opset):
             problem = _operand_types(node)
             try:
-                found = plan(node, schema, self.opset, self.layers)
+                found = plan(node, schema, self.opset, self.layers, self.offered)
                 self.kept_half += [node] * found.keeps_half
                 self.rules.add(found.rule)
                 steps = [f"use {found.op}"] * (found.op != node.op)

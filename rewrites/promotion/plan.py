@@ -11,6 +11,7 @@ from graphopt.graph.records import record_of
 from graphopt.graph.signatures import NUMBERS, Schema, data_variable
 from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.helpers.dtypes import lossless
+from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.preview import preview, view_of
 from graphopt.rewrites.promotion.half_layers import LAYERS, HalfLayers
 from graphopt.rewrites.promotion.lattice import NoCommonTypeError, tensors_type
@@ -41,7 +42,12 @@ class Plan:
     rule: str = ""
 
 
-def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers) -> Plan:
+def rules_with(rule: Rule) -> tuple[Rule, ...]:
+    """The rules of type promotion, with this one in the place of its namesake."""
+    return tuple(rule if other.name == rule.name else other for other in topic_rules("types"))
+
+
+def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers, rules: Sequence[Rule] = ()) -> Plan:
     kind, found = record_of(node).promotion, Plan(node.op)
     groups = input_groups(node, schema)
     if kind is Promotion.OPAQUE:
@@ -53,7 +59,7 @@ def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers) -> Plan:
             if not all(agree(group, schema.types[name]) for name, group in data.items()):
                 operands = {index: value for group in data.values() for index, value in group.items()}
                 kept = layers.kept_type(node, operands.values()) if node.op in LAYERS else DType.UNKNOWN
-                _plan_operands(node, schema, opset, operands, kept, found)
+                _plan_operands(node, schema, opset, operands, kept, found, rules)
         for name, group in groups.items():
             if not agree(group, schema.types[name]):
                 found.inputs |= dict.fromkeys(group, (_argument_type(group, schema, name),))
@@ -63,10 +69,10 @@ def plan(node: Node, schema: Schema, opset: int, layers: HalfLayers) -> Plan:
 
 
 def promoted(
-    node: Node, op: str, operands: Sequence[Value], stated: DType = DType.UNKNOWN
+    node: Node, op: str, operands: Sequence[Value], stated: DType = DType.UNKNOWN, rules: Sequence[Rule] = ()
 ) -> tuple[str, str, dict[Value, Route], DType]:
     """Ask the rules. Return the rule, its operator, each operand's casts, and any cast of the result."""
-    found = preview(topic_rules("types"), view_of(node, op, operands), stated=stated)
+    found = preview(rules or topic_rules("types"), view_of(node, op, operands), stated=stated)
     if found is None:
         tensors_type(operands)  # it raises the error that names two types
         raise UnmendableError(f"no rule promotes {op}")
@@ -85,12 +91,19 @@ def _under_casts(value: Value, operands: Sequence[Value]) -> tuple[Value, Route]
 
 
 def _plan_operands(
-    node: Node, schema: Schema, opset: int, operands: dict[int, Value], kept: DType, found: Plan
+    node: Node,
+    schema: Schema,
+    opset: int,
+    operands: dict[int, Value],
+    kept: DType,
+    found: Plan,
+    rules: Sequence[Rule],
 ) -> None:
     """Follow the rule, as far as the model's half-precision weights and its opset allow."""
     if odd := {value.dtype for value in operands.values()} & {DType.STRING}:
         raise UnmendableError(f"a {odd.pop()} is no number")
-    found.rule, found.op, routes, result = promoted(node, node.op, [v for _, v in sorted(operands.items())])
+    ordered = [value for _, value in sorted(operands.items())]
+    found.rule, found.op, routes, result = promoted(node, node.op, ordered, rules=rules)
     if found.op != node.op:
         return
     computed = next((route[-1] for route in routes.values() if route), operands[min(operands)].dtype)

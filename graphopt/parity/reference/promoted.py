@@ -20,8 +20,8 @@ from graphopt.runtimes.support import ONNXRUNTIME
 # Where PyTorch and ONNX's signatures differ on whether integers give integers.
 _REAL = {"Div", "GridSample", "ReduceL2", "ReduceMean", "Shrink"}
 _NOT_REAL = {"AveragePool", "Conv", "ConvTranspose", "GlobalMaxPool", "GroupedMatMul", "MaxUnpool", "Sum"}
-_SUMS = ("Cum", "ReduceL1", "ReduceProd", "ReduceSum")
-_NORMS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm")
+SUMS = ("Cum", "ReduceL1", "ReduceProd", "ReduceSum")
+NORMS = ("BatchNorm", "GroupNorm", "InstanceNorm", "LayerNorm")
 _ON_BOOL = {f"Bitwise{name}": name for name in ("And", "Not", "Or", "Xor")}
 
 
@@ -70,7 +70,7 @@ def _join(types: set[DType]) -> DType:
     return DType[f"INT{max(16 if t is DType.UINT8 else t.bits for t in types)}"]
 
 
-def _result_type(values: Sequence[Value]) -> DType:
+def result_type(values: Sequence[Value]) -> DType:
     for kind in (FLOATS, INTEGERS, {DType.BOOL}):
         if deciding := [v for v in values if v.dtype in kind]:
             return _join({v.dtype for v in [v for v in deciding if v.shape != ()] or deciding})
@@ -89,7 +89,7 @@ def _promote_node(graft: Graft, schema: Schema, weights: Weights) -> None:
     elif operands and ("Quantize" in node.op or node.subgraphs()):
         operands, faulty = {}, faulty | {variable: operands}
     for name, group in faulty.items():
-        choices = (_result_type([*group.values()]), DType.FLOAT32, DType.INT64, DType.INT32, DType.BOOL)
+        choices = (result_type([*group.values()]), DType.FLOAT32, DType.INT64, DType.INT32, DType.BOOL)
         dtype = next((t for t in choices if t in schema.types[name]), DType.UNKNOWN)
         for index, value in group.items() if dtype else ():
             node.set_input(index, graft.cast(value, dtype))
@@ -99,19 +99,22 @@ def _promote_node(graft: Graft, schema: Schema, weights: Weights) -> None:
         _compute(graft, schema, operands, half)
 
 
+def is_real(op: str) -> bool:
+    """Whether an operator is a function of real numbers, and so gives floats for integers."""
+    newest = versions(op)[-1]
+    return op in _REAL or (op not in _NOT_REAL and not newest.types[data_variable(newest)] & INTEGERS)
+
+
 def _operand_type(node: Node, schema: Schema, values: Sequence[Value]) -> DType:
     if schema.types[data_variable(schema)] == {DType.BOOL}:
         return DType.BOOL
-    dtype = values[0].dtype if node.op == "Pad" else _result_type(values)
+    dtype = values[0].dtype if node.op == "Pad" else result_type(values)
     if not dtype or dtype in FLOATS:
         return dtype
-    newest = versions(node.op)[-1]
-    real = node.op in _REAL or (
-        node.op not in _NOT_REAL and not newest.types[data_variable(newest)] & INTEGERS
-    )
+    real = is_real(node.op)
     declared_whole = node.op == "Div" and node.output.source and node.output.source.dtype in INTEGERS
     return (
-        DType.FLOAT32 if real and not declared_whole else DType.INT64 if node.op.startswith(_SUMS) else dtype
+        DType.FLOAT32 if real and not declared_whole else DType.INT64 if node.op.startswith(SUMS) else dtype
     )
 
 
@@ -133,7 +136,7 @@ def _compute(graft: Graft, schema: Schema, operands: dict[int, Value], half: DTy
         runs = schema.types[variable] - ONNXRUNTIME.missing_types(node.op, graft.opset)
         widest = [DType.INT64, DType.FLOAT64, DType.FLOAT32, DType.UINT64]
         wide = next((t for t in widest[dtype in FLOATS :] if t in runs), dtype)
-    if node.op.startswith(_NORMS) and values[0].dtype in HALVES and {v.dtype for v in values[1:]} == {wide}:
+    if node.op.startswith(NORMS) and values[0].dtype in HALVES and {v.dtype for v in values[1:]} == {wide}:
         result = values[0].dtype if wide is DType.FLOAT32 else result
     for index, value in operands.items():
         node.set_input(
