@@ -1,5 +1,6 @@
 """Helpers for lists, numbers and the model itself."""
 
+import math
 from itertools import islice
 from typing import Any
 
@@ -127,6 +128,11 @@ def max_(a: float, b: float) -> float:
 def abs_(a: float) -> float:
     """A number without its sign."""
     return abs(a)
+
+
+def is_negative_zero(a: float | None) -> bool:
+    """Whether a number is -0, which `==` cannot tell from 0. One that is left out is not."""
+    return a is not None and a == 0 and math.copysign(1, a) < 0
 
 
 def union(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:

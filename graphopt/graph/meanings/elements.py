@@ -17,6 +17,8 @@ WHOLE = DType.UNKNOWN
 #: The operations whose last digits depend on the kernel that they are part of.
 ROUNDING = frozenset({"Add", "Div", "Function", "Mul", "Pow", "Sqrt"})
 _TESTS = frozenset({"Equal", "IsFinite", "IsNaN", "Less", "LessOrEqual", "Same"})
+#: Every type that holds one of these holds it exactly.
+_SMALL_NUMBERS = frozenset(map(str, range(128)))
 
 _kernel: ContextVar[str] = ContextVar("kernel", default="")
 _elements: WeakValueDictionary[tuple[Any, ...], Element] = WeakValueDictionary()
@@ -134,18 +136,26 @@ def function(name: str, first: Element, *others: Operand) -> Element:
 
 
 def cast(x: Element, to: Type) -> Element:
-    return x if x.type == to else Element.of("Cast", to, (x,))
+    if x.type == to:
+        return x
+    is_small = (
+        x.op == "Constant" and x.label.removesuffix(".0") in _SMALL_NUMBERS and x.type is not DType.BOOL
+    )
+    return constant(x.label.removesuffix(".0"), to) if is_small else Element.of("Cast", to, (x,))
 
 
 def choose(condition: Element, a: Operand, b: Operand) -> Element:
     model = a if isinstance(a, Element) else b
     assert isinstance(model, Element)
     a, b = like(model, a), like(model, b)
+    if condition.op == "Constant":
+        return b if condition.label == "0" else a
     return a if a is b else Element.of("Choose", model.type, (condition, a, b))
 
 
 def is_nan(x: Element) -> Element:
-    return apply("IsNaN", x)
+    is_truth = x.op == "Cast" and x.args[0].type is DType.BOOL
+    return constant(False, DType.BOOL) if is_truth else apply("IsNaN", x)
 
 
 def is_finite(x: Element) -> Element:

@@ -68,7 +68,7 @@ class Size(Term):
     __slots__ = ()
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """The rules' helpers ask whether they were given an `int`, and must take a size for one."""
         return int
 
@@ -150,13 +150,13 @@ Truth: TypeAlias = bool | Condition
 Index: TypeAlias = Sequence[Dim]
 
 
-def is_open(given: Any) -> bool:
+def is_open(given: object) -> bool:
     """Whether this is a size that is not known, and no plain number."""
     return type(given) is Size
 
 
 def _is(given: Any, number: int) -> bool:
-    return type(given) is not Size and _checked(given) == number
+    return not is_open(given) and bool(_checked(given) == number)
 
 
 def _checked(given: Any) -> Dim:

@@ -2,13 +2,16 @@
 
 import time
 
+from graphopt.graph.properties import Kind
+from graphopt.graph.records import having
 from graphopt.proofs.counterexample import Counterexample
 from graphopt.proofs.solver.proof import Proof, rank_needed
-from graphopt.rewrites.language.syntax import Rule
+from graphopt.rewrites.language.syntax import Operator, Rule, parts
 from graphopt.rewrites.standings import Standing
 
 #: A proof for lower ranks comes first. It finds small counterexamples, and stands if time then runs out.
 _FIRST_RANK = 3
+_ELEMENTWISE = having(Kind.UNARY, Kind.PARAMETRIC, Kind.BROADCASTING, Kind.COMPARISON)
 
 
 def prove(rule: Rule, seconds: float = 8.0) -> Standing | Counterexample:
@@ -18,10 +21,14 @@ def prove(rule: Rule, seconds: float = 8.0) -> Standing | Counterexample:
 
         return prove_promotion(rule, time.monotonic() + seconds)
     proof = Proof(rule, time.monotonic() + seconds)
+    operators = {op for part in parts(rule.pattern) if isinstance(part, Operator) for op in part.ops}
+    if operators <= _ELEMENTWISE:  # for these, all ranks are one case
+        last = proof.up_to(rank_needed(rule))
+        return last.counterexample or last.standing()
     first = proof.up_to(_FIRST_RANK)
     if first.counterexample or first.is_late:
         return first.counterexample or first.standing()
     last = proof.up_to(rank_needed(rule), is_hopeless=bool(first.obstacle))
-    if last.is_late and first.standing().level != "tested":
+    if last.is_late and not last.obstacle and first.standing().level != "tested":
         return first.standing(is_enough=False)
-    return last.counterexample or (first if last.is_late and first.obstacle else last).standing()
+    return last.counterexample or (first if first.obstacle else last).standing()

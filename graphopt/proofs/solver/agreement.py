@@ -10,6 +10,7 @@ from graphopt.graph.dtypes import DType
 from graphopt.graph.meanings.call import Output
 from graphopt.graph.meanings.elements import Element, is_finite, parts
 from graphopt.graph.meanings.sizes import NoMeaningError, both, inside, is_open, widened
+from graphopt.graph.records import RECORDS, VIEWS
 from graphopt.graph.shapes.facts import at, require
 from graphopt.proofs.solver.calls import Case
 from graphopt.proofs.solver.left import LeftSide
@@ -21,7 +22,7 @@ from graphopt.proofs.solver.stubs import firing_opsets
 from graphopt.proofs.solver.tensors import Tensor
 from graphopt.proofs.solver.witness import Doubt
 from graphopt.rewrites.catalog import OPTION_TOPICS
-from graphopt.rewrites.language.syntax import Pattern, Rule, roots
+from graphopt.rewrites.language.syntax import OPT_IN, Pattern, Rule, roots
 
 #: How many combinations of types are searched for one with which the engine fires.
 _MAX_TYPINGS = 3000
@@ -36,6 +37,7 @@ class Sides:
     questions: Questions
     read: frozenset[str]
     shortcuts: Mapping[Pattern, tuple[str, Pattern]]
+    _has_plain_inputs: bool = False
 
     def __post_init__(self) -> None:
         rule, self.path, evaluator = self.rule, self.case.path, Evaluator(self.case)
@@ -60,7 +62,7 @@ class Sides:
         if not rule.replaces_all and not isinstance(result, Tensor | Invalid):
             fill = evaluator.constant_of(result, self.old.choice)
             require(not fill.dims)
-            self.old.is_shape_known = True
+            self.case.store.shaped.add(self.old)
             result = Tensor(self.case.store, fill.choice, Output(self.old.dims, fill.spread, self.old.rank))
         require(isinstance(result, Tensor | Invalid))
         self.new: Tensor | Invalid = result
@@ -72,6 +74,8 @@ class Sides:
             return self._about_shapes()
         if not self.path.are_equal(old.choice, new.choice):
             return None
+        if _has_known_rank(old) and _has_known_rank(new):  # the engine compares what it knows of the shapes
+            self.path.assume(old.rank == new.rank)
         if self.rule.drops_operand:
             self.path.assume(same_shape(old, new))
         elif not same_shape(old, new):
@@ -108,6 +112,9 @@ class Sides:
             self._note_example()
             return None
         self._assume_inputs()
+        for tensor in [*self.case.store.tensors]:
+            if tensor.source:
+                tensor.recall_promises(self.index, widened(self.old.dims, len(self.index), 1))
         claim = same(a, b)
         if not self.case.is_exact:
             claim |= ~is_finite(a) & ~is_finite(b)
@@ -128,15 +135,17 @@ class Sides:
 
     def _assume_inputs(self) -> None:
         """A rule with an opt-in tag promises nothing of some inputs."""
-        if self.rule.tags - {"rounding"} and not self.case.has_plain_inputs:
-            self.case.has_plain_inputs = True
+        if self.rule.tags & OPT_IN and not self._has_plain_inputs:
+            self._has_plain_inputs = True
             self.path.premises |= dict.fromkeys(map(is_finite, self.case.attributes))
-            for x in self.case.store.tensors:
-                if x.name and not x.source:
-                    x.assume_everywhere(lambda index, x=x: is_finite(x.at(index)))  # type: ignore[misc]
-                    if "unsafe" in self.rule.tags and not x.is_constant and not x.holds_sizes:
-                        if self.path.split(lambda t: t is not DType.BOOL, x.choice):
-                            x.assume_everywhere(lambda index, x=x: x.at(index) > 0)  # type: ignore[misc]
+            for x in [x for x in self.case.store.tensors if x.name and not x.source]:
+                self._assume_plain(x)
+
+    def _assume_plain(self, x: Tensor) -> None:
+        x.assume_everywhere(lambda index: is_finite(x.at(index)))
+        is_input = "unsafe" in self.rule.tags and not x.is_constant and not x.holds_sizes
+        if is_input and self.path.split(lambda dtype: dtype is not DType.BOOL, x.choice):
+            x.assume_everywhere(lambda index: x.at(index) > 0)
 
     def _note_example(self) -> None:
         """A proof counts only if the engine fires in some case."""
@@ -156,3 +165,11 @@ class Sides:
             if opsets := firing_opsets(self.case, types, not self.left.took_shortcut):
                 return types, opsets
         return None
+
+
+def _has_known_rank(x: Tensor) -> bool:
+    """Whether the engine is sure to know it. Only a constant list of sizes or axes has a known length."""
+    if x.is_shape_known or x.source is None:
+        return x.is_shape_known or bool(x.is_constant)
+    is_plain = x.source.op not in VIEWS and RECORDS[x.source.op].meaning is not None
+    return is_plain and all(y.is_constant if y.holds_sizes else _has_known_rank(y) for y in x.source.inputs)

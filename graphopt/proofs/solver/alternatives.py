@@ -15,6 +15,7 @@ from graphopt.rewrites.language.syntax import (
     Operator,
     Pattern,
     Rule,
+    Variadic,
     children,
 )
 from graphopt.rewrites.language.terms import Build, Call, Fixed, Term, Type, Variable, subterms
@@ -27,7 +28,7 @@ _shown: set[str] = set()
 def shortcuts(
     rule: Rule, read: Collection[str], holds: Callable[[Rule], bool]
 ) -> dict[Pattern, tuple[str, Pattern]]:
-    """For each part of one float operand whose alternatives give the same bits: that operand, and the simplest."""
+    """For each part whose alternatives agree on its one float operand: that operand, and the simplest."""
     found: dict[Pattern, tuple[str, Pattern]] = {}
     for part in dict.fromkeys(_candidates(rule.pattern)):
         outside = {*read, *_names(rule.pattern, skip=part, leaves=())}
@@ -36,12 +37,12 @@ def shortcuts(
             continue
         (name,) = shared
         simplest = _simplest(part, name)
-        if simplest and holds_once(_lemma(rule, _cut(part, name), name, simplest), holds):
+        if simplest and _holds_once(_lemma(rule, _cut(part, name), name, simplest), holds):
             found[part] = name, simplest
     return found
 
 
-def holds_once(lemma: Rule, holds: Callable[[Rule], bool]) -> bool:
+def _holds_once(lemma: Rule, holds: Callable[[Rule], bool]) -> bool:
     numbers: dict[str, int] = {}
     text = repr((lemma.pattern, lemma.replacement))
     text = re.sub(r"name='([^']*)'", lambda name: str(numbers.setdefault(name[1], len(numbers))), text)
@@ -85,8 +86,9 @@ def _cut(pattern: Pattern, name: str) -> Pattern:
         return Either(tuple(_cut(option, name) for option in pattern.options))
     if isinstance(pattern, Operator):
         return replace(pattern, inputs=tuple(_cut(part, name) for part in pattern.inputs))
-    inner = getattr(pattern, "inner", None)
-    return replace(pattern, inner=_cut(inner, name)) if inner else pattern  # type: ignore[call-arg]
+    if isinstance(pattern, Literal | Variadic) or pattern.inner is None:
+        return pattern
+    return replace(pattern, inner=_cut(pattern.inner, name))
 
 
 def _simplest(pattern: Pattern, name: str) -> Pattern | None:
@@ -115,7 +117,5 @@ def _as_term(pattern: Pattern) -> Term:
 
 def _lemma(rule: Rule, part: Pattern, name: str, simplest: Pattern) -> Rule:
     is_float = Call(Type.NUMBER, (Variable(Type.TENSOR, (), name),), "is_float")
-    return replace(
-        rule, topic="", tags=frozenset(), pattern=part, clauses=((None, is_float),), replacement=_as_term(simplest),
-        replaces_all=False, drops_operand=False,
-    )  # fmt: skip
+    plain = replace(rule, topic="", tags=frozenset(), replaces_all=False, drops_operand=False)
+    return replace(plain, pattern=part, clauses=((None, is_float),), replacement=_as_term(simplest))

@@ -69,7 +69,6 @@ class Case:
         self.unknown: dict[Any, list[Tensor]] = {}
         #: The variables for the attributes that are floats.
         self.attributes: list[Element] = []
-        self.has_plain_inputs = False
 
     def fixed(self, dtype: DType) -> Choice:
         return self.path.choice([dtype])
@@ -173,10 +172,9 @@ class Call:
                     raise UnknownError
         if self.count > len(self.schema.outputs) and self.schema.outputs[-1].option != "*":
             raise self._refuse()
-        for name, attribute in self.schema.attrs.items():
+        for name, attribute in (signature(self.op, NEWEST_OPSET) or self.schema).attrs.items():
             if attribute.required and self.attrs.get(name) is None and name not in self.free:
-                if name in (signature(self.op, NEWEST_OPSET) or self.schema).attrs:
-                    raise self._refuse()
+                raise self._refuse()
 
     def _result_type(self, number: int) -> Choice:
         name = self.schema.outputs[min(number, len(self.schema.outputs) - 1)].type
@@ -258,6 +256,8 @@ class Call:
     def _whole(self, given: Any) -> Dim:
         if isinstance(given, tuple) and len(given) == 1:
             given = given[0]
+        if isinstance(given, Choice):
+            given = self.path.fix(given)
         if type(given) is Number:
             raise NoMeaningError("an integer attribute that is read from elements has no meaning")
         if not isinstance(given, int):
@@ -273,9 +273,8 @@ class Call:
 
     def integers(self, name: str, count: int, usual: int | None = None) -> Index | None:
         def anything() -> Index | None:
-            # A Transpose of known rank always has its `perm`, and a pool cannot do without its kernel.
-            is_needed = name == "perm" or self.schema.attrs[name].required
-            if not is_needed and (usual is None or name in self.visible) and self.path.choose((True, False)):
+            is_seen = usual is None or name in self.visible
+            if is_seen and not self.schema.attrs[name].required and self.path.choose((False, True)):
                 return None
             return tuple(self.path.size(name) for _ in range(count))
 

@@ -63,7 +63,10 @@ class Folds:
             return empty
         if self.unrolled or self.path.proves(equal(sizes, [1] * len(sizes))):
             return _combined(kind, [*map(body, self._indices(sizes))], empty)
-        return self._registered(Fold(kind, sizes, body, kernel, self._outer), empty).element
+        fold = Fold(kind, sizes, body, kernel, self._outer)
+        if kind in EXTREMES and (term := self.term(fold, self.common(fold))).op == "Constant":
+            return term
+        return self._registered(fold, empty).element
 
     def best(self, sizes: Index, body: Body, least: bool, last: bool) -> Index:
         if self.unrolled and not self.store.depth:
@@ -92,7 +95,7 @@ class Folds:
                 if self.term(old, place) is self.term(new, place):
                     return old
         new.element = variable(self.path.name("fold"), (like or term).type)
-        new.place = self._place(new.sizes, "extreme") if new.kind in EXTREMES else None
+        new.place = self.place(new.sizes, "extreme") if new.kind in EXTREMES else None
         return self.all.setdefault(new.element.label, new)
 
     def are_alike(self, a: Fold, b: Fold) -> bool:
@@ -108,10 +111,10 @@ class Folds:
         for place in self._generic:
             if place not in taken and self.path.proves(equal(place.sizes, folds[0].sizes)):
                 return place
-        self._generic.append(self._place(folds[0].sizes, "term"))
+        self._generic.append(self.place(folds[0].sizes, "term"))
         return self._generic[-1]
 
-    def _place(self, sizes: Index, stem: str) -> Place:
+    def place(self, sizes: Index, stem: str) -> Place:
         index: list[Dim] = [self.path.size(stem) if (size == 1) is not True else 0 for size in sizes]
         self.path.assume(inside(index, sizes))
         return Place(sizes, index)

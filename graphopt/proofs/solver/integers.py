@@ -72,7 +72,7 @@ class _Translation:
 
     def _translate(self, term: Term) -> tuple[Any, dict[str, Any]]:
         operands = [*map(self, term.args[term.op == "unknown" :])]
-        args, facts = [formula for formula, _ in operands], {}
+        args, facts = [formula for formula, _ in operands], dict[str, Any]()
         for _, more in operands:
             facts |= more
         if term.op == "unknown":
@@ -128,7 +128,7 @@ class Integers:
     def values(self, facts: Facts, size: Dim, most: int) -> list[int] | None:
         """Each number that the size can be, or None if there are more than `most`."""
         self._load(facts.plus(Condition.of("==", size, size)))
-        formula, found = self._rough(size)[0], []
+        formula, found = self._rough(size)[0], list[int]()
         self._solver.push()
         while (answer := self._solver.check()) == z3.sat and len(found) <= most:
             found.append(self._solver.model().eval(formula, model_completion=True).as_long())

@@ -30,6 +30,7 @@ from graphopt.rewrites.language.syntax import (
     Variadic,
     children,
 )
+from graphopt.rewrites.language.vocabulary import keywords_of
 
 _INDICES = frozenset({DType.INT32, DType.INT64})
 _ANY = Name(None)
@@ -91,7 +92,7 @@ class LeftSide:
         return self._build(pattern, slot)
 
     def _build(self, pattern: Pattern, slot: _Slot) -> Tensor | None:
-        is_optional = slot.formal is not None and slot.formal.option == "?"
+        is_optional = slot.formal is None or slot.formal.option != ""
         match pattern:
             case Name(name, inner):
                 return self._name(name, inner, slot)
@@ -134,7 +135,7 @@ class LeftSide:
         if not isinstance(found, Tensor):
             raise ImpossibleError
         if name is not None:
-            self.bound[name] = found
+            self.bound[name], found.label = found, found.label or name.partition(".")[0]
         return found
 
     def _constant(self, inner: Pattern, scalar: bool, slot: _Slot) -> Tensor:
@@ -156,7 +157,7 @@ class LeftSide:
         return spread
 
     def _uniform_shape(self, slot: _Slot) -> tuple[Any, Any]:
-        """A constant that holds one number matches in any shape that does not broadcast the other operands."""
+        """A constant of one number matches in any shape that does not broadcast the other operands."""
         if slot.op in BROADCASTING and not slot.is_named:
             return (), 0
         dims, rank = self.store.any_shape(self.path.name("constant"))
@@ -193,7 +194,16 @@ class LeftSide:
             operands += [None] * (place + 1 - len(operands))
             taken[place] = self._narrowed(wanted)
             operands[place] = self._keyword_input(taken[place], _Slot(op, schema.inputs[place]))
+        while operands and operands[-1] is None and len(operands) > max(taken, default=-1) + 1:
+            operands.pop()
+        if stale := {*keywords} & keywords_of(op) - {*schema.attrs}:
+            raise NoMeaningError(f"the old name {min(stale)} has no meaning")
         attrs = {name: given for name, part in keywords.items() if (given := self._stated(part)) is not _ANY}
+        if attrs.get("perm", ()) is None and isinstance(keywords["perm"], Name):
+            # Without `perm` each operand's own rank decides, so the matcher wants the same operand.
+            earlier = (call.operands[0] for call in self.case.calls if call.op == "Transpose")
+            if operands[0] not in earlier:
+                raise ImpossibleError
         others = set(schema.attrs) - set(pattern.keywords)
         if pattern.rest in self.bound:
             attrs |= self.bound[pattern.rest]
@@ -224,7 +234,7 @@ class LeftSide:
                 found += self.bound[part.name]
                 continue
             start = len(found)
-            if schema.inputs and schema.inputs[-1].option == "*":
+            if is_list := bool(schema.inputs) and schema.inputs[-1].option == "*":
                 self.path.limits.add(f"lists of up to {MAX_OPERANDS} operands")
                 stop = start + self.path.choose(range(MAX_OPERANDS + 1))
             elif pattern.inputs[number + 1 :]:
@@ -232,7 +242,11 @@ class LeftSide:
             else:
                 stop = len(schema.inputs)
             for k in range(start, stop):
-                found.append(None if k in taken else self._build(Optional(_ANY), _Slot(op, schema.formal(k))))
+                found.append(
+                    None
+                    if k in taken
+                    else self._build(_ANY if is_list else Optional(_ANY), _Slot(op, schema.formal(k)))
+                )
             while not pattern.inputs[number + 1 :] and len(found) > start and found[-1] is None:
                 found.pop()
             self.bound |= {part.name: tuple(found[start:])} if part.name else {}
@@ -261,11 +275,15 @@ class LeftSide:
                 )
 
     def _is_any_view(self, pattern: Operator) -> bool:
-        wildcards = [part for part in pattern.inputs[1:] if isinstance(part, Variadic) and not part.name]
-        is_free = (
-            len(wildcards) == len(pattern.inputs) - 1 == 1 and pattern.rest == "_" and not pattern.keywords
+        others = [*pattern.inputs[1:], *pattern.keywords.values()]
+        is_free = all(
+            isinstance(part, Name | Variadic) and not part.name and not children(part) for part in others
         )
-        return is_free and "Reshape" in pattern.ops <= VIEWS and pattern.variable not in self.read
+        is_whole = (
+            len(pattern.inputs) == 2 and not isinstance(pattern.inputs[0], Variadic) and not pattern.output
+        )
+        is_unnamed = pattern.variable not in self.read and pattern.rest in (None, "_")
+        return is_free and is_whole and is_unnamed and "Reshape" in pattern.ops <= VIEWS
 
     def _any_view(self, pattern: Operator) -> Tensor:
         """Where the rule does not ask which view it is, one Reshape to any shape stands for them all."""

@@ -8,7 +8,16 @@ from functools import cached_property, reduce
 from typing import Any
 
 from graphopt.graph.dtypes import FLOATS, DType
-from graphopt.graph.meanings.elements import Element, apply, constant, equals, is_finite, parts, variable
+from graphopt.graph.meanings.elements import (
+    Element,
+    apply,
+    constant,
+    equals,
+    is_finite,
+    is_nan,
+    parts,
+    variable,
+)
 from graphopt.graph.meanings.sizes import Index, Truth, both, either, equal, negated
 from graphopt.proofs.solver.calls import Case
 from graphopt.proofs.solver.folds import Fold
@@ -16,6 +25,8 @@ from graphopt.proofs.solver.questions import Questions, rebuilt
 
 #: With more conditions on indices than this, their combinations are not listed.
 _MAX_CONDITIONS = 8
+#: Comparing every two reads under every combination waits for the thorough try, unless it is this quick.
+_FEW_QUESTIONS = 16
 #: What holds of a sum of real numbers if it holds of each term.
 _KEPT_BY_SUMS: tuple[Callable[[Element], Element], ...] = (
     is_finite,
@@ -42,10 +53,19 @@ class Argument:
     def __init__(self, case: Case, questions: Questions, claim: Element) -> None:
         self.case, self.questions, self.claim = case, questions, claim
         self.path, self.store, self.folds = case.path, case.store, case.folds
-        self._links: dict[frozenset[str], list[Element]] = {}
+        self._links: dict[tuple[frozenset[str], bool], list[Element]] = {}
+        #: Whether indices are compared with real products and quotients, which is slow.
+        self._is_thorough = False
 
     def holds(self, types: Types) -> bool | None:
         """None if z3 could not tell."""
+        found = self._holds(types)
+        if found or self._is_thorough:
+            return found
+        self._is_thorough = True
+        return self._holds(types)
+
+    def _holds(self, types: Types) -> bool | None:
         if found := self._follows(self.claim, [], types):
             return True
         if not self._folds:
@@ -56,12 +76,17 @@ class Argument:
                 term_claim, known, types
             ):
                 known.append(fold_claim)
-        return self._follows(self.claim, known, types) or any(
-            all(self.case.is_exact <= (types.get(a.type, a.type) not in FLOATS) for a in sums)
-            and self._follows(base, known, types)
-            and self._follows(after, [before, *known], types)
-            for sums, base, before, after in self._inductions
-        )
+        if found := self._follows(self.claim, known, types):
+            return True
+        for sums, base, before, after in self._inductions:
+            is_exact = self.case.is_exact and any(types.get(part.type, part.type) in FLOATS for part in sums)
+            if (
+                not is_exact
+                and self._follows(base, known, types)
+                and self._follows(after, [before, *known], types)
+            ):
+                return True
+        return self._follows(self.claim, known + self._exceptions, types) if self._exceptions else found
 
     def _is_real(self, claim: Element, types: Types) -> bool:
         (total,) = (fold.element for fold in self.folds.within(claim))
@@ -77,14 +102,15 @@ class Argument:
     def links(self, elements: Sequence[Element]) -> list[Element]:
         """Which conditions on indices can hold together, and which reads are then of one place."""
         variables = {part.label: part for part in parts(*elements) if part.op == "Variable"}
-        if (key := frozenset(variables)) not in self._links:
+        if (key := (frozenset(variables), self._is_thorough)) not in self._links:
             conditions = [element for element in self.store.conditions if element.label in variables]
             pairs = [
                 (variables[a.label], variables[b.label], equal(i, j))
                 for places in self.store.places.values()
                 for (a, i), (b, j) in itertools.combinations(places, 2)
-                if {a.label, b.label} <= key and a.label != b.label
+                if {a.label, b.label} <= variables.keys() and a.label != b.label
             ]
+            pairs *= self._is_thorough or len(pairs) << len(conditions) <= _FEW_QUESTIONS
             ways = [*self._ways(conditions[:_MAX_CONDITIONS], pairs, True, [])]
             is_news = len(ways) < 2 ** len(conditions) or any(len(way) > len(conditions) for way in ways)
             self._links[key] = [~all_of([~all_of(way) for way in ways])] * is_news
@@ -94,7 +120,7 @@ class Argument:
         self, conditions: Sequence[Element], pairs: Sequence[Any], facts: Truth, chosen: list[Element]
     ) -> Iterator[list[Element]]:
         def possible(condition: Truth) -> bool:
-            is_few = len(chosen) + len(conditions) <= 2
+            is_few = self._is_thorough and len(chosen) + len(conditions) <= 2
             return (
                 self.path.really_possible(condition) is not False if is_few else self.path.possible(condition)
             )
@@ -138,7 +164,7 @@ class Argument:
                     term = self.folds.term(fold, place)
                     low, high = (term, best) if fold.kind == "max" else (best, term)
                     facts.append(low <= high)
-                    if fold.last is not None:
+                    if fold.last is not None and other.last is not None:
                         ends = (fold.place.index, place.index)[:: 1 if fold.last else -1]
                         facts.append(~self.store.truth(_precedes(*ends)) | (low < high))
         return facts
@@ -159,8 +185,27 @@ class Argument:
         return steps
 
     @cached_property
+    def _exceptions(self) -> list[Element]:
+        """Two sums that differ do so in some term, and a sum of floats keeps a NaN that an extreme meets."""
+        facts, sums = [], [fold for fold in self._folds if fold.kind == "sum"]
+        extremes = [fold.place for fold in self._folds if fold.place]
+        for a, b in itertools.combinations(sums if extremes else (), 2):
+            if self.path.proves(equal(a.sizes, b.sizes)) and (a.kernel, a.element.type) == (
+                b.kernel,
+                b.element.type,
+            ):
+                place = self.folds.place(a.sizes, "exception")
+                facts.append(
+                    same(a.element, b.element) | ~same(self.folds.term(a, place), self.folds.term(b, place))
+                )
+        for fold, place in itertools.product(sums, extremes):
+            if self.path.proves(equal(fold.sizes, place.sizes)):
+                facts.append(is_nan(fold.element) | ~is_nan(self.folds.term(fold, place)))
+        return facts
+
+    @cached_property
     def _inductions(self) -> list[tuple[list[Element], Element, Element, Element]]:
-        """For sums with equally many terms: the claim with none of the terms, with some, and with one more."""
+        """For sums with equally many terms: the claim with no term, with some, and with one more."""
         groups: list[list[Fold]] = []
         for fold in (fold for fold in self.folds.within(self.claim) if fold.kind == "sum"):
             if group := next((g for g in groups if self.path.proves(equal(g[0].sizes, fold.sizes))), None):
@@ -173,7 +218,7 @@ class Argument:
             some = {f.element.label: variable(f"some of {f.element.label}", f.element.type) for f in group}
             more = {f.element.label: some[f.element.label] + self.folds.term(f, place) for f in group}
             none = {label: constant(0, part.type) for label, part in some.items()}
-            found.append(([*some.values()], *(self._with(sums) for sums in (none, some, more))))
+            found.append(([*some.values()], self._with(none), self._with(some), self._with(more)))
         return found
 
     def _with(self, sums: Mapping[str, Element]) -> Element:

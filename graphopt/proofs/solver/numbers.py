@@ -26,7 +26,7 @@ class Number:
         return Number(path, cast(element, DType.FLOAT64 if kind else WHOLE))
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return float if self.is_float else int
 
     @property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,7 +17,6 @@ from graphopt.graph.meanings.sizes import (
     Size,
     Truth,
     both,
-    is_open,
     keys,
     negated,
 )
@@ -194,7 +193,7 @@ class Path:
         return holds
 
     def pin(self, size: Dim, most: int = SMALL) -> int:
-        if not isinstance(size, Size) or not is_open(size):
+        if not isinstance(size, Size):
             return size
         if (options := self._options(size)) is None:
             self.limit(both(size >= -most, size <= most), f"sizes up to {most}")
@@ -231,7 +230,7 @@ class Path:
         owners = [*dict.fromkeys(a.own for a in arguments if isinstance(a, Choice))]
         for earlier in owners[:-1]:
             self.fix(earlier)
-        groups: dict[Hashable, tuple[Any, list[Any]]] = {}
+        groups: dict[Any, tuple[Any, list[Any]]] = {}
         for option in owners[-1].options if owners else [None]:
             given = [
                 (option if a.own is owners[-1] else a.token) if isinstance(a, Choice) else a

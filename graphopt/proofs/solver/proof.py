@@ -5,6 +5,8 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
+import z3
+
 from graphopt.graph.meanings.sizes import NoMeaningError
 from graphopt.graph.shapes.facts import UnknownError
 from graphopt.proofs.confirming import confirm
@@ -22,6 +24,17 @@ from graphopt.rewrites.standings import Standing
 USUAL_RANK, _MAX_RANK = 4, 8
 #: Once a rule cannot be proved, the search for a counterexample goes on for this share of the time.
 _SEARCH_SHARE = 0.25
+#: A rule's helpers run on numbers that are still open, and may fail there in any way.
+_FAILURES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    LookupError,
+    RecursionError,
+    TypeError,
+    ValueError,
+    z3.Z3Exception,
+)
 _LATE = "the solver ran out of time"
 
 
@@ -127,6 +140,8 @@ class Proof:
             obstacle = "the right side cannot be built" * self.is_lemma
         except ImpossibleError:
             pass
+        except _FAILURES as error:
+            obstacle = f"the prover cannot follow it ({error!r})" if path.possible(True) else ""
         result.limits |= path.limits
         result.obstacle = result.obstacle or obstacle
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import z3
 
-from graphopt.graph.dtypes import FLOATS, DType
-from graphopt.graph.meanings.elements import Element, cast, parts
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
+from graphopt.graph.meanings.elements import WHOLE, Element, apply, cast, parts, variable
 from graphopt.proofs.solver.ieee import COSTLY, Ieee, float_number
 from graphopt.proofs.solver.paths import Explorer
 from graphopt.proofs.solver.reals import Reals
@@ -18,6 +18,10 @@ from graphopt.proofs.solver.theory import Theory, type_of
 _PATIENCE = 2.0
 #: Constants from here on can tell one float type's range from another's.
 _LARGE = 65504
+#: On floats this takes half the time of z3's own choice of steps.
+_BIT_BY_BIT = z3.Then(
+    "simplify", "fpa2bv", "simplify", "solve-eqs", "max-bv-sharing", "bit-blast", "aig", "sat"
+)
 
 
 def rebuilt(
@@ -33,13 +37,42 @@ def rebuilt(
 def typed(roots: Sequence[Element], types: Mapping[Any, DType]) -> list[Element]:
     def change(part: Element, args: tuple[Element, ...]) -> Element:
         dtype = types.get(part.type, part.type)
-        return (
-            cast(args[0], dtype)
-            if part.op == "Cast"
-            else Element.of(part.op, dtype, args, part.label, part.kernel)
-        )
+        if part.op == "Cast":  # runtimes reach a half through float32, which can round twice
+            is_indirect = dtype in HALVES and args[0].type in (FLOATS | INTEGERS) - {dtype}
+            return cast(cast(args[0], DType.FLOAT32) if is_indirect else args[0], dtype)
+        if part.op in ("Equal", "Less", "LessOrEqual") and all(map(_is_widened, args)):
+            narrow = tuple(operand.args[0] for operand in args)
+            args = narrow if narrow[0].type is narrow[1].type else args
+        return Element.of(part.op, dtype, args, part.label, part.kernel)
 
     return rebuilt(roots, change)
+
+
+def _is_widened(x: Element) -> bool:
+    return x.op == "Cast" and (x.type is WHOLE or (x.type is DType.FLOAT64 and x.args[0].type in FLOATS))
+
+
+def _differing(a: Element, b: Element) -> list[tuple[Element, Element]] | None:
+    """The operands in which two casts, or two uses of one function, differ. None for anything else."""
+    if a is b:
+        return []
+    is_alike = (a.op, a.label, a.kernel) == (b.op, b.label, b.kernel) and a.op in ("Cast", "Function", "Pow")
+    if not is_alike or [x.type for x in a.args] != [y.type for y in b.args]:
+        return None
+    return [*zip(a.args, b.args, strict=True)]
+
+
+def _renamed(roots: Sequence[Element]) -> tuple[Element, ...]:
+    """With the variables numbered in order, so that questions which differ only in names are one."""
+    numbers: dict[str, int] = {}
+
+    def change(part: Element, args: tuple[Element, ...]) -> Element:
+        if part.op != "Variable":
+            return Element.of(part.op, part.type, args, part.label, part.kernel)
+        number = numbers.setdefault(part.label, len(numbers))
+        return variable(f"given[{number}]" if "[" in part.label else f"other {number}", part.type)
+
+    return tuple(rebuilt(roots, change))
 
 
 def _meets_range(elements: Sequence[Element]) -> bool:
@@ -50,19 +83,22 @@ def _meets_range(elements: Sequence[Element]) -> bool:
 class Questions:
     def __init__(self, explorer: Explorer, is_exact: bool) -> None:
         self.explorer, self.is_exact = explorer, is_exact
-        self._answers: dict[tuple[Element, ...], bool | None] = {}
+        self._answers: dict[tuple[Any, ...], bool | None] = {}
 
     def follows(self, claim: Element, premises: Sequence[Element], types: Mapping[Any, DType]) -> bool | None:
         """None if z3 cannot tell."""
-        asked = typed([claim, *premises], types)
-        if not self.is_exact and not _meets_range(parts(*asked)):  # then all float types are alike
-            asked = typed(asked, dict.fromkeys(FLOATS, DType.FLOAT32))
-        if (key := tuple(asked)) not in self._answers:
-            self._answers[key] = self._ask(key[0], key[1:])
+        if (key := (claim, *premises, *types.items())) not in self._answers:
+            asked = typed([claim, *premises], types)
+            if not self.is_exact and not _meets_range(parts(*asked)):  # then all float types are alike
+                asked = typed(asked, dict.fromkeys(FLOATS, DType.FLOAT32))
+            if (plain := _renamed(asked)) not in self._answers:
+                self._answers[plain] = self._ask(plain[0], plain[1:])
+            self._answers[key] = self._answers[plain]
         return self._answers[key]
 
     def _ask(self, claim: Element, premises: Sequence[Element]) -> bool | None:
-        if claim.op == "Same" and claim.args[0] is claim.args[1]:
+        pairs = _differing(*claim.args) if claim.op == "Same" else None
+        if pairs is not None and all(self.follows(apply("Same", *pair), premises, {}) for pair in pairs):
             return True
         answer = z3.unknown
         for theory in self._theories(claim, premises):
@@ -76,6 +112,10 @@ class Questions:
         if not self.is_exact:
             finite = {p.args[0].label for p in premises if p.op == "IsFinite" and p.args[0].op == "Variable"}
             yield Reals(finite, _meets_range(everything))
+            if any(
+                p.label in ("Exp", "Log") and p.args[0].op in ("Add", "Div", "Mul", "Neg") for p in everything
+            ):
+                yield Reals(finite, _meets_range(everything), knows_laws=True)
             return
         if any(part.op in COSTLY and part.type in FLOATS and not part.kernel for part in everything):
             yield Ieee(is_rough=True)
@@ -83,7 +123,9 @@ class Questions:
 
     def _solver(self, theory: Theory, conditions: Sequence[Element], seconds: float) -> Any:
         formulas = [*map(theory, conditions)]
-        solver = z3.Solver() if self.is_exact else z3.SimpleSolver()
+        solver = z3.Solver() if isinstance(theory, Ieee) else z3.SimpleSolver()
+        if isinstance(theory, Ieee) and any(part.type in FLOATS for part in parts(*conditions)):
+            solver = _BIT_BY_BIT.solver()
         solver.set("timeout", max(int(1000 * self.explorer.remaining(seconds)), 1))
         solver.add(z3.And(*formulas, *theory.facts))
         return solver

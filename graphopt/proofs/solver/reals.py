@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import reduce
@@ -26,6 +26,14 @@ _IRRATIONAL = {
     "pi": math.pi,
     "log of 2": math.log(2),
 }
+#: For a function of a result `c` of `a` and `b`: how those are related, and how the function's values are.
+_LAWS: dict[tuple[str, str], tuple[Callable[..., Any], Callable[..., Any]]] = {
+    ("Exp", "Add"): (lambda c, a, b: c == a + b, lambda c, a, b: c == a * b),
+    ("Exp", "Neg"): (lambda c, a: c == -a, lambda c, a: c * a == 1),
+    ("Log", "Mul"): (lambda c, a, b: c == a * b, lambda c, a, b: c == a + b),
+    ("Log", "Div"): (lambda c, a, b: c * b == a, lambda c, a, b: c == a - b),
+}
+_CONTEXT = z3.main_ctx()
 _ZERO, _ONE = z3.RealVal(0), z3.RealVal(1)
 
 
@@ -43,34 +51,43 @@ class Real:
 
     @property
     def zero(self) -> Any:
-        return _decided(self.number == 0)
+        """A plain truth value for a numeral, which keeps formulas small."""
+        return (
+            self.number.as_fraction() == 0 if isinstance(self.number, z3.RatNumRef) else self.number == _ZERO
+        )
 
 
-def _decided(condition: Any) -> Any:
-    """A plain truth value for a comparison of two numerals, which keeps formulas small."""
-    if all(z3.is_rational_value(side) for side in condition.children()):
-        return z3.is_true(z3.simplify(condition))
-    return condition
+def _joined(make: Any, conditions: Sequence[Any], neutral: bool) -> Any:
+    """z3's own `And` and `Or` spend most of their time checking types."""
+    rest = [condition for condition in conditions if condition is not neutral]
+    if any(condition is (not neutral) for condition in rest):
+        return not neutral
+    if len(rest) < 2:
+        return rest[0] if rest else neutral
+    operands = (z3.Ast * len(rest))(*(condition.ast for condition in rest))
+    return z3.BoolRef(make(_CONTEXT.ref(), len(rest), operands), _CONTEXT)
 
 
 def _any(*conditions: Any) -> Any:
-    rest = [condition for condition in conditions if condition is not False]
-    return True if any(c is True for c in rest) else z3.Or(rest) if rest[1:] else rest[0] if rest else False
+    return _joined(z3.Z3_mk_or, conditions, False)
 
 
 def _all(*conditions: Any) -> Any:
-    rest = [condition for condition in conditions if condition is not True]
-    return False if any(c is False for c in rest) else z3.And(rest) if rest[1:] else rest[0] if rest else True
+    return _joined(z3.Z3_mk_and, conditions, True)
 
 
 def _not(condition: Any) -> Any:
-    return not condition if isinstance(condition, bool) else z3.Not(condition)
+    if isinstance(condition, bool):
+        return not condition
+    return z3.BoolRef(z3.Z3_mk_not(_CONTEXT.ref(), condition.ast), _CONTEXT)
 
 
 def _if(condition: Any, a: Any, b: Any) -> Any:
-    if isinstance(condition, bool):
-        return a if condition else b
-    return a if a is b else z3.If(condition, a, b)
+    if isinstance(condition, bool) or a is b:
+        return a if condition is not False else b
+    a, b = _formula(a), _formula(b)
+    kind = z3.BoolRef if isinstance(a, z3.BoolRef) else z3.ArithRef
+    return kind(z3.Z3_mk_ite(_CONTEXT.ref(), condition.ast, a.ast, b.ast), _CONTEXT)
 
 
 def _formula(condition: Any) -> Any:
@@ -78,7 +95,7 @@ def _formula(condition: Any) -> Any:
 
 
 def _add(a: Real, b: Real) -> Real:
-    cancels = _all(a.inf, b.inf) is not False and _all(a.inf, b.inf, (a.number > 0) != (b.number > 0))
+    cancels = _all(a.inf, b.inf) is not False and _all(a.inf, b.inf, (a.number > _ZERO) != (b.number > _ZERO))
     number = _if(a.inf, a.number, _if(b.inf, b.number, a.number + b.number))
     return Real(number, _any(a.nan, b.nan, cancels), _any(a.inf, b.inf))
 
@@ -90,23 +107,25 @@ def _mul(a: Real, b: Real) -> Real:
 
 def _less(a: Real, b: Real) -> Any:
     by_sign = _any(
-        _all(a.inf, a.number < 0, _not(_all(b.inf, b.number < 0))),
-        _all(b.inf, b.number > 0, _not(_all(a.inf, a.number > 0))),
+        _all(a.inf, a.number < _ZERO, _not(_all(b.inf, b.number < _ZERO))),
+        _all(b.inf, b.number > _ZERO, _not(_all(a.inf, a.number > _ZERO))),
     )
     return _all(_not(_any(a.nan, b.nan)), _if(_any(a.inf, b.inf), by_sign, a.number < b.number))
 
 
 def _equal(a: Real, b: Real) -> Any:
-    both_infinite = _all(a.inf, b.inf) is not False and _all(a.inf, b.inf, (a.number > 0) == (b.number > 0))
+    both_infinite = _all(a.inf, b.inf) is not False and _all(
+        a.inf, b.inf, (a.number > _ZERO) == (b.number > _ZERO)
+    )
     return _all(_not(_any(a.nan, b.nan)), _if(_any(a.inf, b.inf), both_infinite, a.number == b.number))
 
 
 class Reals(Theory):
     """`finite` names the variables that are known to be so. With `has_range`, elements fit their types."""
 
-    def __init__(self, finite: Collection[str], has_range: bool) -> None:
+    def __init__(self, finite: Collection[str], has_range: bool, knows_laws: bool = False) -> None:
         super().__init__()
-        self.finite, self.has_range = finite, has_range
+        self.finite, self.has_range, self.knows_laws = finite, has_range, knows_laws
 
     def variable(self, name: str, dtype: DType) -> Any:
         if dtype not in FLOATS:
@@ -117,7 +136,7 @@ class Reals(Theory):
         if name in self.finite:
             return Real(number)
         found = Real(number, z3.Bool(f"{name} is NaN"), z3.Bool(f"{name} is infinite"))
-        self.facts.append(z3.Implies(found.inf, number != 0))
+        self.facts.append(z3.Implies(found.inf, number != _ZERO))
         return found
 
     def same(self, a: Any, b: Any, dtype: DType) -> Any:
@@ -129,7 +148,7 @@ class Reals(Theory):
         )
 
     def float_operation(self, element: Element, args: list[Any]) -> Any:
-        x = args[0] if args else None
+        x: Any = args[0] if args else None
         match element.op:
             case "Constant":
                 return self._constant(float_number(element.label, type_of(element)))
@@ -144,7 +163,7 @@ class Reals(Theory):
             case "Neg":
                 return Real(-x.number, x.nan, x.inf)
             case "Abs":
-                return Real(z3.If(x.number < 0, -x.number, x.number), x.nan, x.inf)
+                return Real(z3.If(x.number < _ZERO, -x.number, x.number), x.nan, x.inf)
             case "Unsigned":
                 return x
             case "Sqrt":
@@ -167,6 +186,8 @@ class Reals(Theory):
                 self.facts += [whole >= x.number + low, whole <= x.number + high]
                 return Real(_if(x.inf, x.number, whole), x.nan, x.inf)
             case "Function" if element.label in ("Erf", "Exp", "Log", "Tanh"):
+                if self.knows_laws:
+                    self._state_law(element.label, element.args[0])
                 return self._rising(element.label, x)
         return None
 
@@ -216,8 +237,8 @@ class Reals(Theory):
 
     def _root(self, x: Real) -> Real:
         root = self._real_function("Sqrt", x.number)
-        self.facts.append(z3.Implies(x.number >= 0, z3.And(root >= 0, root * root == x.number)))
-        return Real(root, _any(x.nan, x.number < 0), x.inf)
+        self.facts.append(z3.Implies(x.number >= _ZERO, z3.And(root >= 0, root * root == x.number)))
+        return Real(root, _any(x.nan, x.number < _ZERO), x.inf)
 
     def _power(self, element: Element, x: Real, exponent: Real) -> Any:
         is_known = z3.is_rational_value(exponent.number) and exponent.finite is True
@@ -236,27 +257,42 @@ class Reals(Theory):
             found = reduce(_mul, [x] * int(abs(number)), Real(_ONE))
         return self._div(Real(_ONE), found) if number < 0 else found
 
+    def _state_law(self, name: str, operand: Element) -> None:
+        """An exponential turns a sum into a product, and a logarithm turns that back."""
+        if (name, operand.op) not in _LAWS:
+            return
+        numbers = [self(part).number for part in (operand, *operand.args)]
+        combine, law = _LAWS[name, operand.op]
+        whole, *results = (self._rising(name, Real(number)).number for number in numbers)
+        in_domain = [number > _ZERO for number in numbers if name == "Log"]
+        self.facts.append(z3.Implies(z3.And(combine(*numbers), *in_domain), law(whole, *results)))
+
     def _rising(self, name: str, x: Real) -> Real:
         at = x.number
         result = self._real_function(name, at)
         for (other,), found in self.uses[name][:-1]:
             order = z3.And((at < other) == (result < found), (at > other) == (result > found))
-            self.facts.append(z3.Implies(z3.And(at > 0, other > 0), order) if name == "Log" else order)
+            self.facts.append(z3.Implies(z3.And(at > _ZERO, other > 0), order) if name == "Log" else order)
         for (other,), found in self.uses.get({"Exp": "Log", "Log": "Exp"}.get(name, ""), ()):
             self.facts.append(
                 z3.Implies((at if name == "Log" else other) > 0, (at == found) == (result == other))
             )
         if name == "Exp":
-            self.facts += [result > 0, result >= at + 1, (at > 0) == (result > 1), (at == 0) == (result == 1)]
-            return Real(_if(_all(x.inf, at < 0), _ZERO, result), x.nan, _all(x.inf, at > 0))
+            self.facts += [
+                result > 0,
+                result >= at + 1,
+                (at > _ZERO) == (result > 1),
+                (at == _ZERO) == (result == 1),
+            ]
+            return Real(_if(_all(x.inf, at < _ZERO), _ZERO, result), x.nan, _all(x.inf, at > _ZERO))
         if name == "Log":
-            self.facts.append(z3.Implies(at > 0, z3.And(result <= at - 1, (at >= 1) == (result >= 0))))
+            self.facts.append(z3.Implies(at > _ZERO, z3.And(result <= at - 1, (at >= 1) == (result >= 0))))
             return Real(
-                _if(x.inf, _ONE, _if(x.zero, -_ONE, result)), _any(x.nan, at < 0), _any(x.inf, x.zero)
+                _if(x.inf, _ONE, _if(x.zero, -_ONE, result)), _any(x.nan, at < _ZERO), _any(x.inf, x.zero)
             )
-        self.facts += [result > -1, result < 1, (at > 0) == (result > 0), (at == 0) == (result == 0)]
+        self.facts += [result > -1, result < 1, (at > _ZERO) == (result > 0), (at == _ZERO) == (result == 0)]
         self.facts += [z3.Implies(at == -other, result == -found) for (other,), found in self.uses[name][:-1]]
-        return Real(_if(x.inf, z3.If(at > 0, _ONE, -_ONE), result), x.nan)
+        return Real(_if(x.inf, z3.If(at > _ZERO, _ONE, -_ONE), result), x.nan)
 
     def value(self, model: Any, element: Element) -> Any:
         if type_of(element) not in FLOATS:

@@ -47,7 +47,7 @@ class Shown(Value):
         if name == "dtype":
             return self.tensor.store.path.fix(self.tensor.choice)
         if name == "shape":
-            self.tensor.is_shape_known = True
+            self.tensor.store.shaped.add(self.tensor)
             return self.tensor.shape
         raise _NotShownError
 
@@ -102,8 +102,10 @@ class Evaluator:
         return bool(found)
 
     def _logic(self, term: Apply) -> bool:
-        """A fact that holds may still be unknown to the engine, but that only keeps the rule from firing."""
+        """An operand that does not decide may also be unknown to the engine, and so shows nothing."""
         decisive, unknown = term.symbol == "or", False
+        shaped, asked = self.case.store.shaped, set[Tensor]()
+        before = {*shaped}
         for operand in term.operands:
             try:
                 if self._holds(operand) is decisive:
@@ -112,8 +114,11 @@ class Evaluator:
                 raise
             except UnknownError:
                 unknown = True
+            asked |= shaped
+            shaped &= before
         if unknown:
             raise UnknownError
+        shaped |= asked
         return not decisive
 
     def _list(self, term: Term) -> tuple[Any, ...]:
@@ -150,6 +155,8 @@ class Evaluator:
         """What the language's own operations can take."""
         if isinstance(given, Invalid | Unread):
             raise NoMeaningError("the rule reads an attribute that has no meaning, or a node that fails")
+        if isinstance(given, Choice):
+            return self.path.fix(given)
         return self.items(given) if isinstance(given, Tensor) else given
 
     def _operation(self, symbol: str, operands: list[Any]) -> Any:
@@ -208,7 +215,7 @@ class Evaluator:
                 side if isinstance(side, tuple) else [self._number(side, e) for e in side.items(count)]
                 for side in (a, b)
             )
-            if all(isinstance(item, int) and type(item) is not Number for item in (*a, *b)):
+            if all(_is_size(item) for item in (*a, *b)):
                 return bool(equal(a, b))
             return all(map(self.equal, a, b))
         sides = [self.number(side) if isinstance(side, Tensor) else side for side in (a, b)]
@@ -231,9 +238,10 @@ class Evaluator:
             if HELPERS[name].result & Type.TENSOR:
                 return Invalid()
             self.plain(Invalid())
-        if name in STATED:
-            return STATED[name](self, *arguments)
-        return self.run_helper(name, *arguments)
+        try:
+            return STATED[name](self, *arguments) if name in STATED else self.run_helper(name, *arguments)
+        except InvalidError:
+            return Invalid()
 
     def run_helper(self, name: str, *arguments: Any) -> Any:
         """Call the engine's own helper."""
@@ -251,8 +259,6 @@ class Evaluator:
             shown = [self.path.fix(a) if isinstance(a, Choice) else a for a in shown]
         try:
             return _hidden(self._split(call, shown))
-        except InvalidError:
-            return Invalid()
         except _NotShownError:
             raise NoMeaningError(f"the helper {name} has no meaning") from None
 
@@ -260,7 +266,7 @@ class Evaluator:
         if isinstance(given, Unread):
             self.plain(given)
         if isinstance(given, tuple):
-            return tuple(Shown(item) if isinstance(item, Tensor) else item for item in given)
+            return tuple(Shown(item) if isinstance(item, Tensor) else self.plain(item) for item in given)
         if not isinstance(given, Tensor):
             return given
         if kind is DType:
@@ -270,7 +276,7 @@ class Evaluator:
         return self.number(given) if kind in (int, float, dims.Dim) else self.items(given)
 
     def _node(self, term: Build, count: int | None) -> tuple[Any, ...]:
-        operands, keywords = self._list(term), {}
+        operands, keywords = self._list(term), dict[str, Any]()
         for name, operand in term.keywords:
             given = self.value(operand)
             require(name or not given or isinstance(given, dict))
@@ -406,7 +412,7 @@ class Positions(tuple[Any, ...]):
 
 def index_into(items: tuple[Any, ...], position: Any) -> Any:
     require(isinstance(position, int) and both(position >= -len(items), position < len(items)))
-    if is_open(position) and all(isinstance(item, int) and type(item) is not Number for item in items):
+    if is_open(position) and all(_is_size(item) for item in items):
         return entry(items, pick(position < 0, position + len(items), position))
     return items[position]
 
@@ -419,3 +425,7 @@ def _hidden(given: Any) -> Any:
         if isinstance(given, tuple)
         else given
     )
+
+
+def _is_size(given: object) -> bool:
+    return not isinstance(given, Number) and isinstance(given, int)

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
-from graphopt.graph.meanings.elements import Element, equals, is_finite, is_nan
+from graphopt.graph.meanings.elements import Element, apply, equals, is_finite, is_nan
 from graphopt.graph.meanings.movement import reshaped
 from graphopt.graph.meanings.sizes import (
     NoMeaningError,
@@ -25,9 +25,10 @@ from graphopt.graph.meanings.sizes import (
     smaller,
     widened,
 )
-from graphopt.graph.shapes.facts import UnknownError, require
+from graphopt.graph.shapes.facts import UnknownError, at, require
 from graphopt.graph.signatures import versions
 from graphopt.proofs.solver.calls import Call, Case, InvalidError
+from graphopt.proofs.solver.numbers import Number
 from graphopt.proofs.solver.paths import Choice, Path
 from graphopt.proofs.solver.stubs import stub_of
 from graphopt.proofs.solver.tensors import Tensor
@@ -78,18 +79,21 @@ def _known(name: str) -> Callable[..., bool]:
 
 
 def _shape(rule: Rule, x: Any) -> Any:
-    _tensor(x).is_shape_known = True
+    rule.case.store.shaped.add(_tensor(x))
     return x.shape
 
 
 def _rank(rule: Rule, x: Any) -> Any:
-    _tensor(x).is_shape_known = True
+    rule.case.store.shaped.add(_tensor(x))
     return x.rank
 
 
 def _is_const(rule: Rule, x: Any) -> bool:
     if x is not None and _tensor(x).is_constant is None:
-        x.is_constant = x.source is None and _any_answer(rule)
+        if x.source is None:
+            x.is_constant = _any_answer(rule)
+        else:  # the engine computes a new node of constants at once
+            x.is_constant = not x.source.is_left and all(_is_const(rule, y) for y in x.source.inputs)
     return x is None or bool(x.is_constant)
 
 
@@ -145,7 +149,8 @@ def _view(rule: Rule, x: Any, sizes: Any) -> Any:
     if not both(product(sizes) == _tensor(x).size, *(size >= 0 for size in sizes)):
         raise InvalidError
     made = Tensor(rule.case.store, x.choice, reshaped(x, sizes))
-    made.is_shape_known, made.is_constant = True, x.is_constant
+    made.is_constant = x.is_constant
+    rule.case.store.shaped.add(made)
     return made
 
 
@@ -170,10 +175,30 @@ def _piece(rule: Rule, pieces: Any, axis: Any, start: Any, end: Any) -> Tensor:
         isinstance(pieces, tuple) and all(-len(x.shape) <= axis < len(x.shape) for x in map(_tensor, pieces))
     )
     edges = [0, *accumulate(x.shape[axis] for x in pieces)]
-    bounds = [smaller(larger(pick(at < 0, at + edges[-1], at), 0), edges[-1]) for at in (start, end)]
+    bounds = [smaller(larger(pick(i < 0, i + edges[-1], i), 0), edges[-1]) for i in (start, end)]
     number = rule.path.choose(range(len(pieces)))
     require(equal(bounds, edges[number : number + 2]))
     return _tensor(pieces[number])
+
+
+def _fills_window(rule: Rule, x: Any, *_: Any) -> bool:
+    """An axis that is empty and not padded would make any pool fail, so that case is left out too."""
+    return _any_answer(rule) and bool(both(*(size >= 1 for size in _shape(rule, x)[2:])))
+
+
+def _without_empty(rule: Rule, pieces: Any, axis: Any) -> tuple[Tensor, ...]:
+    def is_dropped(x: Tensor) -> bool:
+        return _is_const(rule, x) and bool(at(x.shape, rule.number(axis)) == 0)
+
+    return tuple(x for x in map(_tensor, values.items(rule.plain(pieces))) if not is_dropped(x))
+
+
+def _is_negative_zero(rule: Rule, number: Any) -> bool:
+    if number is None or not isinstance(found := rule.number(number), Number):
+        return bool(rule.run_helper("is_negative_zero", number))
+    if not rule.case.is_exact:  # a real zero has no sign
+        return _any_answer(rule) and found == 0
+    return found.is_float and rule.path.holds(apply("Same", found.element, -0.0))
 
 
 def _of_root(name: str) -> Callable[..., Any]:
@@ -219,7 +244,7 @@ STATED: dict[str, Callable[..., Any]] = {
     # These treat a dynamic size otherwise than a fixed one, which running them on numbers would not show.
     **{
         name: _missing(name)
-        for name in ("allowzero_for", "constant_target", "fills_window", "piece_bounds", "slice_of_slice")
+        for name in ("allowzero_for", "constant_target", "piece_bounds", "slice_of_slice")
     },
     "all_equal": lambda rule, x, item: all(rule.equal(element, item) for element in rule.plain(x) or ()),
     "available": _available,
@@ -228,6 +253,9 @@ STATED: dict[str, Callable[..., Any]] = {
     "default": lambda rule, given, fallback: fallback if given is None else given,
     "dtype": _type,
     "filler": _filler,
+    "fills_window": _fills_window,
+    "is_negative_zero": _is_negative_zero,
+    "without_empty": _without_empty,
     "finite": _all(is_finite, FLOATS | INTEGERS),
     "growth": _growth,
     "is_const": _is_const,

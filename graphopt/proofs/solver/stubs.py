@@ -20,7 +20,7 @@ def stub_of(call: Call, types: Mapping[str, Any]) -> Node:
 
     attrs = {name: given for name, given in call.attrs.items() if type(given) in (int, str)}
     node = Node(Graph(), call.op, "", attrs, 0)
-    node.inputs, node.outputs = [x and value(x) for x in call.operands], [*map(value, call.outputs)]
+    node.inputs, node.outputs = [value(x) if x else None for x in call.operands], [*map(value, call.outputs)]
     return node
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,12 +45,14 @@ class Store:
     #: How many sums are being evaluated. Inside one, a condition may depend on the term, and cannot fork.
     depth: int = 0
     tensors: list[Tensor] = field(default_factory=list)
+    #: The tensors whose shapes the rule has read, which the engine must then know.
+    shaped: set[Tensor] = field(default_factory=set)
     #: For each tensor that is given, the variables for its elements and their indices.
     places: dict[str, list[tuple[Element, Index]]] = field(default_factory=dict)
     #: The variables that stand for conditions on sizes.
     conditions: dict[Element, Condition] = field(default_factory=dict)
-    _positions: dict[Any, Dim] = field(default_factory=dict)
-    _indices: dict[Any, tuple[Index, Index]] = field(default_factory=dict)
+    #: Positions in the order of elements, each with the index and the sizes that it goes with.
+    _positions: list[tuple[Dim, Index, Index]] = field(default_factory=list)
 
     def any_shape(self, name: str) -> tuple[tuple[Dim, ...], Dim]:
         """The sizes, after as many 1s as the rank leaves room for, and the rank."""
@@ -87,7 +90,7 @@ class Store:
         return earlier[-1][0]
 
     def as_element(self, size: Dim, type: Type) -> Element:
-        return self.read(SIZES, [size], type) if is_open(size) else constant(size, type)
+        return self.read(SIZES, [size], type) if isinstance(size, Size) else constant(size, type)
 
     def as_size(self, element: Element) -> Dim:
         for other, (size,) in self.places.get(SIZES, ()):
@@ -126,29 +129,31 @@ class Store:
         position = self._flattened([i for i, _ in source], [size for _, size in source])
         for axis, i in zip(axes, self._unflattened(position, [target[k] for k in axes]), strict=True):
             found[axis] = i
+        if len(axes) > 1 and proves(inside(index, sizes)):  # both shapes hold equally many elements
+            self.path.assume(inside(found, target))
         return found
 
     def _flattened(self, index: Index, sizes: Index) -> Dim:
-        if (key := (keys(index), keys(sizes))) in self._positions:
-            return self._positions[key]
+        for earlier, other, shape in self._positions if len(index) > 1 else ():
+            if self.path.proves(both(equal(index, other), equal(sizes, shape))):
+                return earlier
         position: Dim = 0
         for i, size in zip(index, sizes, strict=True):
             position = position * size + i
-        self._indices.setdefault(keys([position]), (index, sizes))
+        self._positions += [(position, index, sizes)] * (len(index) > 1)
         return position
 
     def _unflattened(self, position: Dim, sizes: Index) -> Index:
-        index, earlier = self._indices.get(keys([position]), ((), ()))
-        if self.path.proves(equal(earlier, sizes)):
-            return index
+        for earlier, index, shape in self._positions if len(sizes) > 1 else ():
+            if self.path.proves(both(position == earlier, equal(sizes, shape))):
+                return index
         found: list[Dim] = []
         rest = position
         for size in reversed(sizes[1:]):
             found.insert(0, rest - quotient(rest, size) * size)
             rest = quotient(rest, size)
-        found = [rest, *found][: len(sizes)]
-        self._positions[keys(found), keys(sizes)] = position
-        return found
+        self._positions += [(position, [rest, *found], sizes)] * (len(sizes) > 1)
+        return [rest, *found][: len(sizes)]
 
     def forget(self) -> None:
         """Have every computed element evaluated anew."""
@@ -163,11 +168,11 @@ class Tensor:
         self.rank = len(self.dims) if output.rank is None else output.rank
         #: A name only if it is given, and not computed.
         self.name = ""
+        #: What the rule calls it.
+        self.label = ""
         self.serial, self.holds_sizes = len(store.tensors), False
         #: Whether it is a constant; None where the rule has not asked.
         self.is_constant: bool | None = None
-        #: Whether the rule has read its shape, which the engine must then know.
-        self.is_shape_known = False
         #: For a constant that the rule states, its elements.
         self.numbers: Sequence[Any] = ()
         #: The call that computes it.
@@ -187,6 +192,10 @@ class Tensor:
             self.rank = self.store.path.pin(self.rank)
             self.dims = widened(self.dims, self.rank, 1)
         return self.dims
+
+    @property
+    def is_shape_known(self) -> bool:
+        return self in self.store.shaped
 
     @property
     def size(self) -> Dim:
@@ -226,6 +235,16 @@ class Tensor:
             self.store.path.premises[holds if exists.label == "1" else ~exists | holds] = None
 
         self.everywhere(assume)
+
+    def recall_promises(self, index: Index, sizes: Index) -> None:
+        """Read a tensor that nothing has read, wherever its axes may be those of this index."""
+        if self._promises and not self.seen:
+            proves = self.store.path.proves
+            places = [
+                [i for i, size in zip(index, sizes, strict=True) if proves(size == own)] for own in self.dims
+            ]
+            for place in itertools.product(*(found[:2] or [0] for found in places)):
+                self.at(place)
 
     def items(self, count: int) -> list[Element]:
         """Its elements in order, of which there must be this many."""

@@ -74,8 +74,10 @@ class Theory:
             return self.same(args[0], args[1], source)
         if source in FLOATS or (op == "Cast" and dtype in FLOATS):
             found = self.float_operation(element, args)
-        elif op in ("IsNaN", "IsFinite", "Unsigned") and (is_whole(source) or source is DType.BOOL):
-            found = args[0] if op == "Unsigned" else z3.BoolVal(op == "IsFinite")
+        elif op == "Unsigned":
+            found = args[0]
+        elif op in ("IsNaN", "IsFinite") and (is_whole(source) or source is DType.BOOL):
+            found = z3.BoolVal(op == "IsFinite")
         elif source is DType.BOOL:
             found = _logic(element, args)
         else:

@@ -61,8 +61,11 @@ def _values(case: Case, questions: Questions, doubt: Doubt) -> Iterator[dict[str
     """Over the reals, z3 likes differences too small to see. So it is first asked for a large one."""
     needed = [*case.path.premises, *doubt.known, *([~doubt.claim] if doubt.claim else [])]
     floats = [p for p in parts(*needed) if p.op == "Variable" and doubt.types.get(p.type, p.type) in FLOATS]  # type: ignore[arg-type]
+    if case.is_exact and any(part.kernel for part in parts(*needed)):
+        # Bit by bit, a kernel's steps are unknown functions. Over the reals they are what they should be.
+        questions = Questions(case.path.explorer, is_exact=False)
     wishes: list[list[Element]] = [[]]
-    if not case.is_exact and doubt.sides and floats:
+    if not questions.is_exact and doubt.sides and floats:
         a, b = doubt.sides
         is_float = doubt.types.get(a.type, a.type) in FLOATS  # type: ignore[arg-type]
         far = [~is_finite(a) | ~is_finite(b) | (abs(a - b) * 8 > abs(a) + abs(b))] * is_float
@@ -86,6 +89,7 @@ def _sizes(case: Case, values: Mapping[str, Any]) -> Iterator[Callable[[Dim], in
         for (a, i), (b, j) in itertools.combinations(places, 2):
             if a.label in values and repr(values[a.label]) != repr(values.get(b.label, values[a.label])):
                 needed.append(negated(equal(i, j)))
+    used = [size for _, (size,) in store.places.get(SIZES, ())]
     shapes = [(tensor.rank, tensor.dims) for tensor in store.tensors]
     for extra in dict.fromkeys([both(*needed), True]):
         for least, most in _SIZES:
@@ -100,11 +104,15 @@ def _sizes(case: Case, values: Mapping[str, Any]) -> Iterator[Callable[[Dim], in
             ]
             small += [sum(sizes) <= most + 4 * len(sizes) for _, sizes in shapes if most > 8]
             small += [abs(size) <= most for size in _attribute_sizes(case)]
-            if (wish := both(extra, *small)) is not False:
-                if found := path.explorer.integers.example(
-                    path.facts.plus(wish), path.explorer.remaining(0.5)
-                ):
+            for plain in (
+                both(*(both(n >= 0, n < 2) for n in used)),
+                both(*(abs(n) <= most for n in used)),
+                True,
+            ):
+                facts = path.facts.plus(both(extra, plain, *small))
+                if found := path.explorer.integers.example(facts, path.explorer.remaining(0.5)):
                     yield found
+                    break
 
 
 def _attribute_sizes(case: Case) -> list[Dim]:
@@ -210,10 +218,9 @@ class _Builder:
         }
         shape: Any = names.get(self.declaration, array.shape) if not tensor.holds_sizes else array.shape
         is_open_rank = self.declaration == "none" and not tensor.is_shape_known
-        port = Port(
-            tensor.name, DType.of(array), None if is_open_rank else tuple(size or "empty" for size in shape)
-        )
-        self.feed[tensor.name] = array
+        name = tensor.label if tensor.label not in ("", *self.feed) else tensor.name
+        port = Port(name, DType.of(array), None if is_open_rank else tuple(size or "empty" for size in shape))
+        self.feed[name] = array
         value = self.graph.add_input(port)
         value.shape = declared_shape(port)
         return value
