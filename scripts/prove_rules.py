@@ -11,11 +11,13 @@ from contextlib import closing
 from functools import cache
 from importlib import import_module
 
+from graphopt.proofs.firing import promotes
 from graphopt.proofs.workers import INSTALL_SOLVER, THOROUGH_SECONDS, examine_rules, has_solver
 from graphopt.rewrites import catalog, helpers, standings
 from graphopt.rewrites.fingerprints import digest, fingerprint
 from graphopt.rewrites.language.syntax import Guarded, Rule, parts
 from graphopt.rewrites.language.terms import Call, subterms
+from graphopt.rewrites.promotion import lattice
 from graphopt.rewrites.standings import LEVELS, Line, parse_lines
 
 SLOWEST = 8
@@ -65,6 +67,9 @@ def helpers_digest(rule):
         if (module, name) not in code and name in definitions(module):
             code[module, name], read = definitions(module)[name]
             pending += read
+    if promotes(rule):  # the first of these rules that fits wins, so each depends on the others
+        code["rules"] = "".join(map(fingerprint, catalog.topic_rules(rule.topic)))
+        code["lattice"] = "\n".join(text for text, _ in definitions(lattice.__name__).values())
     return digest("\n".join(sorted(code.values()))) if code else ""
 
 

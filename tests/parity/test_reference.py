@@ -26,7 +26,7 @@ def rules(topic, text):
     real = catalog.topic_rules
 
     def apply(monkeypatch):
-        wrong = tuple(parse_rules(f"wrong: {text}", str(catalog._FOLDER / topic), topic))
+        wrong = tuple(parse_rules(f"wrong: {text}", str(catalog.FOLDER / topic), topic))
         for module in (catalog, repair, plan):
             monkeypatch.setattr(module, "topic_rules", lambda name: wrong if name == topic else real(name))
 

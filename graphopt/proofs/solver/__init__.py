@@ -5,6 +5,8 @@ import time
 from graphopt.graph.properties import Kind
 from graphopt.graph.records import having
 from graphopt.proofs.counterexample import Counterexample
+from graphopt.proofs.firing import promotes
+from graphopt.proofs.solver.promotion import prove_promotion
 from graphopt.proofs.solver.proof import Proof, rank_needed
 from graphopt.rewrites.language.syntax import Operator, Rule, parts
 from graphopt.rewrites.standings import Standing
@@ -16,9 +18,7 @@ _ELEMENTWISE = having(Kind.UNARY, Kind.PARAMETRIC, Kind.BROADCASTING, Kind.COMPA
 
 def prove(rule: Rule, seconds: float = 8.0) -> Standing | Counterexample:
     """A counterexample has been confirmed in onnxruntime, in this process."""
-    if rule.topic == "types":
-        from graphopt.proofs.solver.promotion import prove_promotion
-
+    if promotes(rule):
         return prove_promotion(rule, time.monotonic() + seconds)
     proof = Proof(rule, time.monotonic() + seconds)
     operators = {op for part in parts(rule.pattern) if isinstance(part, Operator) for op in part.ops}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from graphopt.graph.dtypes import DType
+from graphopt.graph.dtypes import PRECISION, DType
 from graphopt.graph.meanings.call import Output
 from graphopt.graph.meanings.elements import Element, is_finite, parts
 from graphopt.graph.meanings.sizes import NoMeaningError, both, inside, is_open, widened
@@ -22,6 +22,7 @@ from graphopt.proofs.solver.stubs import firing_opsets
 from graphopt.proofs.solver.tensors import Tensor
 from graphopt.proofs.solver.witness import Doubt
 from graphopt.rewrites.catalog import OPTION_TOPICS
+from graphopt.rewrites.folder import is_built_in
 from graphopt.rewrites.language.syntax import OPT_IN, Pattern, Rule, roots
 
 #: How many combinations of types are searched for one with which the engine fires.
@@ -41,7 +42,7 @@ class Sides:
 
     def __post_init__(self) -> None:
         rule, self.path, evaluator = self.rule, self.case.path, Evaluator(self.case)
-        options = {rule.topic} & OPTION_TOPICS
+        options = {rule.topic} & OPTION_TOPICS if is_built_in(rule) else set()
         open_roots = roots(rule.pattern) if rule.replaces_all else []
         self.left = LeftSide(self.case, evaluator, self.read, self.shortcuts, options, open_roots)
         self.root = self.left.root(rule.pattern)
@@ -119,14 +120,34 @@ class Sides:
         if not self.case.is_exact:
             claim |= ~is_finite(a) & ~is_finite(b)
         argument = Argument(self.case, self.questions, claim)
-        for types in self.path.assignments(self._open_types(claim)):
-            if not (holds := argument.holds(types)) and (firing := self._firing(types)):
+        narrowings = [] if self.case.is_exact else self._new_casts(a, b)
+        used = [
+            x.choice
+            for call in self.case.calls
+            if call.is_left and narrowings
+            for x in (*call.inputs, *call.outputs)
+        ]
+        for types in self.path.assignments([*self._open_types(claim), *(choice.name for choice in used)]):
+            holds = not _loses_digits(
+                narrowings, [types[choice.name] for choice in used], types
+            ) and argument.holds(types)
+            if not holds and (firing := self._firing(types)):
                 if self.path.really_possible(True) is False:
                     return None
                 links = argument.links([claim, *self.path.premises])
                 return Doubt(*firing, (a, b), claim, links, holds is None)
         self._note_example()
         return None
+
+    def _new_casts(self, old: Element, new: Element) -> list[Element]:
+        def casts(element: Element) -> set[Element]:
+            found = parts(element)
+            for part in found:
+                fold = self.case.folds.all.get(part.label)
+                found += parts(*fold.terms.values()) if fold else ()
+            return {part for part in found if part.op == "Cast"}
+
+        return [*casts(new) - casts(old)]
 
     def _open_types(self, claim: Element) -> list[str]:
         elements = parts(claim, *self.path.premises)
@@ -173,3 +194,12 @@ def _has_known_rank(x: Tensor) -> bool:
         return x.is_shape_known or bool(x.is_constant)
     is_plain = x.source.op not in VIEWS and RECORDS[x.source.op].meaning is not None
     return is_plain and all(y.is_constant if y.holds_sizes else _has_known_rank(y) for y in x.source.inputs)
+
+
+def _loses_digits(casts: Iterable[Element], used: Iterable[DType], types: Mapping[Any, Any]) -> bool:
+    """Whether a cast keeps fewer digits than any step of the left side, which is more than rounding."""
+    coarsest = min(
+        (PRECISION[dtype] for dtype in used if dtype in PRECISION), default=PRECISION[DType.FLOAT64]
+    )
+    pairs = ([PRECISION.get(types.get(x.type, x.type), 0) for x in (cast, *cast.args)] for cast in casts)
+    return any(0 < target < min(source, coarsest) for target, source in pairs)

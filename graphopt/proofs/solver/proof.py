@@ -9,7 +9,7 @@ import z3
 
 from graphopt.graph.meanings.sizes import NoMeaningError
 from graphopt.graph.shapes.facts import UnknownError
-from graphopt.proofs.confirming import confirm
+from graphopt.proofs.confirming import confirm, fires
 from graphopt.proofs.counterexample import Counterexample
 from graphopt.proofs.solver.agreement import Sides
 from graphopt.proofs.solver.alternatives import shortcuts
@@ -22,8 +22,8 @@ from graphopt.rewrites.language.terms import Build, Call, Fixed, Term, Variable,
 from graphopt.rewrites.standings import Standing
 
 USUAL_RANK, _MAX_RANK = 4, 8
-#: Once a rule cannot be proved, the search for a counterexample goes on for this share of the time.
-_SEARCH_SHARE = 0.25
+#: Once a rule cannot be proved, the search for a counterexample goes on for this long at each rank.
+_SEARCH_SECONDS = 2.5
 #: A rule's helpers run on numbers that are still open, and may fail there in any way.
 _FAILURES = (
     ArithmeticError,
@@ -103,7 +103,6 @@ class Proof:
             {} if is_lemma else shortcuts(rule, self.read, self._holds)
         )
         self.read |= {term.name for term in _terms(rule) if isinstance(term, Variable)}
-        self._search_time = (deadline - time.monotonic()) * _SEARCH_SHARE
 
     def _holds(self, lemma: Rule) -> bool:
         return (
@@ -115,7 +114,7 @@ class Proof:
         try:
             for path in self.explorer.paths():
                 if is_hopeless or result.obstacle:
-                    self.explorer.deadline = min(self.explorer.deadline, time.monotonic() + self._search_time)
+                    self.explorer.deadline = min(self.explorer.deadline, time.monotonic() + _SEARCH_SECONDS)
                 self._decide(path, result)
                 if result.counterexample or (result.obstacle and self.is_lemma):
                     break
@@ -146,9 +145,10 @@ class Proof:
         result.obstacle = result.obstacle or obstacle
 
     def _confirmed(self, sides: Sides, doubt: Doubt) -> Counterexample | None:
-        for model, feed in () if self.is_lemma else witnesses(sides.case, self.questions, doubt, sides.old):
+        for ways in () if self.is_lemma else witnesses(sides.case, self.questions, doubt, sides.old):
             self.explorer.remaining(0)
-            if found := confirm(self.rule, model, [feed]):
+            model, feed = next((way for way in ways if fires(self.rule, way[0])), (None, {}))
+            if model and (found := confirm(self.rule, model, [feed])):
                 return found
         return None
 

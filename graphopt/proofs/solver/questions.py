@@ -18,6 +18,8 @@ from graphopt.proofs.solver.theory import Theory, type_of
 _PATIENCE = 2.0
 #: Constants from here on can tell one float type's range from another's.
 _LARGE = 65504
+# A cast that is out of range is an unknown function here already, so z3 may give it any fixed value.
+z3.set_param("rewriter.hi_fp_unspecified", True)
 #: On floats this takes half the time of z3's own choice of steps.
 _BIT_BY_BIT = z3.Then(
     "simplify", "fpa2bv", "simplify", "solve-eqs", "max-bv-sharing", "bit-blast", "aig", "sat"
@@ -133,8 +135,11 @@ class Questions:
     def example(self, conditions: Sequence[Element], types: Mapping[Any, DType]) -> dict[str, Any] | None:
         """Each variable's value, in some case where all the conditions hold."""
         first, *others = asked = typed(conditions, types)
-        *_, theory = self._theories(first, others)
-        if (solver := self._solver(theory, asked, _PATIENCE / 2)).check() != z3.sat:
-            return None
-        model = solver.model()
-        return {part.label: theory.value(model, part) for part in parts(*asked) if part.op == "Variable"}
+        # A rough answer is often real too, and is better than none.
+        for theory in reversed([*self._theories(first, others)]):
+            if (answer := (solver := self._solver(theory, asked, _PATIENCE / 2)).check()) == z3.sat:
+                model = solver.model()
+                return {p.label: theory.value(model, p) for p in parts(*asked) if p.op == "Variable"}
+            if answer == z3.unsat:
+                break
+        return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,7 @@ from graphopt.proofs.solver.paths import Choice, Path
 
 #: What the places of the sizes that are used as elements are listed under.
 SIZES = "size"
+_ON_SIZES: dict[str, Callable[..., Dim]] = {"Add": operator.add, "Mul": operator.mul, "Neg": operator.neg}
 
 
 @dataclass(eq=False)
@@ -100,6 +102,16 @@ class Store:
             return int(element.label)
         if element.op == "Choose" and element.args[0] in self.conditions:
             return pick(self.conditions[element.args[0]], *map(self.as_size, element.args[1:]))
+        if element.op in _ON_SIZES and not element.kernel:
+            dtype = (
+                self.path.fix(self.path.choices[element.type])
+                if isinstance(element.type, str)
+                else element.type
+            )
+            if dtype in (DType.INT32, DType.INT64):
+                exact = _ON_SIZES[element.op](*map(self.as_size, element.args))
+                span: int = 2**dtype.bits
+                return exact - quotient(exact + span // 2, span) * span
         raise NoMeaningError("a size or an index that is computed from elements has no meaning")
 
     def truth(self, condition: Truth) -> Element:

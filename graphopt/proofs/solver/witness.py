@@ -18,6 +18,7 @@ from graphopt.graph.meanings.elements import Element, equals, is_finite, parts
 from graphopt.graph.meanings.sizes import Dim, Truth, both, either, equal, is_open, negated, widened
 from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.tensor import Tensor as Constant
+from graphopt.proofs.firing import USUAL_OPSET
 from graphopt.proofs.samples import ordinary
 from graphopt.proofs.solver.calls import Call, Case, Unread
 from graphopt.proofs.solver.numbers import Number
@@ -32,6 +33,7 @@ _MAX_ELEMENTS = 1 << 21
 #: How a model declares its inputs. Where the engine knows less, it may check less.
 _DECLARATIONS = ("fixed", "constant", "named", "apart", "none")
 Feed = dict[str, Array]
+Witness = tuple[Model, Feed]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,14 +49,20 @@ class Doubt:
     is_undecided: bool = False
 
 
-def witnesses(case: Case, questions: Questions, doubt: Doubt, root: Tensor) -> Iterator[tuple[Model, Feed]]:
-    """Models of the left side on which the rule may well be wrong, each with an input."""
-    opsets = dict.fromkeys([next((n for n in doubt.opsets if n <= 24), doubt.opsets[-1]), doubt.opsets[-1]])
+def witnesses(case: Case, questions: Questions, doubt: Doubt, root: Tensor) -> Iterator[Iterator[Witness]]:
+    """Inputs on which the rule may well be wrong, each with several ways to declare the left side's model."""
+    opsets = dict.fromkeys(
+        [next((n for n in doubt.opsets if n <= USUAL_OPSET), doubt.opsets[-1]), doubt.opsets[-1]]
+    )
+
+    def declared(size_of: Callable[[Dim], int], values: Mapping[str, Any]) -> Iterator[Witness]:
+        for opset, declaration in itertools.product(opsets, _DECLARATIONS):
+            with suppress(UnknownError):
+                yield _Builder(case, doubt.types, opset, size_of, values, declaration).model(root)
+
     for values in _values(case, questions, doubt):
         for size_of in itertools.islice(_sizes(case, values), 2):
-            for declaration, opset in itertools.product(_DECLARATIONS, opsets):
-                with suppress(UnknownError):
-                    yield _Builder(case, doubt.types, opset, size_of, values, declaration).model(root)
+            yield declared(size_of, values)
 
 
 def _values(case: Case, questions: Questions, doubt: Doubt) -> Iterator[dict[str, Any]]:
@@ -64,7 +72,7 @@ def _values(case: Case, questions: Questions, doubt: Doubt) -> Iterator[dict[str
     if case.is_exact and any(part.kernel for part in parts(*needed)):
         # Bit by bit, a kernel's steps are unknown functions. Over the reals they are what they should be.
         questions = Questions(case.path.explorer, is_exact=False)
-    wishes: list[list[Element]] = [[]]
+    wishes: list[list[Element]] = [[*map(is_finite, floats)], []] if floats else [[]]
     if not questions.is_exact and doubt.sides and floats:
         a, b = doubt.sides
         is_float = doubt.types.get(a.type, a.type) in FLOATS  # type: ignore[arg-type]
@@ -132,7 +140,7 @@ class _Builder:
     feed: Feed = field(default_factory=dict)
     built: dict[Tensor, Value] = field(default_factory=dict)
 
-    def model(self, root: Tensor) -> tuple[Model, Feed]:
+    def model(self, root: Tensor) -> Witness:
         self.graph.remove(anchor := self.graph.add("Identity"))
         self.draft, self.rng = Draft(anchor, self.opset), np.random.default_rng(0)
         result = self._value(root)
