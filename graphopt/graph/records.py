@@ -55,7 +55,7 @@ RECORDS: dict[str, Operator] = {
         K.RANDOM, P.INT_TO_FLOAT, shape=compute.same_shape, dtype=TypeAttribute("dtype", like=0),
     ),
     "BitCast": Operator(K.OTHER, P.OPAQUE, T.FIXED_TYPE | T.READS_BITS, dtype=TypeAttribute("to")),
-    "BitShift": Operator(K.BROADCASTING, P.DEFAULT),
+    "BitShift": Operator(K.BROADCASTING, P.DEFAULT, meaning=each.BIT_SHIFT),
     "BitwiseAnd": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, meaning=each.primitive("BitwiseAnd")),
     "BitwiseNot": Operator(K.UNARY, P.DEFAULT, meaning=each.primitive("BitwiseNot")),
     "BitwiseOr": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, meaning=each.primitive("BitwiseOr")),
@@ -163,6 +163,7 @@ RECORDS: dict[str, Operator] = {
     ),
     "GatherElements": Operator(
         K.SELECTION, P.DEFAULT, T.FOLDS, shape=layout.gather_elements_shape, indices={1: 0},
+        meaning=movement.gather_elements,
     ),
     "GatherND": Operator(K.SELECTION, P.DEFAULT, T.FOLDS, shape=layout.gather_nd_shape, indices={1: 0}),
     "GeGLU": Operator(K.OTHER, P.INT_TO_FLOAT),
@@ -203,7 +204,7 @@ RECORDS: dict[str, Operator] = {
     "HardSwish": Operator(
         K.UNARY, P.INT_TO_FLOAT, activation=lambda _: ("hardswish", {}), meaning=each.HARD_SWISH,
     ),
-    "Hardmax": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape),
+    "Hardmax": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape, meaning=sums.HARDMAX),
     "Identity": Operator(
         K.UNARY, P.OPAQUE, T.MOVES, passes=Special.ANY, function=np.positive, meaning=each.IDENTITY,
     ),
@@ -242,7 +243,7 @@ RECORDS: dict[str, Operator] = {
     "LogCumSumExp": Operator(K.OTHER, P.INT_TO_FLOAT, T.ACCUMULATES),
     "LogSoftmax": Operator(K.NORMALIZATION, P.INT_TO_FLOAT, T.MASKABLE | T.FOLDS, meaning=sums.LOG_SOFTMAX),
     "Loop": Operator(K.CONTROL, P.ARGUMENTS, uses={0: U.SIZE}),
-    "LpNormalization": Operator(K.NORMALIZATION, P.INT_TO_FLOAT, T.FOLDS),
+    "LpNormalization": Operator(K.NORMALIZATION, P.INT_TO_FLOAT, T.FOLDS, meaning=sums.LP_NORM),
     "LpPool": Operator(K.POOL, P.INT_TO_FLOAT, T.WINDOWED, shape=compute.pool_shape),
     "MatMul": Operator(
         K.HEAVY, P.DEFAULT, T.WEIGHTED | T.FOLDS, shape=compute.matmul_shape, meaning=sums.MATMUL,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from graphopt.graph.dtypes import DType
+from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.meanings.call import Call, Input, Meaning, Output
 from graphopt.graph.meanings.elements import (
     Element,
@@ -32,6 +32,8 @@ from graphopt.graph.meanings.sizes import (
 Formula = Callable[[Call], Callable[..., Element]]
 #: onnxruntime's Where turns a -0 of its first branch into +0, and ONNX's does not. A proof holds for both.
 WHERE_DROPS_SIGN = variable("Where drops the sign of zero", DType.BOOL)
+#: onnxruntime's Sign gives 0 for a NaN in float16, and keeps it in float32.
+SIGN_KEEPS_NAN = variable("Sign keeps NaN", DType.BOOL)
 
 
 def broadcast(call: Call, *shapes: Index) -> tuple[Dim, ...]:
@@ -49,6 +51,11 @@ def require_fit(call: Call, x: Input, sizes: Index, rank: Dim) -> None:
     """`x` must broadcast to these sizes without making them larger."""
     pairs = zip(x.dims, widened(sizes, len(x.dims), 1), strict=True)
     call.require(both(x.rank <= rank, *(either(a == b, a == 1) for a, b in pairs)))
+
+
+def require_single(call: Call, x: Input) -> None:
+    """`x` must be a scalar, or a vector of one element."""
+    call.require(both(x.rank <= 1, equal(x.dims, (1,) * len(x.dims))))
 
 
 def mapped(operands: Sequence[Input], sizes: Index, rank: Dim, formula: Callable[..., Element]) -> Output:
@@ -70,6 +77,21 @@ def elementwise(formula: Formula, exact: bool = True) -> Meaning:
         return mapped(call.inputs, sizes, reduce(larger, [x.rank for x in call.inputs]), formula(call))
 
     return Meaning(compute, exact)
+
+
+def variadic(meaning: Meaning) -> Meaning:
+    """Max, Mean, Min and Sum broadcast only from opset 8."""
+
+    def compute(call: Call) -> Output | list[Output]:
+        first, *others = call.inputs
+        if others and call.before(8):
+            for x in others:
+                length = max(len(x.dims), len(first.dims))
+                sizes = (widened(operand.dims, length, 1) for operand in (x, first))
+                call.require(both(x.rank == first.rank, equal(*sizes)))
+        return meaning.compute(call)
+
+    return Meaning(compute, meaning.exact)
 
 
 def plain(formula: Callable[..., Element], exact: bool = True) -> Meaning:
@@ -122,6 +144,22 @@ def _elu(x: Element, alpha: Element) -> Element:
     return choose(x < 0, (exp(x) - 1) * alpha, x)
 
 
+def _celu(x: Element, alpha: Element) -> Element:
+    """A zero goes through the formula, which decides its sign. An alpha of 0 makes a positive number NaN."""
+    return choose((x > 0) & ~equals(alpha, 0), x, (exp(x / alpha) - 1) * alpha)
+
+
+def _shrink(call: Call) -> Callable[[Element], Element]:
+    bias, lambd, is_float = call.number("bias"), call.number("lambd"), call.is_among(call[0], FLOATS)
+
+    def moved(x: Element, step: Element) -> Element:
+        """An integer goes through a float and back."""
+        return x + step if is_float else function("Shrink", x, step)
+
+    limit = _wide(lambd)
+    return lambda x: choose(_wide(x) < -limit, moved(x, bias), choose(_wide(x) > limit, moved(x, -bias), 0))
+
+
 def _nan_to_num(x: Element) -> Element:
     return choose(is_nan(x), 0, clipped(x, "lowest", "largest"))
 
@@ -147,7 +185,7 @@ def _extreme(least: bool) -> Meaning:
 
         return lambda *operands: reduce(better, operands)
 
-    return elementwise(read)
+    return variadic(elementwise(read))
 
 
 def _is_inf(call: Call) -> Callable[[Element], Element]:
@@ -168,7 +206,17 @@ def _mod(call: Call) -> Callable[[Element, Element], Element]:
         rest = apply("Mod", a, b)
         return choose(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
 
-    return (lambda a, b: apply("Mod", a, b)) if call.flag("fmod") else like_divisor
+    if call.flag("fmod"):
+        return lambda a, b: apply("Mod", a, b)
+    if not call.is_among(call[0], FLOATS):
+        return like_divisor
+    call.require(not call.before(28))
+    return lambda a, b: function("FloorMod", a, b)
+
+
+def _bit_shift(call: Call) -> Callable[[Element, Element], Element]:
+    direction = call.word("direction", "LEFT", "RIGHT")
+    return lambda x, count: choose(equals(count, 0), x, function(f"Shift {direction}", x, count))
 
 
 def _same_shape(formula: Formula) -> Meaning:
@@ -179,7 +227,7 @@ def _same_shape(formula: Formula) -> Meaning:
 def _clip(call: Call) -> Callable[[Element], Element]:
     low, high = call.optional(1), call.optional(2)
     for bound in filter(None, (low, high)):
-        call.require(both(bound.rank <= 1, equal(bound.dims, (1,) * len(bound.dims))))
+        require_single(call, bound)
     return lambda x: clipped(x, low.at(()) if low else "lowest", high.at(()) if high else "largest")
 
 
@@ -205,8 +253,9 @@ def _where(condition: Element, a: Element, b: Element) -> Element:
 ABS = plain(abs)
 ADD = primitive("Add")
 AND = primitive("And")
+BIT_SHIFT = elementwise(_bit_shift)
 CAST = _same_shape(lambda call: lambda x: cast(x, call.type))
-CELU = activation(lambda x, alpha: choose(x < 0, (exp(x / alpha) - 1) * alpha, x), "alpha")
+CELU = activation(_celu, "alpha")
 CLIP = _same_shape(_clip)
 DIV = primitive("Div")
 DROPOUT = Meaning(_dropout)
@@ -221,7 +270,7 @@ IDENTITY = plain(lambda x: x)
 IS_INF = elementwise(_is_inf)
 LEAKY_RELU = activation(lambda x, alpha: choose(x < 0, x * alpha, x), "alpha")
 MAX = _extreme(least=False)
-MEAN = plain(lambda *xs: reduce(Element.__add__, xs) / len(xs) if xs[1:] else xs[0], exact=False)
+MEAN = variadic(plain(lambda *xs: reduce(Element.__add__, xs) / len(xs) if xs[1:] else xs[0], exact=False))
 MIN = _extreme(least=True)
 MISH = activation(lambda x: x * function("Tanh", _softplus(x)))
 MOD = elementwise(_mod)
@@ -233,19 +282,13 @@ PRELU = Meaning(_prelu, exact=False)
 RECIPROCAL = plain(lambda x: 1 / x)
 RELU = elementwise(_relu)
 SELU = activation(lambda x, alpha, gamma: _elu(x, alpha) * gamma, "alpha", "gamma")
-SHRINK = activation(
-    lambda x, bias, lambd: choose(
-        _wide(x) < -_wide(lambd), x + bias, choose(_wide(x) > _wide(lambd), x - bias, 0)
-    ),
-    "bias",
-    "lambd",
-)
+SHRINK = elementwise(_shrink, exact=False)
 SIGMOID = activation(_sigmoid)
-SIGN = plain(lambda x: choose(x > 0, 1, choose(x < 0, -like(x, 1), choose(is_nan(x), x, 0))))
+SIGN = plain(lambda x: choose(x > 0, 1, choose(x < 0, -like(x, 1), choose(is_nan(x) & SIGN_KEEPS_NAN, x, 0))))
 SOFTPLUS = activation(_softplus)
 SOFTSIGN = activation(lambda x: x / (abs(x) + 1))
 SUB = plain(Element.__sub__)
-SUM = plain(lambda *xs: reduce(Element.__add__, xs), exact=False)
+SUM = variadic(plain(lambda *xs: reduce(Element.__add__, xs), exact=False))
 SWISH = activation(lambda x, alpha: x * _sigmoid(x * alpha), "alpha")
 THRESHOLDED_RELU = activation(lambda x, alpha: choose(_wide(x) > _wide(alpha), x, 0), "alpha")
 WHERE = plain(_where)

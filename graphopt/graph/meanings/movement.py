@@ -6,7 +6,7 @@ from itertools import accumulate
 from graphopt.graph.dtypes import DType
 from graphopt.graph.meanings.call import Call, Input, Meaning, Output
 from graphopt.graph.meanings.elements import Element, choose, constant
-from graphopt.graph.meanings.elementwise import broadcast
+from graphopt.graph.meanings.elementwise import broadcast, require_single
 from graphopt.graph.meanings.sizes import (
     Dim,
     Index,
@@ -38,10 +38,10 @@ def axis_of(call: Call, rank: int) -> int:
     return int(from_front(call, call.integer("axis"), rank))
 
 
-def axes_of(call: Call, listed: Index, rank: int) -> list[int]:
+def axes_of(call: Call, listed: Index, rank: int, may_repeat: bool = False) -> list[int]:
     """The axes that a list names, in rising order."""
     named = [from_front(call, axis, rank) for axis in listed]
-    call.require(distinct(named))
+    call.require(may_repeat or distinct(named))
     return [k for k in range(rank) if either(*(axis == k for axis in named))]
 
 
@@ -82,7 +82,10 @@ def flatten(call: Call) -> Output:
 def squeeze(call: Call) -> Output:
     x, listed = call[0], call.optional(1)
     named = call.items(listed) if listed else ()
-    axes = axes_of(call, named, len(x.shape)) if named else [k for k, size in enumerate(x.shape) if size == 1]
+    if named:
+        axes = axes_of(call, named, len(x.shape), may_repeat=True)
+    else:
+        axes = [k for k, size in enumerate(x.shape) if size == 1]
     call.require(both(*(x.shape[k] == 1 for k in axes)))
     return reshaped(x, [size for k, size in enumerate(x.shape) if k not in axes])
 
@@ -213,6 +216,23 @@ def gather(call: Call) -> Output:
 
 
 @Meaning
+def gather_elements(call: Call) -> Output:
+    x, indices = call[0], call[1]
+    axis = axis_of(call, len(x.shape))
+    size = x.shape[axis]
+    call.require(indices.rank == len(x.shape))
+    pairs = zip(replaced(indices.shape, axis), replaced(x.shape, axis), strict=True)
+    call.require(both(*(taken <= own for taken, own in pairs)))
+    call.require_everywhere(indices, lambda position: both(position >= -size, position < size))
+
+    def at(index: Index) -> Element:
+        position = call.as_size(indices.at(index))
+        return x.at(replaced(index, axis, pick(position < 0, position + size, position)))
+
+    return Output(indices.shape, at)
+
+
+@Meaning
 def scatter_nd(call: Call) -> Output:
     x, indices, updates = call[0], call[1], call[2]
     if call.word("reduction", "none", "add", "mul", "max", "min") != "none":
@@ -221,6 +241,9 @@ def scatter_nd(call: Call) -> Output:
     depth = int(indices.shape[-1])
     call.require(updates.rank == len(indices.shape) - 1 + len(x.shape) - depth)
     call.require(equal(updates.shape, (*indices.shape[:-1], *x.shape[depth:])))
+    # This is weaker than each entry's being in the range of its own axis, unless there is one such axis.
+    call.require_everywhere(indices, lambda p: either(*(both(p >= -n, p < n) for n in x.shape[:depth])))
+    call.require(either(both(*(n > 0 for n in x.shape[:depth])), *(n == 0 for n in indices.shape)))
 
     def at(index: Index) -> Element:
         def hits(row: Index) -> Element:
@@ -257,12 +280,17 @@ def pad(call: Call) -> Output:
     # A negative amount cuts, and that comes first.
     cuts = [larger(-amount, 0) for amount in before]
     kept = [size - cut + smaller(end, 0) for size, cut, end in zip(x.shape, cuts, after, strict=True)]
-    call.require(both(rank > 0, distinct(axes), *(size >= 0 for size in kept)))
+    sizes = [size + a + b for size, a, b in zip(x.shape, before, after, strict=True)]
+    call.require(both(rank > 0, distinct(axes), *(size >= 0 for size in sizes)))
     if fill:
         call.require(equal(fill.dims, [1] * len(fill.dims)))
-    for size, *ends in zip(kept, before, after, strict=True) if mode != "constant" else ():
-        room = larger(size - 1, 0) if mode == "reflect" else pick(size == 0, 0, 2**62)
-        call.require(both(*(amount <= room for amount in ends)))
+    if mode != "constant":
+        limits = [size >= 1 for size in kept]
+        if mode == "reflect":
+            limits += [amount < size for amount, size in zip(before + after, kept * 2, strict=True)]
+        # Of an empty tensor onnxruntime asks only that each empty axis stays so, but it does not wrap one.
+        call.require(either(both(*limits), *(size == 0 for size in x.shape if mode != "wrap")))
+        call.require(both(*(implies(old == 0, new == 0) for old, new in zip(x.shape, sizes, strict=True))))
 
     def at(index: Index) -> Element:
         moved = [i - larger(amount, 0) for i, amount in zip(index, before, strict=True)]
@@ -273,7 +301,7 @@ def pad(call: Call) -> Output:
             lambda: fill.at(()) if fill else constant(0, x.type),
         )
 
-    return Output([size + a + b for size, a, b in zip(x.shape, before, after, strict=True)], at)
+    return Output(sizes, at)
 
 
 #: Which position of an axis of this size a Pad reads for one that may lie outside it.
@@ -289,6 +317,8 @@ _BORDERS: dict[str, Callable[[Dim, Dim], Dim]] = {
 def trilu(call: Call) -> Output:
     x, diagonal, upper = call[0], call.optional(1), call.flag("upper")
     call.require(x.rank >= 2)
+    if diagonal:
+        require_single(call, diagonal)
 
     def at(index: Index) -> Element:
         offset = index[-1] - index[-2] - (call.as_size(diagonal.at(())) if diagonal else 0)

@@ -4,13 +4,25 @@ from collections.abc import Callable, Sequence
 
 from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.meanings.call import Body, Call, Input, Meaning, Output
-from graphopt.graph.meanings.elements import Element, apply, cast, choose, constant, equals, function, is_nan
-from graphopt.graph.meanings.elementwise import broadcast, exp, require_fit
-from graphopt.graph.meanings.movement import axes_of, axis_of, from_front
+from graphopt.graph.meanings.elements import (
+    Element,
+    apply,
+    cast,
+    choose,
+    constant,
+    equals,
+    function,
+    is_nan,
+    variable,
+)
+from graphopt.graph.meanings.elementwise import broadcast, exp, require_fit, require_single
+from graphopt.graph.meanings.movement import axes_of, axis_of, from_front, replaced
 from graphopt.graph.meanings.sizes import Dim, Index, NoMeaningError, both, either, equal, pick
 
 #: Folds a body over every index below some sizes.
 Reducer = Callable[[Call, Index, Body], Element]
+#: Some of onnxruntime's pools start from the lowest finite value, and so never give -Inf.
+POOL_STAYS_FINITE = variable("MaxPool never gives -Inf", DType.BOOL)
 
 
 def total(call: Call, sizes: Index, body: Body) -> Element:
@@ -43,6 +55,11 @@ def extreme(call: Call, sizes: Index, body: Body, least: bool = False) -> Elemen
     return choose(meets_nan(call, sizes, body), call.fold(call.identity(), sizes, body, worst), found)
 
 
+def pooled_maximum(call: Call, sizes: Index, body: Body) -> Element:
+    found = extreme(call, sizes, body)
+    return choose((found < "lowest") & POOL_STAYS_FINITE, "lowest", found)
+
+
 def along(x: Input, axes: Sequence[int], index: Index) -> tuple[Index, Body]:
     """The sizes of some axes, and the elements along them at an index whose other entries count."""
     return [x.shape[axis] for axis in axes], lambda k: x.at(merged(index, axes, k))
@@ -66,7 +83,7 @@ def reduction(reducer: Reducer, exact: bool = False) -> Meaning:
     def compute(call: Call) -> Output:
         x, listed = call[0], call.optional(1)
         named, idle = call.items(listed) if listed else (), call.flag("noop_with_empty_axes")
-        axes = axes_of(call, named, len(x.shape)) if named or idle else range(len(x.shape))
+        axes = axes_of(call, named, len(x.shape), may_repeat=True) if named or idle else range(len(x.shape))
         return _reduced(x, axes, call.flag("keepdims"), lambda sizes, body: reducer(call, sizes, body))
 
     return Meaning(compute, exact)
@@ -80,7 +97,7 @@ def _position(least: bool) -> Meaning:
     def compute(call: Call) -> Output:
         x, last = call[0], call.flag("select_last_index")
         axis = axis_of(call, len(x.shape))
-        call.require(x.shape[axis] > 0)
+        call.require(either(x.shape[axis] > 0, *(size == 0 for size in replaced(x.shape, axis))))
 
         def fold(sizes: Index, body: Body) -> Element:
             if not call.is_among(x, FLOATS):
@@ -97,9 +114,16 @@ def _position(least: bool) -> Meaning:
     return Meaning(compute)
 
 
+def require_poolable(call: Call) -> None:
+    """A pool takes an empty tensor only if its batch is empty."""
+    call.require(call[0].rank >= 3)
+    batch, *others = call[0].shape
+    call.require(either(batch == 0, both(*(size > 0 for size in others))))
+
+
 def _global_pool(reducer: Reducer, exact: bool = False) -> Meaning:
     def compute(call: Call) -> Output:
-        call.require(both(call[0].rank >= 3, *(size > 0 for size in call[0].shape[1:])))
+        require_poolable(call)
         return _reduced(call[0], range(2, len(call[0].shape)), True, lambda *terms: reducer(call, *terms))
 
     return Meaning(compute, exact)
@@ -107,7 +131,7 @@ def _global_pool(reducer: Reducer, exact: bool = False) -> Meaning:
 
 def _cumulative_sum(call: Call) -> Output:
     x, shift, backwards = call[0], call.flag("exclusive"), call.flag("reverse")
-    call.require(both(call[1].rank <= 1, equal(call[1].dims, [1] * len(call[1].dims))))
+    require_single(call, call[1])
     axis = int(from_front(call, call.as_size(call[1].at(())), len(x.shape)))
 
     def at(index: Index) -> Element:
@@ -167,13 +191,17 @@ def _times(call: Call, x: Element, factor: Element) -> Element:
     return x * (factor if call.is_among(call[0], FLOATS) else cast(factor, x.type))
 
 
+def _softmax_axes(call: Call) -> Sequence[int]:
+    axis = axis_of(call, rank := len(call[0].shape))
+    return range(axis, rank) if call.before(13) else [axis]
+
+
 def _softmax(then: Callable[[Element, Element], Element]) -> Meaning:
     """`then` takes an element less the largest, and the sum of the exponentials of those."""
 
     def compute(call: Call) -> Output:
         x = call[0]
-        axis = axis_of(call, len(x.shape))
-        axes = range(axis, len(x.shape)) if call.before(13) else [axis]
+        axes = _softmax_axes(call)
 
         def at(index: Index) -> Element:
             sizes, body = along(x, axes, index)
@@ -184,6 +212,23 @@ def _softmax(then: Callable[[Element, Element], Element]) -> Meaning:
         return Output(x.shape, at)
 
     return Meaning(compute, exact=False)
+
+
+def _hardmax(call: Call) -> Output:
+    x = call[0]
+    axes = _softmax_axes(call)
+
+    def at(index: Index) -> Element:
+        sizes, body = along(x, axes, index)
+        first = call.best(sizes, without_nan(body), least=False, last=False)
+        found = call.select(
+            equal(first, [index[axis] for axis in axes]),
+            lambda: constant(1, x.type),
+            lambda: constant(0, x.type),
+        )
+        return choose(meets_nan(call, sizes, body), call.anything(x.type), found)
+
+    return Output(x.shape, at)
 
 
 def _normalized(call: Call, axes: Sequence[int], centred: bool) -> Body:
@@ -205,7 +250,9 @@ def _normalized(call: Call, axes: Sequence[int], centred: bool) -> Body:
 def _layer_norm(centred: bool) -> Meaning:
     def compute(call: Call) -> list[Output]:
         x, scale, bias = call[0], call[1], call.optional(2)
-        normal = _normalized(call, range(axis_of(call, len(x.shape)), len(x.shape)), centred)
+        axis = axis_of(call, len(x.shape))
+        normal = _normalized(call, range(axis, len(x.shape)), centred)
+        call.require(both(*(size > 0 for size in x.shape[axis:])))
         for operand in call.inputs[1:]:
             require_fit(call, operand, x.dims, x.rank)
 
@@ -218,10 +265,26 @@ def _layer_norm(centred: bool) -> Meaning:
     return Meaning(compute, exact=False)
 
 
+def _lp_norm(call: Call) -> Output:
+    x, power = call[0], call.integer("p")
+    axis = axis_of(call, len(x.shape))
+    call.require(either(power == 1, power == 2))
+    squares = bool(power == 2)
+
+    def at(index: Index) -> Element:
+        sizes, body = along(x, [axis], index)
+        whole = total(call, sizes, lambda k: body(k) * body(k) if squares else abs(body(k)))
+        norm = apply("Sqrt", whole) if squares else whole
+        return choose(equals(norm, 0), 0, x.at(index) / norm)
+
+    return Output(x.shape, at)
+
+
 def _require_channels(call: Call, least_rank: int) -> None:
     call.require(call[0].rank >= least_rank)
     call.require(both(*(operand.rank == 1 for operand in call.inputs[1:])))
-    call.require(both(*(operand.shape[0] == call[0].shape[1] for operand in call.inputs[1:])))
+    channels = (*call[0].shape, 1)[1]  # a vector is one channel
+    call.require(both(*(operand.shape[0] == channels for operand in call.inputs[1:])))
 
 
 def _instance_norm(call: Call) -> Output:
@@ -233,7 +296,7 @@ def _instance_norm(call: Call) -> Output:
 def _batch_norm(call: Call) -> list[Output]:
     if call.flag("training_mode") or not call.flag("spatial"):
         raise NoMeaningError("BatchNormalization has a meaning only for inference")
-    _require_channels(call, 2)
+    _require_channels(call, 1)
     x, epsilon = call[0], call.number("epsilon")
 
     def at(index: Index) -> Element:
@@ -251,10 +314,12 @@ BATCH_NORM = Meaning(_batch_norm, exact=False)
 CUMULATIVE_SUM = Meaning(_cumulative_sum, exact=False)
 GEMM = Meaning(_gemm, exact=False)
 GLOBAL_AVERAGE_POOL = _global_pool(mean)
-GLOBAL_MAX_POOL = _global_pool(extreme, exact=True)
+GLOBAL_MAX_POOL = _global_pool(pooled_maximum, exact=True)
+HARDMAX = Meaning(_hardmax)
 INSTANCE_NORM = Meaning(_instance_norm, exact=False)
 LAYER_NORM = _layer_norm(centred=True)
 LOG_SOFTMAX = _softmax(lambda x, whole: x - function("Log", whole))
+LP_NORM = Meaning(_lp_norm, exact=False)
 MATMUL = Meaning(_matmul, exact=False)
 REDUCE_L1 = _sum_of(abs)
 REDUCE_L2 = _sum_of(lambda x: x * x, lambda x: apply("Sqrt", x))

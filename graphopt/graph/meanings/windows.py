@@ -1,7 +1,7 @@
 """The meanings of convolutions and pools."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from graphopt.graph.dtypes import DType
 from graphopt.graph.meanings.call import Call, Meaning, Output
@@ -16,7 +16,10 @@ from graphopt.graph.meanings.sizes import (
     pick,
     quotient,
 )
-from graphopt.graph.meanings.sums import extreme, total
+from graphopt.graph.meanings.sums import pooled_maximum, require_poolable, total
+
+#: Where a window is larger than the padded input, only some of onnxruntime's kernels divide by all of it.
+COUNTS_OVERHANG = variable("AveragePool counts what overhangs", DType.BOOL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +36,11 @@ class _Axis:
     @property
     def reach(self) -> Dim:
         return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def room(self) -> Dim:
+        """How far a window can move. It is negative if even the first one overhangs."""
+        return self.size + self.before + self.after - self.reach
 
     def source(self, position: Dim, offset: Dim) -> Dim:
         return position * self.stride + offset * self.dilation - self.before
@@ -56,22 +64,14 @@ def _padded(axis: _Axis, amount: Dim, mode: str) -> _Axis:
     return _Axis(axis.size, axis.kernel, axis.stride, axis.dilation, before, amount - before)
 
 
-def _sliding(call: Call, kernel: Index, rounds_up: bool = False) -> tuple[list[_Axis], list[Dim]]:
-    """The axes, and how many windows there are along each."""
-    axes, mode = _axes(call, kernel)
-    if mode.startswith("SAME"):
-        counts = [quotient(a.size + a.stride - 1, a.stride) for a in axes]
-        call.require(both(*(a.size >= 1 for a in axes)))
-        needed = [(n - 1) * a.stride + a.reach - a.size for a, n in zip(axes, counts, strict=True)]
-        return [_padded(a, amount, mode) for a, amount in zip(axes, needed, strict=True)], counts
-    counts = []
-    for a in axes:
-        room = a.size + a.before + a.after - a.reach
-        call.require(room >= 0)
-        last = quotient(room + (a.stride - 1 if rounds_up else 0), a.stride)
-        # A window that rounding up adds must start before the padding at the end.
-        counts.append(pick(rounds_up and last * a.stride >= a.size + a.before, last, last + 1))
-    return axes, counts
+def _same_padding(axis: _Axis) -> Dim:
+    """The padding that leaves one window for each stride. onnxruntime takes no dilation into account."""
+    return (quotient(axis.size + axis.stride - 1, axis.stride) - 1) * axis.stride + axis.kernel - axis.size
+
+
+def _truncated(a: Dim, b: Dim) -> Dim:
+    """`a / b` for a positive `b`, rounded toward zero."""
+    return pick(a < 0, -quotient(-a, b), quotient(a, b))
 
 
 def _window(call: Call, axes: list[_Axis], index: Index, outside: Element) -> Callable[[Dim, Index], Element]:
@@ -108,7 +108,12 @@ def _biased(call: Call, channels: Dim, sizes: Index, products: Callable[[Index],
 def _conv(call: Call) -> Output:
     group, kernel = _weights(call)
     x, w = call[0], call[1]
-    axes, counts = _sliding(call, kernel)
+    axes, mode = _axes(call, kernel)
+    if mode.startswith("SAME"):
+        call.require(both(*(a.dilation == 1 for a in axes)))
+        axes = [_padded(a, _same_padding(a), mode) for a in axes]
+    call.require(both(*(a.room >= 0 for a in axes)))
+    counts = [quotient(a.room, a.stride) + 1 for a in axes]
     width = call.exact_quotient(w.shape[0], group)
     call.require(both(x.shape[1] == w.shape[1] * group, width * group == w.shape[0]))
 
@@ -126,14 +131,21 @@ def _conv_transpose(call: Call) -> Output:
     extra = call.integers("output_padding", len(axes), usual=0) or [0] * len(axes)
     full = [(a.size - 1) * a.stride + a.reach + more for a, more in zip(axes, extra, strict=True)]
     if (sizes := call.integers("output_shape", len(axes))) is not None:
+        call.require(both(*(a.size >= 1 for a in axes)))
         axes = [_padded(a, whole - size, mode) for a, whole, size in zip(axes, full, sizes, strict=True)]
     else:
         if mode.startswith("SAME"):
             axes = [_padded(a, whole - a.size * a.stride, mode) for a, whole in zip(axes, full, strict=True)]
         sizes = [whole - a.before - a.after for a, whole in zip(axes, full, strict=True)]
     depth = call.exact_quotient(x.shape[1], group)
-    call.require(both(x.shape[1] == w.shape[0], depth * group == x.shape[1], *(more >= 0 for more in extra)))
-    call.require(both(*(size >= 1 for size in (*sizes, *x.shape[2:]))))
+    call.require(both(x.shape[1] == w.shape[0], depth * group == x.shape[1]))
+    # A Conv of the result must give the input's sizes again.
+    rooms = [
+        replace(a, size=size).room - (a.size - 1) * a.stride for a, size in zip(axes, sizes, strict=True)
+    ]
+    call.require(inside(rooms, [a.stride for a in axes]))
+    call.require(inside(extra, [larger(a.stride, a.dilation) for a in axes]))
+    call.require(both(*(size >= 1 for size in sizes)))
 
     def products(index: Index) -> Element:
         part = quotient(index[1], w.shape[1])
@@ -159,28 +171,44 @@ def _conv_transpose(call: Call) -> Output:
     return _biased(call, w.shape[1] * group, sizes, products)
 
 
+def _window_count(axis: _Axis, rounds_up: bool) -> Dim:
+    """onnxruntime runs a pool whose window is too large, and gives one window or none."""
+    if not rounds_up:
+        return _truncated(axis.room, axis.stride) + 1
+    last = quotient(axis.room + axis.stride - 1, axis.stride)
+    # A window that rounding up adds must start before the padding at the end.
+    return pick(last * axis.stride >= axis.size + axis.before, last, last + 1)
+
+
 def _pool(call: Call) -> tuple[Index, list[_Axis], Index]:
     """The kernel, the axes and the result's shape."""
     x = call[0]
-    call.require(x.rank >= 3)
+    require_poolable(call)
     kernel = call.integers("kernel_shape", len(x.shape) - 2) or ()
-    call.require(both(len(kernel) > 0, *(size >= 1 for size in x.shape[1:])))
-    axes, counts = _sliding(call, kernel, call.flag("ceil_mode"))
+    call.require(len(kernel) > 0)
+    (axes, mode), rounds_up = _axes(call, kernel), call.flag("ceil_mode")
     call.require(both(*(both(a.before < a.kernel, a.after < a.kernel) for a in axes)))
+    if mode.startswith("SAME"):  # unlike a Conv's, this padding may be negative
+        amounts = [*map(_same_padding, axes)]
+        firsts = [_truncated(amount + (mode == "SAME_LOWER"), 2) for amount in amounts]
+        axes = [replace(a, before=n, after=m - n) for a, n, m in zip(axes, firsts, amounts, strict=True)]
+    counts = [_window_count(a, rounds_up) for a in axes]
+    call.require(both(*(count >= 0 for count in counts)))
     return kernel, axes, (*x.shape[:2], *counts)
 
 
 def _average_pool(call: Call) -> Output:
     (kernel, axes, sizes), counts_padding = _pool(call), call.flag("count_include_pad")
     zero, one = (constant(number, call[0].type) for number in (0, 1))
+    beyond = zero if call.flag("ceil_mode") else choose(COUNTS_OVERHANG, one, zero)
 
     def at(index: Index) -> Element:
         def counted(offsets: Index) -> Element:
             place = [*map(_Axis.source, axes, index[2:], offsets)]
             padded = both(*(i < a.size + a.after for a, i in zip(axes, place, strict=True)))
-            return call.select(
-                padded if counts_padding else inside(place, call[0].shape[2:]), lambda: one, lambda: zero
-            )
+            if counts_padding:
+                return call.select(padded, lambda: one, lambda: beyond)
+            return call.select(inside(place, call[0].shape[2:]), lambda: one, lambda: zero)
 
         read = _window(call, axes, index, zero)
         return total(call, kernel, lambda k: read(index[1], k)) / total(call, kernel, counted)
@@ -193,14 +221,11 @@ def _max_pool(call: Call) -> list[Output]:
 
     def largest(index: Index) -> Element:
         read = _window(call, axes, index, constant("bottom", x.type))
-        found = extreme(call, kernel, lambda k: read(index[1], k))
-        # Some of onnxruntime's kernels start from the lowest finite value, and so never give -Inf.
-        return choose((found < "lowest") & POOL_STAYS_FINITE, "lowest", found)
+        return pooled_maximum(call, kernel, lambda k: read(index[1], k))
 
     return [Output(sizes, largest)]
 
 
-POOL_STAYS_FINITE = variable("MaxPool never gives -Inf", DType.BOOL)
 AVERAGE_POOL = Meaning(_average_pool, exact=False)
 CONV = Meaning(_conv, exact=False)
 CONV_TRANSPOSE = Meaning(_conv_transpose, exact=False)
