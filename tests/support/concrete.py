@@ -26,6 +26,7 @@ FUNCTIONS = {
     **{name: getattr(np, name.lower()) for name in ("Round", "Sin", "Sinh", "Sqrt", "Tan", "Tanh")},
     **{f"A{name}": getattr(np, f"arc{name}") for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
     "Erf": math.erf,
+    "Mod": np.fmod,
     "Pow": np.power,
 }  # fmt: skip
 

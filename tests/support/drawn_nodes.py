@@ -89,6 +89,10 @@ class Draw(random.Random):
     def size(self):
         return 0 if self.chance(0.07) else self.choice((1, 1, 2, 2, 3, 3, 4))
 
+    def length(self):
+        """Some vectors are long enough for both a kernel's vector body and its scalar tail."""
+        return self.choice((7, 13, 19, 67))
+
     def shape(self, low=0, high=3):
         return [self.size() for _ in range(self.randint(low, high))]
 
@@ -136,12 +140,12 @@ def _unary(d):
         name: d.maybe(d.choice(_FACTORS), 0.7) for name, a in d.schema.attrs.items() if a.kind == "FLOAT"
     }
     words = {"approximate": d.choice((None, "none", "tanh")), "to": int(d.choice(sorted(NUMBERS)))}
-    shape = [d.randint(5, 20)] if d.chance(0.8) else d.shape()
+    shape = [d.length()] if d.chance(0.8) else d.shape()
     return d.node(d.array(shape), **floats, **words, **d.flags("detect_negative", "detect_positive"))
 
 
 def _broadcasting(d):
-    shape, formals = d.shape(), d.schema.inputs
+    shape, formals = [d.length()] if d.chance(0.3) else d.shape(), d.schema.inputs
     count = d.randint(1, 3) if formals[-1].option == "*" else len(formals)
     types = {"T": d.type} if "T" in d.schema.types else {}
     whole = d.randrange(count)
@@ -323,7 +327,7 @@ def _blocks(d):
 
 def _clip(d):
     bounds = [d.maybe(d.array(d.choice(([], [], [1]))), 0.7 * (d.opset >= 11)) for _ in range(2)]
-    return d.node(d.array([d.randint(5, 20)]), *bounds)
+    return d.node(d.array([d.length()]), *bounds)
 
 
 def _dropout(d):

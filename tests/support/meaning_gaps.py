@@ -45,7 +45,7 @@ def _overflows(node):
 
 #: ONNX calls these invalid, though onnxruntime runs them. No proof speaks of a model that has one.
 INVALID_BUT_RUN = (
-    Gap({*REDUCTIONS, "ArgMax", "ArgMin"}, "strict", "a scalar has no axis", lambda n: n.inputs[0].ndim == 0),
+    Gap({*REDUCTIONS, "ArgMax", "ArgMin", "Hardmax", "LogSoftmax", "Softmax"}, "strict", "a scalar has no axis", lambda n: n.inputs[0].ndim == 0),
     Gap({"CumSum", "Hardmax", "LogSoftmax", "LpNormalization", "Softmax"}, "strict", "the axis is out of range, even if the tensor is empty", lambda n: n.inputs[0].size == 0),
     Gap({"ConstantOfShape", "Expand", "Pad", "Unsqueeze"}, "strict", "a list must be a vector", _has_shaped_list),
     Gap({"Concat"}, "strict", "even an empty operand must fit the others", _has_empty_misfit),
@@ -60,6 +60,9 @@ INVALID_BUT_RUN = (
 REFUSED = (
     Gap(_POOLS, "padding values must be non-negative", "a stride is longer than the window", lambda n: "SAME" in n.attrs.get("auto_pad", "")),
     Gap({"ScatterND"}, "invalid indice", "an index is in the range of another indexed axis only", lambda n: n.inputs[1].shape[-1] > 1),
+    Gap({"Mod"}, "fmod attribute must be true", "a rule mends a float Mod that its opset forbids, and needs its meaning"),
+    Gap({"Conv", "ConvTranspose"}, "both 'auto_pad' and 'pads'", "pads of 0 count as none", lambda n: not any(n.attrs["pads"])),
+    Gap({"ReduceMax", "ReduceMin"}, "empty set with bool type", "ONNX defines the extreme of no truth values"),
     Gap({"MatMul"}, "Tensor type mismatch", "an unsigned product has no terms", lambda n: n.inputs[0].shape[-1] == 0),
 )  # fmt: skip
 #: What a proof assumes of results, though onnxruntime does otherwise.

@@ -157,6 +157,8 @@ def compare(node, hides_rank=False, most=_MAX_ELEMENTS):
     rounds = not RECORDS[node.op].meaning.exact and kinds[0][0] in FLOATS
     # Where a kernel's sums round, `Ieee` knows next to nothing of them.
     is_open = rounds and any(x.op in ("Add", "Div", "Mul") for x in meant[0][2][:1])
+    # z3 is slow to add to an unknown remainder bit by bit, so that is judged over the reals alone.
+    is_open |= node.op == "Mod" and kinds[0][0] in FLOATS
     fault = None if is_open else _wrong_bits(meant, results, most)
     if not fault and node.is_moderate:
         meant = computed(node, False, hides_rank) if rounds else meant

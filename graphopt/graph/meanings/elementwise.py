@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.dtypes import FLOATS, HALVES, DType
 from graphopt.graph.meanings.call import Call, Input, Meaning, Output
 from graphopt.graph.meanings.elements import (
     Element,
     apply,
     cast,
     choose,
+    constant,
     equals,
     function,
     is_nan,
@@ -32,6 +33,8 @@ from graphopt.graph.meanings.sizes import (
 Formula = Callable[[Call], Callable[..., Element]]
 #: onnxruntime's Where turns a -0 of its first branch into +0, and ONNX's does not. A proof holds for both.
 WHERE_DROPS_SIGN = variable("Where drops the sign of zero", DType.BOOL)
+#: Before opset 12 onnxruntime clips a half in float32, whose largest value rounds back to Inf.
+CLIP_KEEPS_INF = variable("Clip of a half keeps Inf", DType.BOOL)
 #: onnxruntime's Sign gives 0 for a NaN in float16, and keeps it in float32.
 SIGN_KEEPS_NAN = variable("Sign keeps NaN", DType.BOOL)
 
@@ -206,12 +209,7 @@ def _mod(call: Call) -> Callable[[Element, Element], Element]:
         rest = apply("Mod", a, b)
         return choose(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
 
-    if call.flag("fmod"):
-        return lambda a, b: apply("Mod", a, b)
-    if not call.is_among(call[0], FLOATS):
-        return like_divisor
-    call.require(not call.before(28))
-    return lambda a, b: function("FloorMod", a, b)
+    return (lambda a, b: apply("Mod", a, b)) if call.flag("fmod") else like_divisor
 
 
 def _bit_shift(call: Call) -> Callable[[Element, Element], Element]:
@@ -228,7 +226,10 @@ def _clip(call: Call) -> Callable[[Element], Element]:
     low, high = call.optional(1), call.optional(2)
     for bound in filter(None, (low, high)):
         require_single(call, bound)
-    return lambda x: clipped(x, low.at(()) if low else "lowest", high.at(()) if high else "largest")
+    lowest, largest = (constant(name, call[0].type) for name in ("lowest", "largest"))
+    if not (low and high) and call.is_among(call[0], HALVES) and call.before(12):
+        lowest, largest = choose(CLIP_KEEPS_INF, "bottom", lowest), choose(CLIP_KEEPS_INF, "top", largest)
+    return lambda x: clipped(x, low.at(()) if low else lowest, high.at(()) if high else largest)
 
 
 def _dropout(call: Call) -> list[Output]:

@@ -196,7 +196,7 @@ def _softmax_axes(call: Call) -> Sequence[int]:
     return range(axis, rank) if call.before(13) else [axis]
 
 
-def _softmax(then: Callable[[Element, Element], Element]) -> Meaning:
+def _softmax(then: Callable[[Call, Element, Element], Element]) -> Meaning:
     """`then` takes an element less the largest, and the sum of the exponentials of those."""
 
     def compute(call: Call) -> Output:
@@ -207,11 +207,18 @@ def _softmax(then: Callable[[Element, Element], Element]) -> Meaning:
             sizes, body = along(x, axes, index)
             # One NaN makes the whole sum NaN, so it does not matter whether the maximum keeps it.
             top = call.fold("max", sizes, without_nan(body), constant("bottom", x.type))
-            return then(x.at(index) - top, total(call, sizes, lambda k: exp(body(k) - top)))
+            return then(call, x.at(index) - top, total(call, sizes, lambda k: exp(body(k) - top)))
 
         return Output(x.shape, at)
 
     return Meaning(compute, exact=False)
+
+
+def _log_share(call: Call, x: Element, whole: Element) -> Element:
+    found = x - function("Log", whole)
+    if call.is_among(call[0], {DType.FLOAT64}):  # onnxruntime's kernel for it drops a NaN of the sum
+        return choose(is_nan(whole), call.anything(x.type), found)
+    return found
 
 
 def _hardmax(call: Call) -> Output:
@@ -318,7 +325,7 @@ GLOBAL_MAX_POOL = _global_pool(pooled_maximum, exact=True)
 HARDMAX = Meaning(_hardmax)
 INSTANCE_NORM = Meaning(_instance_norm, exact=False)
 LAYER_NORM = _layer_norm(centred=True)
-LOG_SOFTMAX = _softmax(lambda x, whole: x - function("Log", whole))
+LOG_SOFTMAX = _softmax(_log_share)
 LP_NORM = Meaning(_lp_norm, exact=False)
 MATMUL = Meaning(_matmul, exact=False)
 REDUCE_L1 = _sum_of(abs)
@@ -334,4 +341,4 @@ REDUCE_PROD = reduction(
 REDUCE_SUM = reduction(total)
 REDUCE_SUM_SQUARE = _sum_of(lambda x: x * x)
 RMS_NORM = _layer_norm(centred=False)
-SOFTMAX = _softmax(lambda x, whole: exp(x) / whole)
+SOFTMAX = _softmax(lambda _, x, whole: exp(x) / whole)
