@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from graphopt.graph.dims import Sym
 from graphopt.graph.ir import Model, Node, Value, constant
+from graphopt.graph.properties import Kind
 from graphopt.graph.records import HEAVY, UNKNOWN, is_random, record_of
 from graphopt.graph.signatures import NEWEST_OPSET, signature_of, versions
 from graphopt.graph.tensor import LARGE, Deferred, Tensor
@@ -106,6 +107,10 @@ class Editor:
         """Whether each new value may replace its old one, with no more work and no much larger file."""
         for old, new in pairs.items():
             if new in pairs or old.pinned or (old.dtype and new.dtype and old.dtype is not new.dtype):
+                return False
+            if not (old.dtype and new.dtype) and not _share_type(
+                old, new, [*matched, *draft.nodes], self.opset
+            ):
                 return False
             is_needed = draft.root.qualified == "Identity" and needs_identity(old, new)
             if is_needed or not _shapes_agree(old, new, same_shape):
@@ -269,6 +274,21 @@ def needs_identity(old: Value, new: Value) -> bool:
     if new.const is not None:
         return new.const.nbytes >= LARGE and (sink in new.uses or sink.graph.parent is not None)
     return new.producer is None or new.producer.graph is not sink.graph or sink in new.uses
+
+
+def _share_type(old: Value, new: Value, nodes: Sequence[Node], opset: int) -> bool:
+    """Whether two values have one type, though one's is not known, by the signatures of the nodes between."""
+    groups: list[set[Value]] = []
+    for node in nodes:
+        schema = signature_of(node, opset)
+        if schema is None or record_of(node).kind is Kind.CONTAINER:  # the rule's word must do
+            return True
+        pairs = [*schema.pairs(node)]
+        groups += [{value for formal, value in pairs if formal.type == name} for name in schema.types]
+    alike = {old}
+    while more := [group for group in groups if group & alike and not group <= alike]:
+        alike.update(*more)
+    return new in alike or any(value.dtype is new.dtype for value in alike if value.dtype)
 
 
 def _shapes_agree(old: Value, new: Value, proven: bool) -> bool:

@@ -176,7 +176,7 @@ def _scalar(value: Value, user: Node) -> Value | None:
         return value
     if (tensor := values.uniform(value.const)) is None:
         return None
-    if user.op in BROADCASTING or user.domain:
+    if user.op in BROADCASTING or user.op == "PRelu" or user.domain:
         others = [v.shape for v in user.inputs if v and (v.const is None or not values.uniform(v.const))]
         known = [shape for shape in others if shape is not None]
         if not known or broadcast(*known, value.shape) != broadcast(*known):
@@ -214,7 +214,10 @@ def _attributes(pattern: Operator, node: Node, schema: Schema | None, bound: Bin
     elif pattern.rest != "_":
         if schema and from_shape in schema.attrs and from_shape not in pattern.keywords:
             others.setdefault(from_shape, values.Unstated(node.input(0)))
-        if bound.setdefault(pattern.rest, others) != others:
+        earlier = bound.setdefault(pattern.rest, others)
+        if earlier.keys() != others.keys() or not all(
+            _is_same(earlier[name], others[name]) for name in others
+        ):
             return None
     named = []
     for name, wanted in pattern.keywords.items():
@@ -263,4 +266,9 @@ def _attribute(pattern: Pattern, found: Any, dtype: DType, rank: int | None, bou
         pattern.inner and not _attribute(pattern.inner, found, dtype, rank, bound)
     ):
         return False
-    return pattern.name is None or bool(forwards(bound.setdefault(pattern.name, found)) == forwards(found))
+    return pattern.name is None or _is_same(forwards(bound.setdefault(pattern.name, found)), forwards(found))
+
+
+def _is_same(a: Any, b: Any) -> bool:
+    """For attributes. 0 and -0 are equal numbers, but give different results."""
+    return bool(a == b) and not (type(a) is type(b) is float and math.copysign(1, a) != math.copysign(1, b))

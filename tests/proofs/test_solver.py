@@ -107,7 +107,42 @@ def test_standing_says_what_is_missing(text, expected):
 
 def test_computing_in_a_narrower_type_is_more_than_rounding():
     found = answer("r [rounding]: Neg(x) => Cast(Neg(Cast(x, to=f16)), to=f32)\n if dtype(x) == f32")
+    assert isinstance(found, Counterexample)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        # One of many alternatives has another type.
+        "r: Cast(Cast(x, to=f32) | Neg(Neg(x)) | Identity(Identity(x)) | Identity(Neg(Neg(x))) | Neg(Neg(Identity(x))) | Identity(x), to=i64) => Cast(x, to=i64)\n if dtype(x) == f64",
+        "r: Cast(Identity(x), to=t, **_) => Cast(x, to=t)",
+        "r [rounding]: Log(Sub(1, Min(x, 0.999999))) => Log(Sub(1, Min(x, 1)))",
+        "r [rounding]: Mul(Div(x, Sub(scalar(k), 1)), Sub(k, 1)) => x\n if is_float(x) and 0.999999 < k < 100",
+        "r [changes-nan]: Mul(x, scalar(k)) => Sub(x, x)\n if is_float(x) and k + 1 == 1",
+        "r [changes-nan]: Mul(Mul(x, const(k)), 0) => Mul(Mul(x, 0), Sign(k))",
+        "r: Neg(x) => Div(x, -1)\n if dtype(x) == i32",
+        "r: Mul(x, Sub(y, y)) => Mul(Div(x, y), 0)\n if dtype(x) == i32",
+        "r [rounding]: BatchNormalization(Identity(x), s, b, m, v)[0] => BatchNormalization(x, s, b, m, v)",
+        "r: Relu(Relu(x)) => x if rank(x) > 8 else Relu(x)",
+        "r: Slice(x, [0], [50000000], [0]) => x",
+        "r: Expand(x, [1, 1]) => x\n if rank(x) <= 1 or is_float(x)",
+        "r: Squeeze(Unsqueeze(x, axes=[0, 1]), axes=[0, 1]) => Neg(x) if rank(x) == 3 else x",
+        "r: ReduceSum(Add(x, x), axes=[0]) => Mul(ReduceSum(x, axes=[0]), 2)\n if is_integer(x)",
+        "r: ReduceSum(Transpose(x, perm=[1, 0]), axes=[1], keepdims=0) => ReduceSum(x, axes=[0], keepdims=0)",
+    ],
+)
+def test_rule_that_is_wrong_in_a_corner_is_not_proved(text):
+    found = answer(text)
     assert isinstance(found, Counterexample) or found.level == "tested"
+
+
+def test_dividing_by_a_power_of_two_is_multiplying():
+    assert answer("r: Div(x, 4) => Mul(x, 0.25)\n if is_float(x)").level == "proved"
+    halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    with np.errstate(all="ignore"):
+        for power in range(-14, 15):
+            quotients, products = halves / np.float16(2.0**power), halves * np.float16(2.0**-power)
+            assert np.array_equal(quotients, products, equal_nan=True)
 
 
 def test_no_time_gives_no_proof():

@@ -122,3 +122,17 @@ def test_the_argument_is_not_changed():
     before = model.SerializeToString()
     assert isinstance(graphopt.optimize(model, verify=False), onnx.ModelProto)
     assert model.SerializeToString() == before
+
+
+def test_a_value_of_unknown_type_does_not_replace_a_cast(apply):
+    model = parse("(float16[4] x) => (float[4] y) { g = my.Op(x)  c = Cast<to=1>(g)  y = Neg(c) }")
+    model.opset_import.add(domain="my", version=1)
+    assert "Cast" in ops(apply("r: Cast(x, to=f32) => x", model))
+
+
+@pytest.mark.parametrize(("alpha", "fires"), [("0.0", True), ("-0.0", False)])
+def test_attributes_that_differ_in_the_sign_of_zero_are_not_the_same(apply, alpha, fires):
+    nodes = f"a = LeakyRelu<alpha=0.0>(x)  b = LeakyRelu<alpha={alpha}>(z)  y = Add(a, b)"
+    model = parse(f"(float[4] x, float[4] z) => (float[4] y) {{ {nodes} }}")
+    result = apply("r: Add(LeakyRelu(x, alpha=a), LeakyRelu(y, alpha=a)) => Add(x, y)", model)
+    assert ("LeakyRelu" not in ops(result)) is fires

@@ -67,10 +67,18 @@ class Call(Protocol):
 
     def output_count(self) -> int: ...
 
+    def has_more_outputs(self) -> bool: ...
+
     def before(self, opset: int) -> bool:
         """Whether the model's opset is older than this one."""
 
     def is_among(self, x: Input, types: Collection[DType]) -> bool: ...
+
+    def gives(self, types: Collection[DType]) -> bool:
+        """Whether the first output has one of these types."""
+
+    def keeps_type(self) -> bool:
+        """Whether the first output has the first input's type."""
 
     def require(self, condition: Truth) -> None:
         """The operator fails unless this holds."""

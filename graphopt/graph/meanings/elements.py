@@ -27,9 +27,10 @@ _elements: WeakValueDictionary[tuple[Any, ...], Element] = WeakValueDictionary()
 class Element:
     """Elements that are built alike are one object.
 
-    `op` is "Variable", "Constant", "Cast", "Choose", "Function", "IsFinite", "Same" (the same bits, or both
-    NaN), "Unsigned" (a zero loses its sign if the second operand is true), or the ONNX operator of that name.
-    `label` is a variable's or a function's name, or a constant's text.
+    `op` is "Variable", "Constant", "Cast", "Choose", "Function", "IsFinite", "Fails" (a division of its
+    operands stops the run), "Same" (the same bits, or both NaN), "Unsigned" (a zero loses its sign if the
+    second operand is true), or the ONNX operator of that name. `label` is a variable's or a function's name,
+    or a constant's text.
     """
 
     __slots__ = ("__weakref__", "args", "kernel", "label", "op", "type")

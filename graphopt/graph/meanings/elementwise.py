@@ -37,6 +37,7 @@ WHERE_DROPS_SIGN = variable("Where drops the sign of zero", DType.BOOL)
 CLIP_KEEPS_INF = variable("Clip of a half keeps Inf", DType.BOOL)
 #: onnxruntime's Sign gives 0 for a NaN in float16, and keeps it in float32.
 SIGN_KEEPS_NAN = variable("Sign keeps NaN", DType.BOOL)
+_NARROW_FLOATS = frozenset(dtype for dtype in DType if dtype.name.startswith("FLOAT8"))
 
 
 def broadcast(call: Call, *shapes: Index) -> tuple[Dim, ...]:
@@ -217,6 +218,16 @@ def _bit_shift(call: Call) -> Callable[[Element, Element], Element]:
     return lambda x, count: choose(equals(count, 0), x, function(f"Shift {direction}", x, count))
 
 
+def _cast(call: Call) -> Callable[[Element], Element]:
+    """Only the 8-bit floats have more than one way to round."""
+    if not call.gives(_NARROW_FLOATS):
+        return lambda x: cast(x, call.type)
+    way = f"Cast {call.flag('saturate')} {call.word('round_mode', 'up', 'down', 'nearest')}"
+    if call.keeps_type():
+        return lambda x: x
+    return lambda x: Element.of("Function", call.type, (x,), way)
+
+
 def _same_shape(formula: Formula) -> Meaning:
     """For an operator that takes its shape from its first input, and needs no other one's elements."""
     return Meaning(lambda call: mapped([call[0]], call[0].dims, call[0].rank, formula(call)))
@@ -255,7 +266,7 @@ ABS = plain(abs)
 ADD = primitive("Add")
 AND = primitive("And")
 BIT_SHIFT = elementwise(_bit_shift)
-CAST = _same_shape(lambda call: lambda x: cast(x, call.type))
+CAST = _same_shape(_cast)
 CELU = activation(_celu, "alpha")
 CLIP = _same_shape(_clip)
 DIV = primitive("Div")

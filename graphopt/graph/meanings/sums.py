@@ -84,7 +84,16 @@ def reduction(reducer: Reducer, exact: bool = False) -> Meaning:
         x, listed = call[0], call.optional(1)
         named, idle = call.items(listed) if listed else (), call.flag("noop_with_empty_axes")
         axes = axes_of(call, named, len(x.shape), may_repeat=True) if named or idle else range(len(x.shape))
-        return _reduced(x, axes, call.flag("keepdims"), lambda sizes, body: reducer(call, sizes, body))
+
+        def fold(sizes: Index, body: Body) -> Element:
+            if exact or call.is_among(x, FLOATS):
+                return reducer(call, sizes, body)
+            # onnxruntime adds integers up in float64 and saturates, where other runtimes wrap around.
+            return call.fold(
+                f"{call.op} of integers", sizes, body, function(f"empty {call.op}", constant(0, x.type))
+            )
+
+        return _reduced(x, axes, call.flag("keepdims"), fold)
 
     return Meaning(compute, exact)
 
@@ -301,7 +310,7 @@ def _instance_norm(call: Call) -> Output:
 
 
 def _batch_norm(call: Call) -> list[Output]:
-    if call.flag("training_mode") or not call.flag("spatial"):
+    if call.flag("training_mode") or call.has_more_outputs() or not call.flag("spatial"):
         raise NoMeaningError("BatchNormalization has a meaning only for inference")
     _require_channels(call, 1)
     x, epsilon = call[0], call.number("epsilon")

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from graphopt.graph.dtypes import PRECISION, DType
+from graphopt.graph.dtypes import INTEGERS, PRECISION, DType
 from graphopt.graph.meanings.call import Output
 from graphopt.graph.meanings.elements import Element, is_finite, parts
 from graphopt.graph.meanings.sizes import NoMeaningError, both, inside, is_open, widened
@@ -38,6 +38,8 @@ class Sides:
     questions: Questions
     read: frozenset[str]
     shortcuts: Mapping[Pattern, tuple[str, Pattern]]
+    #: A lemma must hold wherever its left side matches, whether the engine would fire or not.
+    is_lemma: bool = False
     _has_plain_inputs: bool = False
 
     def __post_init__(self) -> None:
@@ -46,6 +48,8 @@ class Sides:
         open_roots = roots(rule.pattern) if rule.replaces_all else []
         self.left = LeftSide(self.case, evaluator, self.read, self.shortcuts, options, open_roots)
         self.root = self.left.root(rule.pattern)
+        #: The doubts that other types leave, after the last one that was returned.
+        self.further: Iterator[Doubt] = iter(())
         evaluator.replaced = self.root.source
         for name, term in rule.clauses:
             if name is not None:
@@ -74,7 +78,7 @@ class Sides:
         if isinstance(new, Invalid):
             return self._about_shapes()
         if not self.path.are_equal(old.choice, new.choice):
-            return None
+            return self._about_shapes() if self.is_lemma else None
         if _has_known_rank(old) and _has_known_rank(new):  # the engine compares what it knows of the shapes
             self.path.assume(old.rank == new.rank)
         if self.rule.drops_operand:
@@ -87,15 +91,16 @@ class Sides:
 
     def smaller_doubt(self, first: Doubt) -> Doubt | None:
         """The doubt that is left if sizes are small, and sums are written out."""
-        self.case.folds.unrolled = bool(self.case.folds.all)
-        if first.claim is None or not self.case.folds.all:
-            sizes = [size for tensor in self.case.store.tensors for size in tensor.dims if is_open(size)]
-            small = both(*(size <= SMALL for size in sizes))
-            if first.claim is None and self.path.really_possible(small) is False:
-                self.path.limits.add(f"sizes up to {SMALL}")
-                return None
-            if first.claim is None:
+        sizes = [size for tensor in self.case.store.tensors for size in tensor.dims if is_open(size)]
+        small = both(*(size <= SMALL for size in sizes))
+        if first.claim is None:
+            if not first.is_undecided or self.path.really_possible(small) is not False:
                 return first
+            self.path.limits.add(f"sizes up to {SMALL}")
+            return None
+        if self.case.folds.all:
+            self.case.folds.unrolled = True
+        else:
             self.path.limit(small, f"sizes up to {SMALL}")
         self.case.store.forget()
         return self._about_elements()
@@ -107,11 +112,15 @@ class Sides:
         return firing and Doubt(*firing, is_undecided=possible is None)
 
     def _about_elements(self) -> Doubt | None:
+        self.further = self._by_type()
+        return next(self.further, None)
+
+    def _by_type(self) -> Iterator[Doubt]:
         assert isinstance(self.new, Tensor)
         a, b = self.old.at(self.index), self.new.at(self.index)
         if a is b:
             self._note_example()
-            return None
+            return
         self._assume_inputs()
         for tensor in [*self.case.store.tensors]:
             if tensor.source:
@@ -119,35 +128,34 @@ class Sides:
         claim = same(a, b)
         if not self.case.is_exact:
             claim |= ~is_finite(a) & ~is_finite(b)
+        olds, news = self._steps(a), self._steps(b)
+        self.path.premises |= dict.fromkeys(~_fails(step) for step in olds if self._divides_integers(step))
+        claim = all_of([claim, *(~_fails(step) for step in news if self._divides_integers(step))])
         argument = Argument(self.case, self.questions, claim)
-        narrowings = [] if self.case.is_exact else self._new_casts(a, b)
-        used = [
-            x.choice
-            for call in self.case.calls
-            if call.is_left and narrowings
-            for x in (*call.inputs, *call.outputs)
-        ]
-        for types in self.path.assignments([*self._open_types(claim), *(choice.name for choice in used)]):
-            holds = not _loses_digits(
-                narrowings, [types[choice.name] for choice in used], types
-            ) and argument.holds(types)
+        casts = [step for step in news if step.op == "Cast" and step not in olds and not self.case.is_exact]
+        lefts = [call for call in self.case.calls if call.is_left and casts]
+        used = [x.choice.name for call in lefts for x in (*call.inputs, *call.outputs)]
+        for types in self.path.assignments([*self._open_types(claim), *used]):
+            is_coarser = _loses_digits(casts, [types[name] for name in used], types)
+            holds = not is_coarser and argument.holds(types)
             if not holds and (firing := self._firing(types)):
                 if self.path.really_possible(True) is False:
-                    return None
+                    return
                 links = argument.links([claim, *self.path.premises])
-                return Doubt(*firing, (a, b), claim, links, holds is None)
+                yield Doubt(*firing) if is_coarser else Doubt(*firing, (a, b), claim, links, holds is None)
         self._note_example()
-        return None
 
-    def _new_casts(self, old: Element, new: Element) -> list[Element]:
-        def casts(element: Element) -> set[Element]:
-            found = parts(element)
-            for part in found:
-                fold = self.case.folds.all.get(part.label)
-                found += parts(*fold.terms.values()) if fold else ()
-            return {part for part in found if part.op == "Cast"}
+    def _steps(self, element: Element) -> list[Element]:
+        """All that an element is computed from, in its sums too."""
+        found = parts(element)
+        for part in found:
+            if fold := self.case.folds.all.get(part.label):
+                found += [inner for inner in parts(*fold.terms.values()) if inner not in found]
+        return found
 
-        return [*casts(new) - casts(old)]
+    def _divides_integers(self, step: Element) -> bool:
+        types = self.path.choices[step.type].own.options if isinstance(step.type, str) else [step.type]
+        return step.op in ("Div", "Mod") and not INTEGERS.isdisjoint(types)
 
     def _open_types(self, claim: Element) -> list[str]:
         elements = parts(claim, *self.path.premises)
@@ -155,16 +163,15 @@ class Sides:
         return [*dict.fromkeys(part.type for part in elements if isinstance(part.type, str))]
 
     def _assume_inputs(self) -> None:
-        """A rule with an opt-in tag promises nothing of some inputs."""
+        """A rule with an opt-in tag promises nothing of some inputs. A constant may still be any."""
         if self.rule.tags & OPT_IN and not self._has_plain_inputs:
             self._has_plain_inputs = True
-            self.path.premises |= dict.fromkeys(map(is_finite, self.case.attributes))
-            for x in [x for x in self.case.store.tensors if x.name and not x.source]:
+            for x in [x for x in self.case.store.tensors if x.name and not x.source and not x.is_constant]:
                 self._assume_plain(x)
 
     def _assume_plain(self, x: Tensor) -> None:
         x.assume_everywhere(lambda index: is_finite(x.at(index)))
-        is_input = "unsafe" in self.rule.tags and not x.is_constant and not x.holds_sizes
+        is_input = "unsafe" in self.rule.tags and not x.holds_sizes
         if is_input and self.path.split(lambda dtype: dtype is not DType.BOOL, x.choice):
             x.assume_everywhere(lambda index: x.at(index) > 0)
 
@@ -181,11 +188,15 @@ class Sides:
         """Types for everything, and the opsets in which the engine fires with them."""
         names = [x.choice.name for call in self.case.calls for x in (*call.inputs, *call.outputs)]
         for count, types in enumerate(self.path.assignments(names, given)):
-            if count == _MAX_TYPINGS:
+            if count == _MAX_TYPINGS or self.is_lemma:
                 return types, [*self.case.opset.own.options]
             if opsets := firing_opsets(self.case, types, not self.left.took_shortcut):
                 return types, opsets
         return None
+
+
+def _fails(division: Element) -> Element:
+    return Element.of("Fails", DType.BOOL, division.args)
 
 
 def _has_known_rank(x: Tensor) -> bool:

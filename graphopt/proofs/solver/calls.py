@@ -23,6 +23,7 @@ from graphopt.graph.meanings.sizes import (
     implies,
     inside,
     is_open,
+    keys,
     quotient,
     widened,
 )
@@ -45,6 +46,7 @@ TYPES = tuple(
 OPSETS = tuple(range(NEWEST_OPSET, OLDEST_OPSET - 1, -1))
 #: How many operands a `*xs` is tried with, and how many more outputs a Split than the rule names.
 MAX_OPERANDS = 2
+_SUMMING = (Kind.HEAVY, Kind.NORMALIZATION, Kind.POOL, Kind.REDUCTION)
 _LIKE_RELU = Schema("", 1, (Formal("X", "T", ""),), (Formal("Y", "T", ""),), {}, {"T": FLOATS}, {})
 
 
@@ -67,8 +69,6 @@ class Case:
         self.calls: list[Call] = []
         #: The operators that were taken for unknown functions of their operands.
         self.unknown: dict[Any, list[Tensor]] = {}
-        #: The variables for the attributes that are floats.
-        self.attributes: list[Element] = []
 
     def fixed(self, dtype: DType) -> Choice:
         return self.path.choice([dtype])
@@ -127,13 +127,15 @@ class Call:
         else:
             with within(self.kernel):
                 found = meaning.compute(self)
+            if self.kernel and RECORDS[self.op].kind in _SUMMING:  # the order of a sum depends on the sizes
+                self.kernel += f" of {[keys(x.dims) for x in self.inputs[:2]]}"
             results = [found] if isinstance(found, Output) else found
             self.outputs = [
                 Tensor(self.store, *pair, self.kernel) for pair in zip(choices, results, strict=False)
             ]
         for tensor in self.outputs:
             tensor.source = tensor.source or self
-            if self.is_left:
+            if self.is_left and any(x.name for x in self.inputs if x.holds_sizes):  # else the rule fixes it
                 self.path.assume(tensor.rank <= self.store.max_rank)
         self.attrs |= {name: Unread() for name in self.free if name not in self.attrs}
         self.case.calls.append(self)
@@ -216,12 +218,21 @@ class Call:
             self.require(self.before(18))
         return self.count
 
+    def has_more_outputs(self) -> bool:
+        return self.count > 1
+
     def before(self, opset: int) -> bool:
         return bool(self.path.split(lambda own: own < opset, self.case.opset))
 
     def is_among(self, x: Input, types: Collection[DType]) -> bool:
         assert isinstance(x, Tensor)
         return bool(self.path.split(types.__contains__, x.choice))
+
+    def gives(self, types: Collection[DType]) -> bool:
+        return bool(self.path.split(types.__contains__, self._first_type))
+
+    def keeps_type(self) -> bool:
+        return self.path.are_equal(self[0].choice, self._first_type)
 
     def require(self, condition: Truth) -> None:
         if self.is_left:
@@ -291,7 +302,7 @@ class Call:
 
     def number(self, name: str) -> Element:
         def anything() -> Number:
-            self.case.attributes.append(made := variable(self.path.name(name), DType.FLOAT32))
+            made = variable(self.path.name(name), DType.FLOAT32)
             return Number(self.path, cast(made, DType.FLOAT64))
 
         found = self._attribute(name, anything)
@@ -325,7 +336,7 @@ class Call:
         (length,) = x.shape
         if count is not None:
             self.require(length == count)
-        elif self.is_left:
+        elif self.is_left and x.name:
             self.path.assume(length <= self.store.max_rank)
         count = self.path.pin(length)
         x.dims = (count,)

@@ -204,6 +204,11 @@ class LeftSide:
             earlier = (call.operands[0] for call in self.case.calls if call.op == "Transpose")
             if operands[0] not in earlier:
                 raise ImpossibleError
+        axes = (pattern.keywords.get(name) for name in ("axes", "axis"))
+        if any(
+            isinstance(part, Name) and part.name and part.inner for part in axes
+        ):  # it may count from either end
+            raise NoMeaningError("naming an axis that is also spelled out has no meaning")
         others = set(schema.attrs) - set(pattern.keywords)
         if pattern.rest in self.bound:
             attrs |= self.bound[pattern.rest]
@@ -262,7 +267,7 @@ class LeftSide:
             self.path.limits.add(f"up to {least + MAX_OPERANDS} outputs")
             return self.path.choose(range(least, least + MAX_OPERANDS + 1))
         fewest = max(least, sum(formal.option == "" for formal in outputs))
-        return self.path.choose(range(fewest, len(outputs) + 1)) if pattern in self.open_roots else fewest
+        return self.path.choose(range(fewest, len(outputs) + 1))
 
     def _keep_from_broadcasting(self, call: Call) -> None:
         others = [x for x in call.inputs if x not in self._uniform]

@@ -110,10 +110,11 @@ class Argument:
                 for (a, i), (b, j) in itertools.combinations(places, 2)
                 if {a.label, b.label} <= variables.keys() and a.label != b.label
             ]
-            pairs *= self._is_thorough or len(pairs) << len(conditions) <= _FEW_QUESTIONS
+            if not self._is_thorough and len(pairs) * 2 ** len(conditions) > _FEW_QUESTIONS:
+                pairs = []
             ways = [*self._ways(conditions[:_MAX_CONDITIONS], pairs, True, [])]
             is_news = len(ways) < 2 ** len(conditions) or any(len(way) > len(conditions) for way in ways)
-            self._links[key] = [~all_of([~all_of(way) for way in ways])] * is_news
+            self._links[key] = [~all_of([~all_of(way) for way in ways])] if is_news else []
         return self._links[key]
 
     def _ways(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
-from graphopt.graph.meanings.elements import WHOLE, Element, Type, cast, constant, equals
+from graphopt.graph.meanings.elements import ROUNDING, WHOLE, Element, Type, cast, constant, equals, parts
 from graphopt.graph.meanings.sizes import NoMeaningError, is_open
 from graphopt.proofs.solver.paths import Choice, Path
 
@@ -51,7 +51,21 @@ class Number:
             if not abs(other) < 2.0**100:
                 return bool(test(0, other))
             other = rounded(other)
-        return self.path.holds(test(*self._pair(other)))
+        return self._holds(other, test)
+
+    def _holds(self, other: Any, test: Callable[[Any, Any], Any]) -> bool:
+        """A guard compares the very numbers, which for a rounded one the reals cannot follow."""
+        a, b = self._pair(other)
+        if (
+            not self.path.explorer.is_exact
+            and any(part.op in ROUNDING for part in parts(a, b))
+            and a.type in FLOATS
+        ):
+            return self.path.choose((True, False))
+        literal = (
+            Element.of("Constant", b.type, label=b.label, kernel="guard") if type(other) is not Number else b
+        )
+        return self.path.holds(test(a, literal))
 
     def __lt__(self, other: Any) -> bool:
         return self._compare(other, lambda a, b: a < b, math.ceil)
@@ -68,7 +82,7 @@ class Number:
     def __eq__(self, other: Any) -> bool:
         if type(other) is float and not self.is_float:
             return self <= other and self >= other
-        return isinstance(other, int | float) and self.path.holds(equals(*self._pair(other)))
+        return isinstance(other, int | float) and self._holds(other, equals)
 
     def __bool__(self) -> bool:
         return self != 0

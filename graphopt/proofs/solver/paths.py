@@ -78,7 +78,9 @@ class _Fork:
 class Explorer:
     """What all the cases of one proof share."""
 
-    def __init__(self, deadline: float) -> None:
+    def __init__(self, deadline: float, is_exact: bool = True) -> None:
+        #: Whether floats are those of IEEE 754, and not real numbers.
+        self.is_exact = is_exact
         self.deadline, self.integers, self.root = deadline, Integers(), Facts()
         #: Whether some case is known to be possible.
         self.has_example = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
+from itertools import chain, islice
 
 import z3
 
@@ -21,7 +22,7 @@ from graphopt.rewrites.language.syntax import Guarded, Literal, Operator, Patter
 from graphopt.rewrites.language.terms import Build, Call, Fixed, Term, Variable, subterms
 from graphopt.rewrites.standings import Standing
 
-USUAL_RANK, _MAX_RANK = 4, 8
+USUAL_RANK, MAX_RANK = 4, 8
 #: Once a rule cannot be proved, the search for a counterexample goes on for this long at each rank.
 _SEARCH_SECONDS = 2.5
 #: A rule's helpers run on numbers that are still open, and may fail there in any way.
@@ -35,6 +36,7 @@ _FAILURES = (
     ValueError,
     z3.Z3Exception,
 )
+_MORE_TYPES = 3
 _LATE = "the solver ran out of time"
 
 
@@ -82,16 +84,16 @@ def rank_needed(rule: Rule) -> int:
                 max(n + 1, -n) for n in numbers if isinstance(n, int) and name in ("axes", "axis", "perm")
             ]
     for term in _terms(rule):
-        if any(isinstance(operand, Call) and operand.helper in ("len", "rank") for operand in term.operands):
+        if any(isinstance(operand, Call) and operand.helper == "rank" for operand in term.operands):
             numbers = [operand.value for operand in term.operands if isinstance(operand, Fixed)]
             is_equality = getattr(term, "symbol", "") == "=="
-            ranks += [n + (not is_equality) for n in numbers if isinstance(n, int) and n < _MAX_RANK]
-    return min(max(ranks), _MAX_RANK)
+            ranks += [n + (not is_equality) for n in numbers if isinstance(n, int)]
+    return max(ranks)
 
 
 class Proof:
     def __init__(self, rule: Rule, deadline: float, is_lemma: bool = False) -> None:
-        self.rule, self.is_lemma, self.explorer = rule, is_lemma, Explorer(deadline)
+        self.rule, self.is_lemma, self.explorer = rule, is_lemma, Explorer(deadline, not rule.tags)
         self.questions = Questions(self.explorer, is_exact=not rule.tags)
         outer = [
             part for term in (*(t for _, t in rule.clauses), rule.replacement) for part in subterms(term)
@@ -103,6 +105,10 @@ class Proof:
             {} if is_lemma else shortcuts(rule, self.read, self._holds)
         )
         self.read |= {term.name for term in _terms(rule) if isinstance(term, Variable)}
+
+    @property
+    def asks_rank(self) -> bool:
+        return any(isinstance(term, Call) and term.helper == "rank" for term in _terms(self.rule))
 
     def _holds(self, lemma: Rule) -> bool:
         return (
@@ -127,7 +133,7 @@ class Proof:
         case, obstacle = Case(path, result.rank, self.questions.is_exact), ""
         result.cases += 1
         try:
-            sides = Sides(self.rule, case, self.questions, self.read, self.shortcuts)
+            sides = Sides(self.rule, case, self.questions, self.read, self.shortcuts, self.is_lemma)
             if doubt := sides.doubt():
                 result.counterexample = self._confirmed(sides, doubt) if path.is_new else None
                 if not result.counterexample and (left := sides.smaller_doubt(doubt)):
@@ -136,7 +142,7 @@ class Proof:
         except NoMeaningError as error:
             obstacle = str(error) if path.possible(True) else ""
         except UnknownError:  # the engine does not fire, but a lemma must hold wherever its left side matches
-            obstacle = "the right side cannot be built" * self.is_lemma
+            obstacle = "the right side cannot be built" if self.is_lemma else ""
         except ImpossibleError:
             pass
         except _FAILURES as error:
@@ -145,7 +151,11 @@ class Proof:
         result.obstacle = result.obstacle or obstacle
 
     def _confirmed(self, sides: Sides, doubt: Doubt) -> Counterexample | None:
-        for ways in () if self.is_lemma else witnesses(sides.case, self.questions, doubt, sides.old):
+        """One type may have no kernel, or hide the difference, so a few are tried."""
+        doubts = () if self.is_lemma else chain([doubt], islice(sides.further, _MORE_TYPES))
+        for ways in (
+            ways for each in doubts for ways in witnesses(sides.case, self.questions, each, sides.old)
+        ):
             self.explorer.remaining(0)
             model, feed = next((way for way in ways if fires(self.rule, way[0])), (None, {}))
             if model and (found := confirm(self.rule, model, [feed])):

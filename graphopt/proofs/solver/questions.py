@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import z3
 
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
-from graphopt.graph.meanings.elements import WHOLE, Element, apply, cast, parts, variable
+from graphopt.graph.meanings.elements import WHOLE, Element, apply, cast, constant, parts, variable
 from graphopt.proofs.solver.ieee import COSTLY, Ieee, float_number
 from graphopt.proofs.solver.paths import Explorer
 from graphopt.proofs.solver.reals import Reals
@@ -42,6 +43,12 @@ def typed(roots: Sequence[Element], types: Mapping[Any, DType]) -> list[Element]
         if part.op == "Cast":  # runtimes reach a half through float32, which can round twice
             is_indirect = dtype in HALVES and args[0].type in (FLOATS | INTEGERS) - {dtype}
             return cast(cast(args[0], DType.FLOAT32) if is_indirect else args[0], dtype)
+        if part.op == "Div" and dtype in FLOATS and not part.kernel and args[1].op == "Constant":
+            divisor = float_number(args[1].label, dtype)
+            if (
+                abs(math.frexp(divisor)[0]) == 0.5 and 2**-14 <= abs(divisor) <= 2**14
+            ):  # its reciprocal is exact
+                return Element.of("Mul", dtype, (args[0], constant(1 / divisor, dtype)))
         if part.op in ("Equal", "Less", "LessOrEqual") and all(map(_is_widened, args)):
             narrow = tuple(operand.args[0] for operand in args)
             args = narrow if narrow[0].type is narrow[1].type else args

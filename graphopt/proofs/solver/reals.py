@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
@@ -151,7 +152,7 @@ class Reals(Theory):
         x: Any = args[0] if args else None
         match element.op:
             case "Constant":
-                return self._constant(float_number(element.label, type_of(element)))
+                return self._constant(float_number(element.label, type_of(element)), bool(element.kernel))
             case "Cast":
                 return self._cast(element, x)
             case "Add":
@@ -191,26 +192,29 @@ class Reals(Theory):
                 return self._rising(element.label, x)
         return None
 
-    def _constant(self, number: float) -> Real:
-        """The number that a constant stands for: 0.7071068 is the reciprocal of the root of 2."""
+    def _constant(self, number: float, is_literal: bool = False) -> Real:
+        """The number that a constant stands for: 0.7071068 is the reciprocal of the root of 2.
+
+        It never stands for one that a float holds, since 0.999999 is written to stay below 1.
+        """
         if not math.isfinite(number):
             return Real(z3.RealVal(-1 if number < 0 else 1), math.isnan(number), True)
-        with np.errstate(over="ignore"):
-            text = str(np.float32(number)) if float(np.float32(number)) == number else repr(number)
-        if float(f"{number:.5g}") == float(text) or float(f"{number:.5g}") == number or abs(number) >= 1000:
-            return Real(_exactly(number) if abs(number) >= 1000 else z3.RealVal(str(Fraction(text))))
-        for name, value in _IRRATIONAL.items():
-            for power in (1, -1):
-                if math.isclose(abs(number), value**power, rel_tol=_NEAR):
-                    symbol = z3.Real(name)
-                    self.facts += [symbol > _exactly(value - 1e-3), symbol < _exactly(value + 1e-3)]
-                    self.facts += [symbol * symbol == 2] * (name == "root of 2")
-                    size = symbol if power == 1 else 1 / symbol
-                    return Real(size if number > 0 else -size)
+        if is_literal or abs(number) >= 1000:
+            return Real(_exactly(number))
+        text = str(np.float32(number)) if float(np.float32(number)) == number else repr(number)
+        written = Real(z3.RealVal(str(Fraction(text))))
+        if float(f"{number:.5g}") in (float(text), number):
+            return written
+        for (name, value), power in itertools.product(_IRRATIONAL.items(), (1, -1)):
+            if math.isclose(abs(number), value**power, rel_tol=_NEAR):
+                symbol = z3.Real(name)
+                self.facts += [symbol > _exactly(value - 1e-3), symbol < _exactly(value + 1e-3)]
+                self.facts += [symbol * symbol == 2] if name == "root of 2" else []
+                size = symbol if power == 1 else 1 / symbol
+                return Real(size if number > 0 else -size)
         simple = Fraction(number).limit_denominator(100)
-        return Real(
-            z3.RealVal(str(simple if math.isclose(simple, number, rel_tol=_NEAR) else Fraction(text)))
-        )
+        is_meant = math.isclose(simple, number, rel_tol=_NEAR) and simple != float(simple)
+        return Real(z3.RealVal(str(simple))) if is_meant else written
 
     def _cast(self, element: Element, x: Any) -> Any:
         source, target = type_of(element.args[0]), type_of(element)

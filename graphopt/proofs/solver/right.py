@@ -102,13 +102,14 @@ class Evaluator:
         return bool(found)
 
     def _logic(self, term: Apply) -> bool:
-        """An operand that does not decide may also be unknown to the engine, and so shows nothing."""
+        """Where one operand decides, the engine need not know the shapes that another asks for."""
         decisive, unknown = term.symbol == "or", False
         shaped, asked = self.case.store.shaped, set[Tensor]()
         before = {*shaped}
         for operand in term.operands:
             try:
                 if self._holds(operand) is decisive:
+                    shaped &= before
                     return decisive
             except UndefinedError:
                 raise
@@ -154,7 +155,7 @@ class Evaluator:
     def plain(self, given: Any) -> Any:
         """What the language's own operations can take."""
         if isinstance(given, Invalid | Unread):
-            raise NoMeaningError("the rule reads an attribute that has no meaning, or a node that fails")
+            _unreadable()
         if isinstance(given, Choice):
             return self.path.fix(given)
         return self.items(given) if isinstance(given, Tensor) else given
@@ -169,7 +170,7 @@ class Evaluator:
             raise NoMeaningError("`is` has a meaning only beside None")
         if symbol in ("is", "is not", "not"):
             if any(isinstance(operand, Unread) for operand in operands):
-                self.plain(Unread())
+                _unreadable()
             return values.OPERATIONS[symbol](*operands)
         if symbol == "index":
             whole, position = values.items(self.plain(operands[0])), self.number(operands[1])
@@ -198,7 +199,7 @@ class Evaluator:
 
     def equal(self, a: Any, b: Any) -> bool:
         if isinstance(a, Unread | Invalid) or isinstance(b, Unread | Invalid):
-            return a is b or self.plain(Unread())
+            return a is b or _unreadable()
         if a is None or b is None or (a is b and type(a) is Tensor):
             return a is b
         if isinstance(a, Choice) and isinstance(b, Choice):
@@ -237,7 +238,7 @@ class Evaluator:
         if any(isinstance(argument, Invalid) for argument in arguments):
             if HELPERS[name].result & Type.TENSOR:
                 return Invalid()
-            self.plain(Invalid())
+            _unreadable()
         try:
             return STATED[name](self, *arguments) if name in STATED else self.run_helper(name, *arguments)
         except InvalidError:
@@ -264,7 +265,7 @@ class Evaluator:
 
     def _shown(self, given: Any, kind: Any) -> Any:
         if isinstance(given, Unread):
-            self.plain(given)
+            _unreadable()
         if isinstance(given, tuple):
             return tuple(Shown(item) if isinstance(item, Tensor) else self.plain(item) for item in given)
         if not isinstance(given, Tensor):
@@ -429,3 +430,7 @@ def _hidden(given: Any) -> Any:
 
 def _is_size(given: object) -> bool:
     return not isinstance(given, Number) and isinstance(given, int)
+
+
+def _unreadable() -> NoReturn:
+    raise NoMeaningError("the rule reads an attribute that has no meaning, or a node that fails")

@@ -25,7 +25,7 @@ from graphopt.graph.meanings.sizes import (
     smaller,
     widened,
 )
-from graphopt.graph.shapes.facts import UnknownError, at, require
+from graphopt.graph.shapes.facts import UnknownError, at, paired, require
 from graphopt.graph.signatures import versions
 from graphopt.proofs.solver.calls import Call, Case, InvalidError
 from graphopt.proofs.solver.numbers import Number
@@ -37,7 +37,7 @@ from graphopt.rewrites.helpers import HELPERS
 from graphopt.rewrites.language import values
 
 
-class Rule(Protocol):
+class Evaluation(Protocol):
     """The rule that is being evaluated."""
 
     case: Case
@@ -63,13 +63,13 @@ def _tensor(given: Any) -> Tensor:
     return given
 
 
-def _type(rule: Rule, given: Any) -> Choice:
+def _type(rule: Evaluation, given: Any) -> Choice:
     if isinstance(given, Tensor | Choice):
         return given.choice if isinstance(given, Tensor) else given
     return rule.case.fixed(rule.run_helper("dtype", given))
 
 
-def _any_answer(rule: Rule, *_: Any) -> bool:
+def _any_answer(rule: Evaluation, *_: Any) -> bool:
     return rule.path.choose((True, False))
 
 
@@ -78,17 +78,17 @@ def _known(name: str) -> Callable[..., bool]:
     return lambda rule, *arguments: _any_answer(rule) and bool(rule.run_helper(name, *arguments))
 
 
-def _shape(rule: Rule, x: Any) -> Any:
+def _shape(rule: Evaluation, x: Any) -> Any:
     rule.case.store.shaped.add(_tensor(x))
     return x.shape
 
 
-def _rank(rule: Rule, x: Any) -> Any:
+def _rank(rule: Evaluation, x: Any) -> Any:
     rule.case.store.shaped.add(_tensor(x))
     return x.rank
 
 
-def _is_const(rule: Rule, x: Any) -> bool:
+def _is_const(rule: Evaluation, x: Any) -> bool:
     if x is not None and _tensor(x).is_constant is None:
         if x.source is None:
             x.is_constant = _any_answer(rule)
@@ -97,14 +97,14 @@ def _is_const(rule: Rule, x: Any) -> bool:
     return x is None or bool(x.is_constant)
 
 
-def _same(rule: Rule, a: Any, b: Any) -> bool:
+def _same(rule: Evaluation, a: Any, b: Any) -> bool:
     try:
         return _any_answer(rule) and rule.equal(a, b)
     except UnknownError:
         return False
 
 
-def _axes(rule: Rule, x: Any, listed: Any) -> tuple[int, ...]:
+def _axes(rule: Evaluation, x: Any, listed: Any) -> tuple[int, ...]:
     """As the helper, with a case for each set of axes and not for each order."""
     rank, named = len(_shape(rule, x)), rule.plain(listed)
     if not named or not isinstance(named, tuple) or not both(*(both(k >= -rank, k < rank) for k in named)):
@@ -119,7 +119,7 @@ def _all(
 ) -> Callable[..., bool]:
     """For a helper that gives `answer` only if the test holds of every element."""
 
-    def helper(rule: Rule, x: Any) -> bool:
+    def helper(rule: Evaluation, x: Any) -> bool:
         if not rule.path.split(types.__contains__, _tensor(x).choice):
             return not answer
         if answer and not x.is_constant and not _is_const(rule, x):
@@ -139,11 +139,11 @@ def _may_be(special: str) -> Callable[..., bool]:
     )
 
 
-def _filler(rule: Rule, value: Any) -> Tensor:
+def _filler(rule: Evaluation, value: Any) -> Tensor:
     return rule.constant_of((0,), rule.case.fixed(DType.FLOAT32)) if value is None else _tensor(value)
 
 
-def _view(rule: Rule, x: Any, sizes: Any) -> Any:
+def _view(rule: Evaluation, x: Any, sizes: Any) -> Any:
     """Whatever nodes it takes, the result has these sizes and the elements in order, or a node fails."""
     sizes = tuple(map(rule.number, values.items(rule.plain(sizes))))
     if not both(product(sizes) == _tensor(x).size, *(size >= 0 for size in sizes)):
@@ -154,12 +154,12 @@ def _view(rule: Rule, x: Any, sizes: Any) -> Any:
     return made
 
 
-def _with_unit_axes(rule: Rule, x: Any, sizes: Any) -> Any:
+def _with_unit_axes(rule: Evaluation, x: Any, sizes: Any) -> Any:
     require(product(map(rule.number, values.items(rule.plain(sizes)))) == _tensor(x).size)
     return _view(rule, x, sizes)
 
 
-def _growth(rule: Rule, x: Any, sizes: Any) -> Any:
+def _growth(rule: Evaluation, x: Any, sizes: Any) -> Any:
     """Where the sizes are equal, the engine may or may not know it."""
     own, sizes = _shape(rule, x), values.items(rule.plain(sizes))
     require(len(own) <= len(sizes))
@@ -169,7 +169,7 @@ def _growth(rule: Rule, x: Any, sizes: Any) -> Any:
     return tuple(found)
 
 
-def _piece(rule: Rule, pieces: Any, axis: Any, start: Any, end: Any) -> Tensor:
+def _piece(rule: Evaluation, pieces: Any, axis: Any, start: Any, end: Any) -> Tensor:
     axis, start, end = map(rule.number, (axis, start, end))
     require(
         isinstance(pieces, tuple) and all(-len(x.shape) <= axis < len(x.shape) for x in map(_tensor, pieces))
@@ -181,19 +181,23 @@ def _piece(rule: Rule, pieces: Any, axis: Any, start: Any, end: Any) -> Tensor:
     return _tensor(pieces[number])
 
 
-def _fills_window(rule: Rule, x: Any, *_: Any) -> bool:
-    """An axis that is empty and not padded would make any pool fail, so that case is left out too."""
-    return _any_answer(rule) and bool(both(*(size >= 1 for size in _shape(rule, x)[2:])))
+def _fills_window(rule: Evaluation, x: Any, pads: Any, kernel: Any) -> bool:
+    pads, kernel = (values.items(rule.plain(given)) for given in (pads, kernel))
+    ends = paired(_shape(rule, x)[2:], pads[: len(kernel)], pads[len(kernel) :], kernel)
+    fills = (
+        both(either(size >= 1, a + b == 0), larger(size, 1) + a + b >= window) for size, a, b, window in ends
+    )
+    return _any_answer(rule) and bool(both(*fills))
 
 
-def _without_empty(rule: Rule, pieces: Any, axis: Any) -> tuple[Tensor, ...]:
+def _without_empty(rule: Evaluation, pieces: Any, axis: Any) -> tuple[Tensor, ...]:
     def is_dropped(x: Tensor) -> bool:
         return _is_const(rule, x) and bool(at(x.shape, rule.number(axis)) == 0)
 
     return tuple(x for x in map(_tensor, values.items(rule.plain(pieces))) if not is_dropped(x))
 
 
-def _is_negative_zero(rule: Rule, number: Any) -> bool:
+def _is_negative_zero(rule: Evaluation, number: Any) -> bool:
     if number is None or not isinstance(found := rule.number(number), Number):
         return bool(rule.run_helper("is_negative_zero", number))
     if not rule.case.is_exact:  # a real zero has no sign
@@ -204,7 +208,7 @@ def _is_negative_zero(rule: Rule, number: Any) -> bool:
 def _of_root(name: str) -> Callable[..., Any]:
     """For a helper that asks onnxruntime's table about the root, with its types, in each opset."""
 
-    def helper(rule: Rule) -> Any:
+    def helper(rule: Evaluation) -> Any:
         call = rule.root_call
         types = {x.choice.name: rule.path.fix(x.choice) for x in (*call.inputs, *call.outputs)}
 
@@ -221,7 +225,7 @@ def _of_root(name: str) -> Callable[..., Any]:
     return helper
 
 
-def _available(rule: Rule, op: Any) -> bool:
+def _available(rule: Evaluation, op: Any) -> bool:
     require(isinstance(op, str) and versions(op))
     if rule.path.split(lambda opset: opset < versions(op)[0].since, rule.case.opset):
         raise UnknownError

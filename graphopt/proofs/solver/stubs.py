@@ -34,7 +34,7 @@ def firing_opsets(case: Case, types: Mapping[str, Any], is_whole: bool) -> list[
     return [
         opset
         for opset in case.opset.own.options
-        if all(_is_valid(node, opset) for node in [*right, *left * is_whole])
+        if all(_is_valid(node, opset) for node in (right + left if is_whole else right))
         and (not is_whole or Editor(Model(Graph(), {"": opset}), Target(), Log()).can_build(right, left))
     ]
 

@@ -72,6 +72,11 @@ class Theory:
         source = type_of(element.args[0]) if args else dtype
         if op == "Same":
             return self.same(args[0], args[1], source)
+        if op == "Fails":  # an integer division by 0, or of the lowest value by -1, stops the run
+            if not is_whole(source):
+                return z3.BoolVal(False)
+            overflows = z3.And(is_signed(source), args[0] == 1 << (bits_of(source) - 1), args[1] == -1)
+            return z3.Or(args[1] == 0, overflows)
         if source in FLOATS or (op == "Cast" and dtype in FLOATS):
             found = self.float_operation(element, args)
         elif op == "Unsigned":

@@ -28,7 +28,7 @@ from graphopt.proofs.solver.tensors import SIZES, Tensor
 from graphopt.rewrites.draft import Draft
 
 #: The least and the greatest size to ask z3 for, in turn.
-_SIZES = ((2, 3), (1, 4), (0, 8), (0, 1100), (0, 70_000))
+_SIZES = ((2, 3), (1, 4), (0, 8), (0, 40), (0, 1100), (0, 70_000), (0, 2_000_000), (0, 2**40))
 _MAX_ELEMENTS = 1 << 21
 #: How a model declares its inputs. Where the engine knows less, it may check less.
 _DECLARATIONS = ("fixed", "constant", "named", "apart", "none")
@@ -99,7 +99,9 @@ def _sizes(case: Case, values: Mapping[str, Any]) -> Iterator[Callable[[Dim], in
                 needed.append(negated(equal(i, j)))
     used = [size for _, (size,) in store.places.get(SIZES, ())]
     shapes = [(tensor.rank, tensor.dims) for tensor in store.tensors]
-    for extra in dict.fromkeys([both(*needed), True]):
+    folds = itertools.combinations(case.folds.all.values(), 2)
+    uneven = either(*(negated(equal(a.sizes, b.sizes)) for a, b in folds if len(a.sizes) == len(b.sizes)))
+    for extra in filter(path.possible, dict.fromkeys([both(uneven, *needed), both(*needed), True])):
         for least, most in _SIZES:
             small = [
                 both(
@@ -110,7 +112,12 @@ def _sizes(case: Case, values: Mapping[str, Any]) -> Iterator[Callable[[Dim], in
                 for k, size in enumerate(sizes[::-1])
                 if is_open(size)
             ]
-            small += [sum(sizes) <= most + 4 * len(sizes) for _, sizes in shapes if most > 8]
+            for _, sizes in (
+                shapes if most > 40 else ()
+            ):  # one axis may be long, or all if the tensor is empty
+                is_thin = sum(sizes) <= min(most, _MAX_ELEMENTS) + 4 * len(sizes)
+                is_long = both(*(either(a <= 2, b <= 2) for a, b in itertools.combinations(sizes, 2)))
+                small.append(either(both(is_thin, is_long), *(size == 0 for size in sizes)))
             small += [abs(size) <= most for size in _attribute_sizes(case)]
             for plain in (
                 both(*(both(n >= 0, n < 2) for n in used)),
@@ -155,7 +162,7 @@ class _Builder:
 
     def _shape(self, tensor: Tensor) -> tuple[int, ...]:
         shape = tuple(map(self.size_of, widened(tensor.dims, self.size_of(tensor.rank), 1)))
-        if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+        if math.prod(shape) > 4 * _MAX_ELEMENTS or math.prod(filter(None, shape)) > 2**48:
             raise UnknownError
         return shape
 
