@@ -158,8 +158,12 @@ class Editor:
                 m.op == node.op and ([v and v.dtype for v in m.inputs[:1]], m.output.dtype) == types
                 for m in matched
             )
-            or any(
-                m.output.dtype.name == "BFLOAT16" and not ONNXRUNTIME.accepts(m, self.opset) for m in matched
+            or (
+                all(v.dtype for v in node.inputs if v)
+                and any(
+                    m.output.dtype.name == "BFLOAT16" and not ONNXRUNTIME.accepts(m, self.opset)
+                    for m in matched
+                )
             )
         )
 

@@ -226,7 +226,7 @@ def _softmax(then: Callable[[Call, Element, Element], Element]) -> Meaning:
 def _log_share(call: Call, x: Element, whole: Element) -> Element:
     found = x - function("Log", whole)
     if call.is_among(call[0], {DType.FLOAT64}):  # onnxruntime's kernel for it drops a NaN of the sum
-        return choose(is_nan(whole), call.anything(x.type), found)
+        return choose(is_nan(whole), function("LogSoftmax beside a NaN", x), found)
     return found
 
 

@@ -203,7 +203,7 @@ def _has_known_rank(x: Tensor) -> bool:
     """Whether the engine is sure to know it. Only a constant list of sizes or axes has a known length."""
     if x.is_shape_known or x.source is None:
         return x.is_shape_known or bool(x.is_constant)
-    is_plain = x.source.op not in VIEWS and RECORDS[x.source.op].meaning is not None
+    is_plain = x.source.op not in VIEWS - {"Unsqueeze"} and RECORDS[x.source.op].meaning is not None
     return is_plain and all(y.is_constant if y.holds_sizes else _has_known_rank(y) for y in x.source.inputs)
 
 

@@ -13,7 +13,6 @@ from graphopt.graph.meanings.sizes import (
     ORACLE,
     Condition,
     Dim,
-    NoMeaningError,
     Size,
     Truth,
     both,
@@ -210,10 +209,8 @@ class Path:
         return self.explorer.pinned[key]
 
     def limit(self, condition: Truth, phrase: str) -> None:
-        """Leave out the cases that are too large. If that would be all of them, nothing can be claimed."""
+        """Leave out the cases that are too large."""
         if not self.proves(condition):
-            if not self.possible(condition):
-                raise NoMeaningError(f"it takes more than {phrase}")
             self.limits.add(phrase)
             self.assume(condition)
 

@@ -174,6 +174,7 @@ def _piece(rule: Evaluation, pieces: Any, axis: Any, start: Any, end: Any) -> Te
     require(
         isinstance(pieces, tuple) and all(-len(x.shape) <= axis < len(x.shape) for x in map(_tensor, pieces))
     )
+    rule.case.store.shaped.update(pieces)
     edges = [0, *accumulate(x.shape[axis] for x in pieces)]
     bounds = [smaller(larger(pick(i < 0, i + edges[-1], i), 0), edges[-1]) for i in (start, end)]
     number = rule.path.choose(range(len(pieces)))
