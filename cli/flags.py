@@ -31,6 +31,21 @@ def _writable(context: click.Context, parameter: click.Parameter, path: str | No
     return path
 
 
+def _ranges(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    """`name=-3,3` to a mapping. The name may hold `=` itself."""
+    found = {}
+    for item in given:
+        name, _, text = item.rpartition("=")
+        try:
+            low, high = map(float, text.strip("[]() ").split(","))
+        except ValueError:
+            name = ""
+        if not name:
+            raise click.BadParameter(f"expected {parameter.metavar}, as in x=-3,3, and got {item!r}")
+        found[name] = low, high
+    return found
+
+
 def complete_rule(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     from graphopt.rewrites.catalog import KINDS, everything
 
@@ -44,6 +59,13 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON on st
 
 checking = stack(
     click.option("--inputs", type=FILE, multiple=True, metavar="FILE.npz", help="Check on these inputs."),
+    click.option(
+        "--range",
+        multiple=True,
+        callback=_ranges,
+        metavar="INPUT=LO,HI",
+        help="What an input can be; may be repeated.",
+    ),
     click.option("--rtol", type=float, help="Relative tolerance of the check."),
     click.option("--atol", type=float, help="Absolute tolerance of the check."),
     click.option("--seed", type=int, default=0, help="Seed for generated inputs."),

@@ -42,6 +42,9 @@ def _rule_names(flag: str, purpose: str) -> Callable[[flags.Command], flags.Comm
 @click.option("--sanitize-relu", is_flag=True, help="Make every Relu nan_to_num(relu(x)).")
 @click.option("--propagate-nan", is_flag=True, help="Make max and min reductions treat NaN as PyTorch does.")
 @click.option(
+    "--stabilize", is_flag=True, help="Replace formulas that can give NaN or Inf with stable forms."
+)
+@click.option(
     "--dtype", type=click.Choice(HALF_TYPES), help="Convert, keeping float32 where this would fail."
 )
 @click.option(

@@ -83,6 +83,7 @@ def open_checker(
         require_backend(options.backend)
     settings = Settings(
         inputs=tuple(given if isinstance(given, Mapping) else Path(given) for given in options.inputs),
+        ranges=options.range,
         rtol=options.rtol,
         atol=options.atol,
         seed=options.seed,

@@ -131,6 +131,7 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
             shape=options.shape,
             dim=options.dim,
             keep=options.keep,
+            ranges=options.range,
             precision=precision,
         )
         yield Job(request, progress, checker, options.verify, options.external_data)

@@ -18,6 +18,7 @@ SELF_TEST_FIELDS = PROOF_FIELDS | {"rules", "seed", "backend", "custom_ops"}
 CHECK_FIELDS = PROOF_FIELDS | frozenset(
     {
         "inputs",
+        "range",
         "rtol",
         "atol",
         "seed",
@@ -38,6 +39,7 @@ class Options:
     # What the model becomes.
     sanitize_relu: bool = False
     propagate_nan: bool = False
+    stabilize: bool = False
     dtype: str | None = None
     compute_at_float: bool = False
     opset: int | None = None
@@ -53,6 +55,8 @@ class Options:
     verify: bool = True
     require_verify: bool = False
     inputs: Sequence[PathLike | Mapping[str, Any]] = ()
+    #: The least and the greatest value of each of these inputs.
+    range: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     rtol: float | None = None
     atol: float | None = None
     seed: int = 0

@@ -29,6 +29,8 @@ class Request:
     shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
     dim: Mapping[str, int] = field(default_factory=dict)
     keep: Sequence[str] = ()
+    #: The least and the greatest value of the inputs that the user gave a range for.
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     #: Changes the precision of a simplified model, and returns notes for the report.
     precision: Callable[[Model, Log, Selection], list[str]] | None = None
 

@@ -9,6 +9,7 @@ from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node
 from graphopt.graph.meanings.call import Meaning
+from graphopt.graph.ranges.step import RangeFunction
 
 #: Gives the shape of every output, or a list with the shapes of the first few.
 ShapeFunction = Callable[[Node], Shape | list[Shape]]
@@ -167,6 +168,8 @@ class Operator:
     depth: int | None = None
     #: What it computes, for the proofs of rules.
     meaning: Meaning | None = None
+    #: Bounds its results by its operands' bounds. Without it they may be anything.
+    range: RangeFunction | None = None
     #: For an ATen operator, the names of the arguments that the positions above stand for.
     arguments: tuple[str, ...] = ()
 

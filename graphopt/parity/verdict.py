@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeAlias
@@ -26,6 +26,8 @@ def _quiet(step: str) -> None:
 class Settings(RunSettings):
     #: Input sets, or .npz files of them. With none, inputs are generated.
     inputs: tuple[Path | Feed, ...] = ()
+    #: The least and the greatest value of the inputs that the user gave a range for.
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     rtol: float | None = None
     atol: float | None = None
     #: Where to save the inputs that show a mismatch.
