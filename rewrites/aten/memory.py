@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from graphopt.formats.pt2.calls import arguments, is_tensor
-from graphopt.formats.pt2.operators import LOOPS, WRAPPERS, effects_of
+from graphopt.formats.pt2.operators import LOOPS, SYMBOLIC, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import Program
 from graphopt.graph.ir import Graph, Node, Value
 from graphopt.graph.traversal import find_root
@@ -38,6 +38,13 @@ def is_random(node: Node) -> bool:
     return given.get("train", given.get("training")) is not False
 
 
+def switches_mode(node: Node) -> bool:
+    """Whether the call turns autocast or gradients on or off for the calls after it."""
+    return (
+        node.op.startswith("::torch.") and not node.op.startswith("::torch.ops.") and node.op not in SYMBOLIC
+    )
+
+
 class Memory:
     """Values are grouped into storages. Two values of different storages never overlap."""
 
@@ -54,7 +61,7 @@ class Memory:
         #: The inputs and weights that a known operator may write to.
         self.updated: list[Value] = []
         for node in graph.nodes:
-            written, shared = self._touches(node)
+            written, shared = self.touches(node)
             changed += written
             if written and (effects_of(node.op) or node.subgraphs()):
                 storages = {*map(self.storage, written)}
@@ -83,7 +90,7 @@ class Memory:
             if (root := self.storage(value)) is not (first := self.storage(values[0])):
                 self._parents[root] = first
 
-    def _touches(self, node: Node) -> tuple[list[Value], list[Value]]:
+    def touches(self, node: Node) -> tuple[list[Value], list[Value]]:
         """The operands that a call may write to, and those that its results may overlap with."""
         operands = _tensors(node.inputs)
         if (effects := effects_of(node.op)) is None:

@@ -184,7 +184,7 @@ _PAD_VALUE = Codec(
 )
 _BOUNDS = {"self": X, "min": number(1), "max": number(2)}
 
-_UNARY = {
+UNARY = {
     "Abs": "abs", "Acos": "acos", "Acosh": "acosh", "Asin": "asin", "Asinh": "asinh", "Atan": "atan",
     "Atanh": "atanh", "BitwiseNot": "bitwise_not", "Ceil": "ceil", "Cos": "cos", "Cosh": "cosh", "Erf": "erf",
     "Exp": "exp", "Floor": "floor", "HardSwish": "hardswish", "IsInf": "isinf", "IsNaN": "isnan",
@@ -199,7 +199,7 @@ _BINARY = {
     "Max": "maximum max.other", "Min": "minimum min.other",
     "BitwiseAnd": "bitwise_and.Tensor", "BitwiseOr": "bitwise_or.Tensor", "MatMul": "matmul",
 }  # fmt: skip
-_COMPARISONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
+COMPARISONS = {"Equal": "eq", "Less": "lt", "LessOrEqual": "le", "Greater": "gt", "GreaterOrEqual": "ge"}
 _REDUCTIONS = {
     "ReduceSum": "sum.dim_IntList", "ReduceMean": "mean.dim", "ReduceMax": "amax", "ReduceMin": "amin"
 }  # fmt: skip
@@ -207,7 +207,7 @@ _REDUCTIONS = {
 # fmt: off
 ROWS = (
     # Elementwise. A row with a Python number comes before the one that would need a constant tensor.
-    *(row(op, aten, self=X) for op, aten in _UNARY.items()),
+    *(row(op, aten, self=X) for op, aten in UNARY.items()),
     row("Not", "bitwise_not", self=X),
     row("Gelu", "gelu", self=X, approximate=attribute("approximate", str, "none", keyword=True)),
     row("LeakyRelu", "leaky_relu", self=X, negative_slope=attribute("alpha", float, 0.01)),
@@ -233,8 +233,8 @@ ROWS = (
     row("Div", "div.Tensor", self=A, other=B),
     row("Pow", "pow.Tensor_Scalar", self=A, exponent=number(1)),
     row("Pow", "pow.Tensor_Tensor", self=A, exponent=B),
-    *(row(op, f"{name}.Scalar", self=A, other=number(1, like=0)) for op, name in _COMPARISONS.items()),
-    *(row(op, f"{name}.Tensor", self=A, other=B) for op, name in _COMPARISONS.items()),
+    *(row(op, f"{name}.Scalar", self=A, other=number(1, like=0)) for op, name in COMPARISONS.items()),
+    *(row(op, f"{name}.Tensor", self=A, other=B) for op, name in COMPARISONS.items()),
     *(row(op, aten, self=A, other=B) for op, names in _BINARY.items() for aten in names.split()),
     row("Where", "masked_fill.Scalar", self=tensor(2), mask=A, value=number(1), _=UP_ONLY),
     row("Where", "where.ScalarOther", condition=A, self=B, other=number(2)),

@@ -8,13 +8,13 @@ from json import dumps, loads
 
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.pt2.calls import arguments, described, is_tensor
-from graphopt.formats.pt2.operators import AUTOCAST, LOOPS, SYMBOLIC, WRAPPERS, effects_of
+from graphopt.formats.pt2.operators import AUTOCAST, LOOPS, WRAPPERS, effects_of
 from graphopt.formats.pt2.program import Program, program_of
 from graphopt.formats.pt2.schema import CPU, Json
 from graphopt.formats.pt2.symbols import InexpressibleError, symbol_names
 from graphopt.graph.ir import Graph, Model, Node, Value
 from graphopt.rewrites.aten import guards, in_place, layout
-from graphopt.rewrites.aten.memory import Memory, family, is_random
+from graphopt.rewrites.aten.memory import Memory, family, is_random, switches_mode
 from graphopt.rewrites.aten.promotion import promote
 from graphopt.rewrites.aten.translate import Translation
 from graphopt.rewrites.catalog import OPTION_TOPICS, Selection, topic_rules
@@ -67,15 +67,9 @@ def simplify_program(model: Model, selection: Selection, log: Log) -> None:
 
 def plain_graphs(model: Model) -> list[Graph]:
     """The graphs whose calls mean what they say, outer ones first. Under autocast, casts are implicit."""
-    if any(_switches_mode(node) for node in model.graph.walk()):
+    if any(switches_mode(node) for node in model.graph.walk()):
         return []
     return [*_plain_graphs(model.graph, False)]
-
-
-def _switches_mode(node: Node) -> bool:
-    return (
-        node.op.startswith("::torch.") and not node.op.startswith("::torch.ops.") and node.op not in SYMBOLIC
-    )
 
 
 def _plain_graphs(graph: Graph, autocast: bool) -> Iterator[Graph]:
