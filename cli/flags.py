@@ -33,7 +33,7 @@ def _writable(context: click.Context, parameter: click.Parameter, path: str | No
 
 def _ranges(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
     """`name=-3,3` to a mapping. The name may hold `=` itself."""
-    found = {}
+    found: dict[str, Any] = {}
     for item in given:
         name, _, text = item.rpartition("=")
         try:
@@ -42,6 +42,8 @@ def _ranges(context: click.Context, parameter: click.Parameter, given: tuple[str
             name = ""
         if not name:
             raise click.BadParameter(f"expected {parameter.metavar}, as in x=-3,3, and got {item!r}")
+        if name in found:
+            raise click.BadParameter(f"{name!r} is given twice")
         found[name] = low, high
     return found
 

@@ -4,7 +4,15 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from graphopt.cli.html_plot import plot
-from graphopt.cli.summary import counted, coverage_text, nodes_text, proofs_text, size_text, standing_rows
+from graphopt.cli.summary import (
+    counted,
+    coverage_text,
+    finite_text,
+    nodes_text,
+    proofs_text,
+    size_text,
+    standing_rows,
+)
 from graphopt.cli.terminal import printable
 from graphopt.formats.files import publish, staging
 from graphopt.options import PathLike
@@ -31,6 +39,7 @@ th, td { padding: 2px 10px 2px 0; text-align: left; border-bottom: 1px solid var
 .bars div:first-child:not(:last-child) { background: var(--before) }
 svg { width: 100%; font-size: 12px } svg text { fill: var(--soft) } .grid { stroke: var(--line) }
 .range { stroke: var(--before) } .error { fill: var(--after) } .bad { fill: var(--mismatch) }
+.proved { stroke: var(--verified); stroke-width: 2 } .open { stroke: var(--unverified); stroke-width: 2 }
 .fault { stroke: var(--mismatch); stroke-dasharray: 4 3 } .hit { fill: transparent }
 .hit:hover { fill: var(--after); opacity: .25 }
 """
@@ -49,6 +58,7 @@ def render_html(report: Report) -> str:
     parts += [f'<p id="reason">{_text(report.reason)}</p>'] if report.reason else []
     parts += [f'<p class="note">{_text(note)}</p>' for note in report.notes]
     parts += [f'<p id="covered">Covered: {_text(coverage_text(report))}.</p>'] if report.regions else []
+    parts += [f'<p id="finite">Finite: {_text(finite_text(report))}.</p>'] if report.finite else []
     parts += [f'<p class="unverified">Unchecked: {_text(place)}.</p>' for place in report.unchecked]
     parts += [f'<p id="proofs">Proofs: {_text(text)}.</p>'] if (text := proofs_text(report)) else []
     facts = (f"<div><dt>{label}</dt><dd>{_text(fact)}</dd></div>" for label, fact in _facts(report))

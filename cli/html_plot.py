@@ -51,10 +51,12 @@ def plot(points: Sequence[TracePoint], fault: str | None) -> str:
     errors = [point.error for point in points if point.error is not None]
     error_axis = _Axis.fitted(_GAP - 10, errors, _DECADES["error"])
     top = error_axis.top + (_PANEL + _GAP) * bool(errors)
-    range_axis = _Axis.fitted(top, [_magnitude(point) for point in points], _DECADES["range"])
+    bounds = _bounds(points)
+    range_axis = _Axis.fitted(top, [*map(_magnitude, points), *bounds], _DECADES["range"])
     bottom = top + _PANEL
     shapes = error_axis.frame("Relative L2 error of the second model (0 lies on the floor)") if errors else []
-    shapes += range_axis.frame("Largest finite magnitude (a red mark: NaN or Inf)")
+    dashes = "; a green dash: the proved bound; an amber one: no finite bound" * bool(bounds)
+    shapes += range_axis.frame(f"Largest finite magnitude (a red mark: NaN or Inf{dashes})")
     if range_axis.high > math.log10(limit := LARGEST[DType.FLOAT16]) > range_axis.low:
         y = range_axis.y(limit)
         shapes.append(f'<path class="fault" d="M{_LEFT} {y}h{_WIDTH}"/>')
@@ -65,6 +67,10 @@ def plot(points: Sequence[TracePoint], fault: str | None) -> str:
         x = round(_LEFT + (index + 0.5) * step, 1)
         y = range_axis.y(max(map(_magnitude, group)))
         shapes.append(f'<path class="range" stroke-width="{min(step * 0.7, 12):.1f}" d="M{x} {bottom}V{y}"/>')
+        if proved := _bounds(group):
+            kind, width = "open" if math.isinf(max(proved)) else "proved", min(step, 20)
+            place = f"M{x - width / 2:.1f} {range_axis.y(max(proved))}h{width:.1f}"
+            shapes.append(f'<path class="{kind}" d="{place}"/>')
         if any(point.non_finite for point in group):
             shapes.append(f'<circle class="bad" cx="{x}" cy="{top}" r="3"/>')
         worst = max(group, key=lambda p: (p.node == fault, p.non_finite > 0, p.error or 0, _magnitude(p)))
@@ -85,8 +91,13 @@ def _magnitude(point: TracePoint) -> float:
     return 0.0 if math.isnan(point.low) else max(abs(point.low), abs(point.high))
 
 
+def _bounds(points: Sequence[TracePoint]) -> list[float]:
+    return [max(map(abs, point.proved)) for point in points if point.proved]
+
+
 def _label(point: TracePoint) -> str:
     parts = [] if math.isnan(point.low) else [f"{point.low:.4g} to {point.high:.4g}"]
     parts += [f"{point.non_finite:,} NaN or Inf"] if point.non_finite else []
+    parts += [f"proved {point.proved[0]:.4g} to {point.proved[1]:.4g}"] if point.proved else []
     parts += [] if point.error is None else [f"error {point.error:.2g}"]
     return f"{point.node} ({point.op}): {', '.join(parts) or 'empty'}"

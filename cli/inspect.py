@@ -47,6 +47,10 @@ def _show(found: Inspection, limit: int | None) -> None:
     line(f"{kind}; opsets: {', '.join(f'{domain} {version}' for domain, version in found.opsets.items())}")
     if found.rewritten_with:
         line(f"rewritten with: {', '.join(found.rewritten_with)}")
+    for name, (low, high) in found.ranges.items():
+        line(
+            f"written for: --range {name}={'-inf' if low is None else low},{'inf' if high is None else high}"
+        )
     weights = [(name, w.tensors, w.elements, size_text(w.bytes)) for name, w in found.weights.items()]
     for listing in (
         table(("input", "type", "shape"), map(_row, found.inputs), limit),

@@ -19,6 +19,7 @@ _LEVEL_COLOURS = {
     "bounded": "green",
     "tested": "yellow",
     "untested": "yellow",
+    "unknown": "yellow",
     "failed": "red",
     "refuted": "red",
 }
@@ -41,6 +42,10 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
     _verdict(out, report)
     if report.regions:
         _line(out, "covered", "bold", coverage_text(report))
+    elif report.assumed and not report.finite:
+        _line(out, "assumed", "bold", "; ".join(report.assumed))
+    if report.finite:
+        _line(out, "finite", f"bold {_LEVEL_COLOURS[report.finite]}", finite_text(report))
     for place in report.unchecked[: None if verbose else _ROWS]:
         _line(out, "unchecked", "yellow", place)
     if text := proofs_text(report):
@@ -75,6 +80,11 @@ def coverage_text(report: Report) -> str:
     ]
     parts += [f"{counts['unchecked']:,} unchecked"] * bool(counts["unchecked"])
     return ", ".join(parts) + f"; for {'; '.join(report.assumed)}" * bool(report.assumed)
+
+
+def finite_text(report: Report) -> str:
+    scope = f" for {'; '.join(report.assumed)}" if report.assumed else ""
+    return f"{report.finite}{scope}" + (f": {report.doubt}" if report.doubt else "")
 
 
 def proofs_text(report: Report) -> str:

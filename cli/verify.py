@@ -27,7 +27,7 @@ def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bo
 
     \b
     verify A B    do the two agree, and if not, where do they part?
-    verify A      is it valid, and which node first gives a NaN or Inf?
+    verify A      is it valid, and can it give a NaN or Inf? --range allows a proof
     verify        test every kernel and rule; with --rules, test and prove yours
     """
     from graphopt.cli.html import write_page

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from graphopt.formats.files import Source
 from graphopt.formats.format import Stored
+from graphopt.formats.meaning import recorded_ranges
 from graphopt.graph.ir import Model
 from graphopt.kernels.report import KernelReport, require_backend
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
 from graphopt.parity.check import compare_models
 from graphopt.parity.formats import checks_for
+from graphopt.parity.inputs.bounds import check_ranges, flags_text, phrase
 from graphopt.parity.soundness import check_model
 from graphopt.parity.verdict import Settings, Verdict
 from graphopt.report import Report
@@ -37,7 +39,7 @@ class Checker:
         """Compare a result with its original, and its activations with the native kernels."""
         observe = () if self.settings.inputs else observed_values(after)  # the user's may be of any size
         verdict = compare_models(before, after, self.settings, self.runtime, observe, stored)
-        return self._with_activations(verdict, after, "unverified")
+        return self._with_ranges(self._with_activations(verdict, after, "unverified"), {})
 
     def pair(self, a: Model, b: Model, stored: tuple[Stored, Stored]) -> Report:
         """A model that takes its inputs by position goes first, since the other was exported from it."""
@@ -45,12 +47,36 @@ class Checker:
             report = self.pair(b, a, stored[::-1])
             note = "The exported program is the reference, and so is called the first model."
             return replace(report, notes=(*report.notes, note))
-        return _report(compare_models(a, b, self.settings, self.runtime, stored=stored))
+        check_ranges(self.settings.ranges, a.graph.input_ports)
+        report = _report(compare_models(a, b, self.settings, self.runtime, stored=stored))
+        return self._with_ranges(report, {self.settings.first: a, self.settings.second: b})
 
-    def alone(self, model: Model, source: Source | None, rewrite_mends: Callable[[], bool]) -> Report:
-        """`source` is the model's file. `rewrite_mends` is asked if that is not valid."""
-        verdict = check_model(model, self.settings, self.runtime, source, rewrite_mends)
-        return self._with_activations(verdict, model, "mismatch")
+    def alone(
+        self,
+        model: Model,
+        source: Source | None,
+        rewrite_mends: Callable[[], bool],
+        stabilized: Callable[[], Mapping[str, Collection[str]]] = dict,
+    ) -> Report:
+        """`source` is the model's file. `check_model` says when it calls the two functions."""
+        check_ranges(self.settings.ranges, model.graph.input_ports)
+        verdict = check_model(model, self.settings, self.runtime, source, rewrite_mends, stabilized)
+        return self._with_ranges(self._with_activations(verdict, model, "mismatch"), {"model": model})
+
+    def _with_ranges(self, report: Report, models: Mapping[str, Model]) -> Report:
+        """State the user's ranges. A file's own are only named, since they could hide any difference."""
+        given, notes = self.settings.ranges, [*report.notes]
+        for which, model in models.items():
+            written = recorded_ranges(model)
+            if not all(
+                n in given and lo <= given[n][0] <= given[n][1] <= hi for n, (lo, hi) in written.items()
+            ):
+                notes.append(
+                    f"The {which} was written for {flags_text(written)}, and may lack guards that other "
+                    "inputs need. The check takes no range from a file; give that option to check within it."
+                )
+        stated = (*(phrase(name, span) for name, span in given.items()), *report.assumed)
+        return replace(report, assumed=tuple(dict.fromkeys(stated)), notes=tuple(notes))
 
     def is_valid(self, model: Model, source: Source) -> bool:
         self.runtime.unload()
@@ -113,6 +139,14 @@ def _report(verdict: Verdict) -> Report:
         notes=verdict.notes,
         _trace=verdict.trace,
     )
+    if finite := verdict.finite:
+        return replace(
+            report,
+            finite=finite.answer,
+            in_doubt=finite.in_doubt,
+            doubt=finite.why or None,
+            assumed=finite.assumed,
+        )
     if (found := verdict.coverage) is None:
         return report
     regions = {"identical": found.identical, "tested": found.tested, "unchecked": len(found.unchecked)}

@@ -9,11 +9,14 @@ from typing import TYPE_CHECKING
 from graphopt.errors import GraphoptError, UsageError
 from graphopt.formats.files import STANDARD_STREAM, Source, open_source
 from graphopt.formats.format import Stored, format_of, load
-from graphopt.job import Progress
+from graphopt.graph.ir import Model
+from graphopt.job import Progress, start
 from graphopt.options import Options, PathLike
 from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import rewrite_source
 from graphopt.report import Report, RewriteReport
+from graphopt.rewrites.catalog import everything
+from graphopt.transform import transform
 
 if TYPE_CHECKING:
     from graphopt.checking import Checker
@@ -67,12 +70,30 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
         refuse_overwriting(options, sources, [path for model in models for path in model.weight_files])
         if b is None:
             report = checker.alone(
-                models[0], sources[0], lambda: _rewrite_mends(sources[0], checker, progress)
+                models[0],
+                sources[0],
+                lambda: _rewrite_mends(sources[0], checker, progress),
+                lambda: _stabilized(models[0], options, progress),
             )
         else:
             first, second = map(Stored.of, sources, models)
             report = checker.pair(models[0], models[1], (first, second))
     return replace(report, model=sources[0].name)
+
+
+def _stabilized(model: Model, options: Options, progress: Progress) -> dict[str, set[str]]:
+    """The rules of `--stabilize` that fire on a model, each with the names of the nodes that it matches."""
+    progress("Trying whether `graphopt rewrite --stabilize` applies")
+    with start(Options(verify=False, stabilize=True, range=options.range), progress) as job:
+        try:
+            log = transform(model.clone(), job.request)
+        except GraphoptError:
+            return {}
+    names = {rewrite.name for rewrite in everything() if rewrite.topic == "stabilize"}
+    found: dict[str, set[str]] = {name: set() for name in log.fired if name in names}
+    for name, nodes in log.places:
+        found.get(name, set()).update(nodes)
+    return found
 
 
 def _rewrite_mends(source: Source, checker: "Checker", progress: Progress) -> bool:

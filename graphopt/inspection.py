@@ -1,5 +1,6 @@
 """What `graphopt inspect` says of a model, without running it or reading its weights."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 from graphopt.formats.files import open_source
 from graphopt.formats.format import format_of
-from graphopt.formats.meaning import recorded
+from graphopt.formats.meaning import recorded, recorded_ranges
 from graphopt.graph.ir import Port
 from graphopt.graph.tensor import Tensor
 from graphopt.options import PathLike
@@ -53,6 +54,8 @@ class Inspection:
     weights: dict[str, Weights]
     #: The options that changed its meaning, as it records them.
     rewritten_with: list[str]
+    #: The ranges of inputs that a rewrite relied on. An end that is None is open.
+    ranges: dict[str, list[float | None]]
     type_faults: list[TypeFault]
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,6 +81,10 @@ def inspect_file(location: PathLike) -> Inspection:
         operators=dict(operators.most_common()),
         weights=_by_type(contents.weights),
         rewritten_with=recorded(model).options(),
+        ranges={
+            name: [end if math.isfinite(end) else None for end in span]
+            for name, span in recorded_ranges(model).items()
+        },
         # PyTorch promotes by itself, so a program has no such faults.
         type_faults=type_faults(model) if found.operators == "onnx" else [],
     )

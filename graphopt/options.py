@@ -79,6 +79,7 @@ class Options:
             object.__setattr__(
                 self, name, (given,) if isinstance(given, str | os.PathLike | Mapping) else (*given,)
             )
+        object.__setattr__(self, "range", _ranges(self.range or {}))
         if self.require_verify and not self.verify:
             raise UsageError("--require-verify and --no-verify contradict each other")
         if self.dtype not in (None, *HALF_TYPES):
@@ -92,6 +93,23 @@ class Options:
             raise UsageError("--shape takes sizes of 1 or more, and -1 for a size that stays free")
         if not all(0 < size < 2**62 for size in self.dim.values()):
             raise UsageError("--dim takes sizes of 1 or more")
+
+
+def _ranges(given: Any) -> dict[str, tuple[float, float]]:
+    try:
+        found = {name: (float(low), float(high)) for name, (low, high) in given.items()}
+        if not all(isinstance(name, str) and not isinstance(given[name], str | bytes) for name in found):
+            raise TypeError
+    except (AttributeError, OverflowError, TypeError, ValueError):
+        raise UsageError('range takes two numbers for each input, as in {"x": (-3, 3)}') from None
+    for name, (low, high) in found.items():
+        if math.isnan(low) or math.isnan(high):
+            raise UsageError(f"--range {name}: NaN is no bound; -inf,inf means any finite number")
+        if low > high:
+            raise UsageError(f"--range {name}: {low:g} is above {high:g}; the lower end comes first")
+        if low == math.inf or high == -math.inf:
+            raise UsageError(f"--range {name}: there is no finite number from {low:g} to {high:g}")
+    return found
 
 
 def from_keywords(keywords: Mapping[str, Any], allowed: frozenset[str] | None = None) -> Options:

@@ -38,6 +38,10 @@ def rewrite_source(
     ):
         progress("Reading")
         model = read.load(source, options.outputs)
+        if options.range:
+            from graphopt.parity.inputs.bounds import check_ranges
+
+            check_ranges(options.range, model.graph.input_ports)
         stored = replace(Stored.of(source, model), is_cut=bool(options.outputs))
         before = _operator_counts(model)
         size = source.size + sum(weights.stat().st_size for weights in model.weight_files)

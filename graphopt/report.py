@@ -31,6 +31,12 @@ class Report:
     regions: Mapping[str, int] | None = None
     #: Each place where the models differ and no evidence was had. If there is one, they are not verified.
     unchecked: tuple[str, ...] = ()
+    #: For one valid model: "proved", "refuted" or "unknown", of whether it is finite on every input in range.
+    finite: str | None = None
+    #: If that is unknown: the nodes that may make NaN or Inf, in order.
+    in_doubt: tuple[str, ...] = ()
+    #: If that is unknown: why, as a phrase.
+    doubt: str | None = None
     #: The ranges and sizes that the verdict is about.
     assumed: tuple[str, ...] = ()
     kernels: KernelReport | None = None
@@ -47,7 +53,9 @@ class Report:
         }
         found = {name: value for name, value in vars(self).items() if name[0] != "_"}
         found |= {"kernels": kernels, "reason": self.reason or None, "notes": [*self.notes]}
-        found |= {name: [*found[name]] if self.regions else None for name in ("unchecked", "assumed")}
+        found["unchecked"] = [*self.unchecked] if self.regions else None
+        found["assumed"] = [*self.assumed] if self.regions or self.finite or self.assumed else None
+        found["in_doubt"] = [*self.in_doubt] if self.finite == "unknown" else None
         if self.max_error is not None and not abs(self.max_error) < float("inf"):  # JSON has no such numbers
             found["max_error"] = None
         return {name: value for name, value in found.items() if value is not None}

@@ -117,6 +117,9 @@ def difference(
     floats = want.dtype.kind in "fc" and got.dtype.kind in "fc"
     if not want.size or kind is Kind.EMPTY or (kind is Kind.HUGE and floats):
         return Difference()
+    if kind is Kind.ENDS and tolerance.whole:
+        return _lost_finiteness(want, got, tolerance) if floats else Difference()
+    kind = Kind.LARGE if kind is Kind.ENDS else kind
     if floats:
         with np.errstate(all="ignore"):
             return _float_difference(want, got, tolerance, kind, slack)
@@ -141,6 +144,14 @@ def differences(
         )
         for name in {**want, **got}
     }
+
+
+def _lost_finiteness(want: Array, got: Array, tolerance: Tolerance) -> Difference:
+    """A mask's lowest number may become an infinity in a narrower type."""
+    lost = (abs(want.astype(np.complex128)) <= 1e30) & ~np.isfinite(got)
+    if not lost.any():
+        return Difference()
+    return replace(_unmeasurable(_example(want, got, int(lost.argmax())), tolerance), inexcusable=True)
 
 
 def _float_difference(

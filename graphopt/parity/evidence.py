@@ -15,6 +15,7 @@ from graphopt.parity.inputs.aimed import Pins, aimed_sets, is_mask, sized
 from graphopt.parity.inputs.generator import elements_in
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.interface import Interface
+from graphopt.parity.proved import Proved
 from graphopt.parity.regions import sweep, variants
 from graphopt.parity.regions.aims import Aims
 from graphopt.parity.regions.checker import Checker, Finding, Sets
@@ -53,6 +54,7 @@ class Evidence:
     #: For each region without evidence, a phrase on why.
     gaps: dict[Region, str] = field(default_factory=dict)
     _structures: dict[frozenset[str], Structure] = field(default_factory=dict)
+    _proved: dict[frozenset[str], Proved] = field(default_factory=dict)
 
     @cached_property
     def structure(self) -> Structure:
@@ -77,6 +79,8 @@ class Evidence:
             roles = self.inputs.generator.roles
             controls = {name for name, role in roles.items() if role.uses & {"mask", "size", "length"}}
             self._structures[fed] = Structure(a, b, inputs, controls)
+            if self.settings.ranges:
+                self._proved[fed] = Proved(a, self.settings.ranges)
         return self._structures[fed]
 
     def _overridden(self, feed: Feed) -> frozenset[str]:
@@ -86,7 +90,14 @@ class Evidence:
         """Test the regions on the values that these input sets give them. Raises `CrashError`."""
         structure, fed = self._structure_for(sets[0][1]), self._overridden(sets[0][1])
         checker = Checker(
-            self.first, self.second, structure, self.settings, self.is_conversion, self.lenient, stub
+            self.first,
+            self.second,
+            structure,
+            self.settings,
+            self.is_conversion,
+            self.lenient,
+            stub,
+            self._proved.get(fed),
         )
         return check_regions(checker, [each for each in sets if self._overridden(each[1]) == fed], vary)
 
@@ -144,7 +155,7 @@ class Evidence:
             found = RegionResults([], [], [])
         else:
             self.settings.progress("Testing each changed region")
-            plain = (Kind.ORDINARY, Kind.UNUSUAL, Kind.LARGE)
+            plain = (Kind.ORDINARY, Kind.UNUSUAL, Kind.LARGE, Kind.ENDS)
             if self.is_costly:
                 # The outputs were compared on every set. A region needs one: that with the larger batch.
                 ordinary = [trial for trial in trials if trial.kind is Kind.ORDINARY]
@@ -271,7 +282,14 @@ class Evidence:
         if self.settings.inputs:
             yield "inputs like the given ones"
             return
-        yield f"floats of magnitudes from {variants.SMALLEST:g} to {variants.LARGEST:,g}, and near thresholds"
+        floats = (
+            f"floats of magnitudes from {variants.SMALLEST:g} to {variants.LARGEST:,g}, and near thresholds"
+        )
+        proved = self._proved.get(frozenset())
+        if proved:
+            yield from proved.bounds.assumed
+        if not proved or proved.bounds.missing:
+            yield "other " * bool(proved) + floats
         if self.inputs.generator.is_dynamic:
             shapes = (getattr(x, "shape", ()) for trial in trials for x in trial.feed.values())
             longest = max((size for shape in shapes for size in shape), default=1)

@@ -1,7 +1,7 @@
 """The steps of the check that depend on whose operators a model has, ONNX's or PyTorch's."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from typing import ClassVar
@@ -37,6 +37,8 @@ class Examination:
     #: A sentence on why the model could not be run, if that is no proof of a fault.
     obstacle: str = ""
     feeds: tuple[Feed, ...] = ()
+    #: Further sets that it runs on, which reach the ends of the user's ranges.
+    ends: tuple[Feed, ...] = ()
     notes: tuple[str, ...] = ()
     #: Whether the format's own checker and the runtime both accept the file as it is.
     valid: bool = False
@@ -53,6 +55,10 @@ class FormatChecks(ABC):
         """Run what the model means after these changes of meaning. With None, run it as it is."""
 
     @abstractmethod
+    def in_float64(self, executor: Executor) -> Executor | None:
+        """Return an executor that computes the same model in float64, if the format has one."""
+        return None
+
     def is_random(self, model: Model) -> bool: ...
 
     @abstractmethod
@@ -64,6 +70,14 @@ class FormatChecks(ABC):
     ) -> tuple[Model, Model]:
         """Copies with every type and shape that is known, and with one symbol for each size of an input."""
         return first.clone(), second.clone()
+
+    def flatten(self, model: Model) -> None:
+        """Replace each call of one of the model's functions with its body."""
+        return None
+
+    def in_onnx_operators(self, model: Model) -> tuple[Model, Mapping[Value, Value] | None]:
+        """What ranges are proved on: the model itself, or a stand-in with a map of the values."""
+        return model, None
 
     def stray_effects(self, structure: Structure) -> list[Node]:
         """The nodes that write to memory, have no counterpart, and lie in no region."""
@@ -88,7 +102,7 @@ class FormatChecks(ABC):
             feeds = tuple(trial.feed for trial in inputs.ordinary())
         except CannotVerifyError as error:
             return Examination(executor, obstacle=cannot_run(error, executor, "model", settings))
-        return Examination(executor, feeds=feeds, notes=tuple(inputs.notes))
+        return Examination(executor, feeds=feeds, ends=inputs.ends_that_run(feeds), notes=tuple(inputs.notes))
 
     def try_files(
         self,

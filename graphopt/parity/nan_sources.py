@@ -9,6 +9,7 @@ from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Kind, Trait, Use
 from graphopt.graph.records import record_of
+from graphopt.parity.mends import suggestion
 from graphopt.parity.summary import Summary, summary_of
 
 
@@ -17,6 +18,8 @@ class NanSource:
     node: Node
     harmful: bool
     sentence: str
+    #: A further sentence on what may mend it, with its leading space, or nothing.
+    advice: str = ""
 
 
 def find_nan_sources(nodes: list[Node], summaries: Mapping[Value, Summary]) -> list[NanSource]:
@@ -35,9 +38,9 @@ def find_nan_sources(nodes: list[Node], summaries: Mapping[Value, Summary]) -> l
         new_nan = any(summaries[value].nan for value in bad) and not any(s.nan for s in inherited)
         if new_nan or not any(summary.non_finite for summary in inherited):
             harmful, at_relu = _follow(node, bad, summaries)
-            found.append(
-                NanSource(node, harmful, _describe(node, bad[0], operands, summaries[bad[0]], at_relu))
-            )
+            result = summaries[bad[0]]
+            sentence = _describe(node, bad[0], operands, result)
+            found.append(NanSource(node, harmful, sentence, _advice(node, bad[0], result, at_relu)))
             if harmful:
                 break
     return found
@@ -76,9 +79,7 @@ def _follow(origin: Node, bad: list[Value], summaries: Mapping[Value, Summary]) 
     return harmful, at_relu
 
 
-def _describe(
-    node: Node, value: Value, operands: dict[Value, Summary], result: Summary, at_relu: bool
-) -> str:
+def _describe(node: Node, value: Value, operands: dict[Value, Summary], result: Summary) -> str:
     what = "NaN" if result.nan else "Inf" if result.plus_inf else "-Inf"
     ranges = "; ".join(f"{v.name or 'a constant'!r} {_range(s)}" for v, s in [*operands.items()][:4])
     sentence = f"{what} arises at {node}, in {result.non_finite:,} of its {value.dtype} results"
@@ -91,9 +92,13 @@ def _describe(
         sentence += (
             f" The results pass {LARGEST[value.dtype]:.5g}, which onnxruntime's CPU provider may hide."
         )
+    return sentence
+
+
+def _advice(node: Node, value: Value, result: Summary, at_relu: bool) -> str:
     if value.dtype in HALVES:
-        return f"{sentence} Try `graphopt rewrite --compute-at-float`."
-    return f"{sentence} Try `graphopt rewrite --sanitize-relu`." if at_relu else sentence
+        return suggestion(node, overflows=False) + " Try `graphopt rewrite --compute-at-float`."
+    return suggestion(node, not result.nan) + " Try `graphopt rewrite --sanitize-relu`." * at_relu
 
 
 def _range(summary: Summary) -> str:

@@ -62,6 +62,8 @@ class TracePoint:
     non_finite: int = 0
     #: How far the second model's value is from it; None if that model has no such value.
     error: float | None = None
+    #: The range that is proved for every input within the bounds, if one was sought.
+    proved: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +80,19 @@ class Coverage:
 
 
 @dataclass(frozen=True, slots=True)
+class Finiteness:
+    """Whether any input within the bounds makes one model give NaN or Inf."""
+
+    answer: Literal["proved", "refuted", "unknown"]
+    #: The bounds, as phrases.
+    assumed: tuple[str, ...] = ()
+    #: If it is unknown: the names of the nodes that may, in order.
+    in_doubt: tuple[str, ...] = ()
+    #: And why no proof was found, as a phrase.
+    why: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Verdict:
     status: Status
     #: A whole sentence.
@@ -91,6 +106,7 @@ class Verdict:
     region_error: float | None = None
     input_sets: int = 0
     coverage: Coverage | None = None
+    finite: Finiteness | None = None
     notes: tuple[str, ...] = ()
     #: The ordinary input sets: those without NaN, Inf or extreme values.
     feeds: tuple[Feed, ...] = field(default=(), repr=False, compare=False)

@@ -12,7 +12,7 @@ from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
 from graphopt.graph.properties import Kind
 from graphopt.graph.records import REARRANGING, having
 from graphopt.graph.tensor import Tensor
-from graphopt.parity.inputs import input_sets
+from graphopt.parity.inputs import input_sets, sets_at_ends
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.precision.hazards import pole_operand
 from graphopt.precision.operands import among, standard_op, upstream
@@ -38,12 +38,17 @@ class Calibration:
 
 
 def calibrate(model: Model, settings: Settings, runtime: Runtime) -> Calibration:
-    """Run an inferred model on the given inputs, or on generated ones."""
+    """Run an inferred model on the given inputs, or on generated ones, which reach the ends of any ranges."""
     found = Calibration({})
     try:
         found = _measure(model, input_sets(model, settings), runtime)
         if found.failure and not settings.inputs:  # searching for inputs that the model takes costs more runs
             found = _measure(model, input_sets(model, settings, runtime), runtime)
+        # These only widen the ranges. Results on them are often rounding noise, and so judge no trial.
+        for feed in sets_at_ends(model, settings, found.feeds):
+            seen = _measure(model, [feed], runtime).stats
+            widened = {v: both for v, stats in seen.items() if (both := merged([stats, found.stats.get(v)]))}
+            found = replace(found, stats=found.stats | widened)
     except CannotVerifyError as error:
         return replace(found, failure=found.failure or str(error))
     return found

@@ -16,6 +16,7 @@ from graphopt.precision.formulas import formulas
 from graphopt.precision.hazards import Reason, hazards
 from graphopt.precision.narrow import narrow, opset_for, widen_other_half
 from graphopt.precision.operands import Slots, slots_of, standard_op
+from graphopt.precision.overflow import kept_finite, overflow_note
 from graphopt.precision.ranges import Ranges
 from graphopt.precision.retype import retype
 from graphopt.precision.trials import Trial, best_trial, target_error
@@ -63,7 +64,10 @@ def _convert(model: Model, half: DType, log: Log, selection: Selection, change: 
     ranges = Ranges(half, measured.stats, HEADROOM_GIVEN if change.settings.inputs else HEADROOM_GENERATED)
     change.settings.progress(f"Converting to {half}")
     wide = hazards(model, ranges, activations=change.compute_at_float)
-    weights = WeightCache()
+    weights, given = WeightCache(), change.settings.ranges
+    if given and half is DType.FLOAT16:
+        change.settings.progress("Proving the range of every value")
+        wide |= kept_finite(model, given, ranges, wide, weights)
     if not measured.failure:
         change.settings.progress("Trying the conversion")
         trial = best_trial(model, ranges, measured, wide.keys(), weights, change.runtime)
@@ -73,7 +77,10 @@ def _convert(model: Model, half: DType, log: Log, selection: Selection, change: 
     converted, stayed = narrow(model, ranges, wide, weights)
     if converted:
         log.add(f"to-{half}", saved=before - len([*model.graph.walk()]))
-    return [*notes, _outcome(half, converted, stayed), *_caveats(model, measured, ranges, change)]
+    notes += [_outcome(half, converted, stayed), *_caveats(model, measured, ranges, change)]
+    if converted and half is DType.FLOAT16:
+        notes.append(overflow_note(model, given, was_run=not measured.failure))
+    return notes
 
 
 def _raise_opset(

@@ -1,6 +1,7 @@
 """Run graphopt's checks on models in ONNX's text form, in one worker that all tests share."""
 
 import atexit
+from contextlib import nullcontext
 from functools import cache
 
 from models import parse
@@ -35,3 +36,8 @@ def check(a, **settings):
 def old_release(worker=None):
     """It stands here, where the worker can import it."""
     return Release("1.24.4")
+
+
+def share_the_worker(monkeypatch):
+    """Make the public API use the shared worker, and not start one for each call."""
+    monkeypatch.setattr("graphopt.checking.Runtime", lambda settings: nullcontext(shared_runtime()))

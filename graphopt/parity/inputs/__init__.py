@@ -9,9 +9,11 @@ import numpy as np
 
 from graphopt.errors import UsageError
 from graphopt.graph.ir import Model, Port
+from graphopt.parity.inputs.bounds import check_feed
 from graphopt.parity.inputs.generator import Generator, Recipe
 from graphopt.parity.inputs.given import given_feed
-from graphopt.parity.inputs.probes import Kind, probes
+from graphopt.parity.inputs.probes import Kind, at_ends, probes
+from graphopt.parity.inputs.ranged import confined
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.runtimes.executor import Executor, executor_for
 from graphopt.runtimes.runtime import CrashError, HangError, Runtime
@@ -45,6 +47,10 @@ def input_sets(model: Model, settings: Settings, runtime: Runtime | None = None)
         runtime.unload()
 
 
+def sets_at_ends(model: Model, settings: Settings, feeds: Sequence[Feed]) -> list[Feed]:
+    return Inputs(executor_for(model, Runtime()), settings).at_ends(feeds)
+
+
 @dataclass
 class Inputs:
     executor: Executor
@@ -58,7 +64,7 @@ class Inputs:
 
     @cached_property
     def generator(self) -> Generator:
-        return self.generator_type(self.executor, self.settings.seed, self.also)
+        return self.generator_type(self.executor, self.settings.seed, self.also, self.settings.ranges)
 
     def untried(self) -> list[Feed]:
         if not self.settings.inputs:
@@ -66,6 +72,8 @@ class Inputs:
         ports, positional = self.executor.inputs, self.executor.positional
         feeds = [given_feed(source, ports, positional) for source in self.settings.inputs]
         for source, feed in zip(self.settings.inputs, feeds, strict=True):
+            where = "the given inputs" if isinstance(source, Mapping) else source
+            check_feed(feed, self.settings.ranges, where)
             if self.also and not positional:  # a file is read again, so that an error names it
                 given_feed(feed if isinstance(source, Mapping) else source, [*self.also])
         return feeds
@@ -78,7 +86,8 @@ class Inputs:
         if self.settings.inputs:
             return [self._given(k, feed) for k, feed in enumerate(self.untried(), 1)]
         generator, self.recipe = self.generator, _RECIPES[0]
-        trials = self._if_it_runs((_RECIPES[0], feed) for feed in generator.samples())
+        samples = (confined(feed, self.settings.ranges) for feed in generator.samples())
+        trials = self._if_it_runs((_RECIPES[0], feed) for feed in samples)
         try:
             self.recipe, first = self._search(generator.attempts(_RECIPES[0], 0))
             trials.append(first)
@@ -99,9 +108,18 @@ class Inputs:
         found = probes(self.generator, [trial.feed for trial in trials], self.recipe) if self.recipe else ()
         return self.that_run(each for each in found if each[0] in kinds)
 
+    def at_ends(self, feeds: Sequence[Feed]) -> list[Feed]:
+        """Variations of generated sets that reach the ends of the ranges. They have not been run."""
+        is_wanted = feeds and self.settings.ranges and not self.settings.inputs
+        return at_ends(self.generator, [*feeds]) if is_wanted else []
+
+    def ends_that_run(self, feeds: Sequence[Feed]) -> tuple[Feed, ...]:
+        return tuple(trial.feed for trial in self.that_run((Kind.ENDS, f) for f in self.at_ends(feeds)))
+
     def that_run(self, sets: Iterable[tuple[Kind, Feed]]) -> list[Trial]:
+        """Each set is brought into the ranges first."""
         found = []
-        for kind, feed in sets:
+        for kind, feed in map(self._in_range, sets):
             try:
                 with self.executor.runtime.impatient():
                     found.append(Trial(kind, feed, self.executor.run(feed)))
@@ -110,6 +128,15 @@ class Inputs:
             except RunError:
                 continue
         return found
+
+    def _in_range(self, each: tuple[Kind, Feed]) -> tuple[Kind, Feed]:
+        (kind, wanted), ranges = each, self.settings.ranges
+        feed = confined(wanted, ranges)
+        if all(np.array_equal(feed[name], wanted[name]) for name in ranges.keys() & feed.keys()):
+            return each
+        floats = (x for x in feed.values() if isinstance(x, np.ndarray) and x.dtype.kind == "f")
+        is_plain = kind not in (Kind.HUGE, Kind.THRESHOLD) and all(np.isfinite(x).all() for x in floats)
+        return Kind.ENDS if is_plain else kind, feed
 
     def _given(self, number: int, feed: Feed) -> Trial:
         try:

@@ -1,17 +1,18 @@
 """Propose input sets for a model, the most revealing first. Only a run shows which of them are valid."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from graphopt.errors import CannotVerifyError
 from graphopt.graph.dims import Atom, Sym, atoms
-from graphopt.graph.dtypes import DType
+from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Port, Value
 from graphopt.parity.inputs.given import is_optional
+from graphopt.parity.inputs.ranged import Span, clipped, spread
 from graphopt.parity.inputs.roles import Role, role_of
 from graphopt.parity.inputs.sizes import Sizes, dimensions_of
 from graphopt.parity.inputs.values import Draw, values_for
@@ -75,9 +76,11 @@ _FALLBACKS: tuple[dict[str, int], ...] = (
 class Generator:
     """`also` are the same ports in a second model, whose static sizes the inputs must have too."""
 
-    def __init__(self, executor: Executor, seed: int, also: Sequence[Port] = ()) -> None:
+    def __init__(
+        self, executor: Executor, seed: int, also: Sequence[Port], ranges: Mapping[str, Span]
+    ) -> None:
         infer(model := executor.model.clone())
-        self.seed = seed
+        self.seed, self.ranges = seed, ranges
         self.ports = dict(zip(model.graph.inputs, model.graph.input_ports, strict=True))
         self.fed = [value for value, port in self.ports.items() if port.default is None]
         self.roles = {value.name: role_of(value, model) for value in self.fed}
@@ -164,10 +167,23 @@ class Generator:
                     f"the input {port.name!r} of shape {list(concrete)} passes the limit of "
                     f"{MAX_BYTES >> 30} GiB for generated inputs"
                 )
-            role = self.roles[value.name]
-            made = [values_for(dtype, concrete, role, draw) for _ in range(3 if port.item else 1)]
+            made = [self._values(value.name, dtype, concrete, draw) for _ in range(3 if port.item else 1)]
             feed[port.name] = made if port.item else made[0]
         return feed
+
+    def _values(self, name: str, dtype: DType, shape: tuple[int, ...], draw: Draw) -> Array:
+        values = values_for(dtype, shape, self.role(name), draw)
+        if name not in self.ranges:
+            return values
+        if draw.conservative or name not in self.free_ranges or "mask" in self.role(name).uses:
+            return clipped(values, self.ranges[name], values.dtype)
+        return spread(values, self.ranges[name], draw.turn, draw.rng)
+
+    @property
+    def free_ranges(self) -> dict[str, Span]:
+        """The ranges of the inputs that decide no size, and so can take any of their values at no cost."""
+        deciding = {"size", "sizing", "length"}
+        return {name: span for name, span in self.ranges.items() if not self.role(name).uses & deciding}
 
     def _sizes(self, recipe: Recipe, turn: int, loose: bool) -> Sizes:
         kinds, stride = self.dimensions.kinds, self.dimensions.stride

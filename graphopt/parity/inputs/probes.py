@@ -8,11 +8,14 @@ import numpy as np
 
 from graphopt.errors import CannotVerifyError
 from graphopt.graph.dtypes import FLOATS, INTEGERS, NATIVE, Array, DType
-from graphopt.parity.inputs.generator import Generator, Recipe, shapes_of
+from graphopt.parity.inputs.generator import Generator, Recipe, elements_in, shapes_of
+from graphopt.parity.inputs.ranged import edge_sets
 from graphopt.parity.verdict import Feed
 
 #: The most bytes of overridable defaults that one input set replaces.
 _OVERRIDDEN = 16 << 20
+#: The most sets at the ends of the ranges, for a large model and for a small one.
+_ENDS = 3, 8
 
 
 class Kind(Enum):
@@ -30,17 +33,27 @@ class Kind(Enum):
     HUGE = "very large inputs"
     #: Numbers near a far threshold. Either model may overflow, so only what is finite in both is compared.
     THRESHOLD = "inputs near a threshold"
+    #: Corners, silence and the like. Compared as large inputs are, but after a conversion to half precision
+    #: only for being finite, since there the results are often rounding noise.
+    ENDS = "inputs at the ends of their ranges"
     #: Reductions over nothing are ill defined, so only shapes are compared.
     EMPTY = "an empty batch"
+
+
+def at_ends(generator: Generator, bases: list[Feed]) -> list[Feed]:
+    """Variations of the smallest set that take each input with a range to its ends."""
+    base, count = min(bases, key=elements_in), _ENDS[not generator.large]
+    return [*edge_sets(base, generator.free_ranges, count, generator.seed)]
 
 
 def probes(generator: Generator, bases: list[Feed], recipe: Recipe) -> Iterator[tuple[Kind, Feed]]:
     """Variations of input sets that ran; `recipe` made the first. A model that is costly to run gets few."""
     rng = np.random.default_rng([abs(generator.seed), 1 << 16])
     smallest = min(bases, key=lambda feed: sum(map(math.prod, shapes_of(feed))))
+    yield from ((Kind.ENDS, feed) for feed in at_ends(generator, bases))
     plain = [name for name, value in smallest.items() if _is_data(generator, name, value)]
     floats = [name for name in plain if smallest[name].dtype.kind == "f"]
-    if floats and not generator.cheap:
+    if not generator.cheap and floats - generator.ranges.keys():
         mixed = {
             name: _sprinkled(smallest[name], [0.0, -0.0, np.nan, np.inf, -np.inf], rng, 0) for name in floats
         }

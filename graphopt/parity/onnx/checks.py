@@ -18,6 +18,7 @@ from graphopt.parity.onnx.constants import fold_small, match_weights, skip_ident
 from graphopt.parity.onnx.operand_shapes import certain_failure, misshapen_convolution
 from graphopt.parity.onnx.validity import Complaint, checker_complaint, structure_fault
 from graphopt.parity.reference import reference_model
+from graphopt.parity.reference.in_float64 import in_float64
 from graphopt.parity.regions.pairing import pair
 from graphopt.parity.verdict import Feed, Settings, Verdict, cannot_run
 from graphopt.rewrites.promotion.mend import type_faults
@@ -35,6 +36,9 @@ class OnnxChecks(FormatChecks):
 
     def executor(self, model: Model, meaning: Meaning | None, runtime: Runtime) -> Executor:
         return executor_for(model if meaning is None else reference_model(model, meaning), runtime)
+
+    def in_float64(self, executor: Executor) -> Executor:
+        return replace(executor, model=in_float64(executor.model))
 
     def is_random(self, model: Model) -> bool:
         return bool(random_nodes(model))
@@ -65,6 +69,9 @@ class OnnxChecks(FormatChecks):
             match_weights(model, other)
             infer(model)
         return a, b
+
+    def flatten(self, model: Model) -> None:
+        inline_functions(model)
 
     def share_seeds(self, first: Executor, second: Executor) -> tuple[Executor, Executor]:
         """Seeds follow from node names, so each random node of the second takes its counterpart's name."""
@@ -102,8 +109,10 @@ class OnnxChecks(FormatChecks):
         settings.progress("Running the model")
         executor, obstacle = self.executor(model, Meaning(), runtime), ""
         feeds: tuple[Feed, ...] = ()
+        ends, inputs = feeds, Inputs(executor, settings)
         try:
-            feeds = tuple(trial.feed for trial in Inputs(executor, settings).ordinary())
+            feeds = tuple(trial.feed for trial in inputs.ordinary())
+            ends = inputs.ends_that_run(feeds)
         except (CannotVerifyError, UsageError) as error:  # the latter, if the user's inputs do not run
             if certain := certain_failure(executor.model, error):
                 return invalid(certain)
@@ -128,7 +137,9 @@ class OnnxChecks(FormatChecks):
         if refusal and not (settings.provider and refusal.severity == "unsupported"):
             notes.append(f"An equivalent of the model was run, because {refusal.phrase}.")
         valid = not (complaint or (refusal and refusal.severity == "doubt"))
-        return Examination(executor, obstacle=obstacle, feeds=feeds, notes=tuple(notes), valid=valid)
+        return Examination(
+            executor, obstacle=obstacle, feeds=feeds, ends=ends, notes=tuple(notes), valid=valid
+        )
 
 
 def _common_shape(one: Port, other: Port) -> tuple[int | str | None, ...] | None:

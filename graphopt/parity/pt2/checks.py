@@ -1,5 +1,7 @@
 """The steps of the check for exported programs."""
 
+from collections.abc import Mapping
+
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.pt2.operators import effects_of
 from graphopt.formats.pt2.program import program_of
@@ -27,6 +29,11 @@ class ProgramChecks(FormatChecks):
         """A rewrite keeps the names of values, and torch names them alike in any export."""
         named = {value.name: value for node in first.graph.nodes for value in node.outputs}
         return {v: named[v.name] for node in second.graph.nodes for v in node.outputs if v.name in named}
+
+    def in_onnx_operators(self, model: Model) -> tuple[Model, Mapping[Value, Value]]:
+        from graphopt.rewrites.aten.shadow import shadow
+
+        return shadow(model)
 
     def stray_effects(self, structure: Structure) -> list[Node]:
         pairing = structure.pairing

@@ -1,7 +1,7 @@
 """Input sets for an exported program: its own samples, and generated ones within its declared ranges."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,7 +18,8 @@ from graphopt.graph.ir import Port
 from graphopt.graph.shapes.evaluation import evaluate
 from graphopt.parity.inputs.generator import MAX_BYTES, Generator, Recipe, shapes_of
 from graphopt.parity.inputs.given import given_feed
-from graphopt.parity.inputs.values import Draw, values_for
+from graphopt.parity.inputs.ranged import Span
+from graphopt.parity.inputs.values import Draw
 from graphopt.parity.verdict import Feed
 from graphopt.runtimes.executor import Executor
 
@@ -31,8 +32,10 @@ _OTHER_SIZES = (1, 1, 1, 3), (1, 1, 2, 0), (1, 1, 1, 0), (2, 0, 2, 0), (1, 0, 2,
 class ProgramInputs(Generator):
     """Sizes move by their values at export, so that those which were equal then stay equal."""
 
-    def __init__(self, executor: Executor, seed: int, also: Sequence[Port] = ()) -> None:
-        super().__init__(executor, seed)
+    def __init__(
+        self, executor: Executor, seed: int, also: Sequence[Port], ranges: Mapping[str, Span]
+    ) -> None:
+        super().__init__(executor, seed, (), ranges)
         program = self._program = program_of(executor.model)
         self._ports, self._also = executor.inputs, also
         names = {port.name for port in self._ports}
@@ -128,5 +131,5 @@ class ProgramInputs(Generator):
             if value.name in self._numbers:
                 feed[value.name] = np.array(evaluate(self._numbers[value.name], sizes)).astype(np.int64)
             else:
-                feed[value.name] = values_for(value.dtype, (*map(int, shape),), self.role(value.name), draw)
+                feed[value.name] = self._values(value.name, value.dtype, (*map(int, shape),), draw)
         return feed

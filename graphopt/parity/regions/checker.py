@@ -6,7 +6,7 @@ the first place where two models part.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from graphopt.graph import dims
@@ -18,8 +18,10 @@ from graphopt.graph.records import is_random, record_of
 from graphopt.parity.difference import Difference, Tolerance
 from graphopt.parity.inputs.probes import Kind
 from graphopt.parity.noise import working_types
+from graphopt.parity.proved import Proved
 from graphopt.parity.regions.aims import Aims, sizing
 from graphopt.parity.regions.kinds import computes, decides, is_heavy, only_moves, with_nested
+from graphopt.parity.regions.limits import Limits, hull
 from graphopt.parity.regions.pairing import describer
 from graphopt.parity.regions.structure import Region, Structure
 from graphopt.parity.regions.trial import Outcome, Side, Test, run_test
@@ -66,9 +68,27 @@ class Checker:
     lenient: bool
     #: Whether the nodes of the first model that cannot run get made-up results.
     stub: bool = False
+    #: If the user gave ranges: those that follow for the first model's values. Made-up operands keep to them.
+    proved: Proved | None = None
 
     def __post_init__(self) -> None:
         self._types = working_types(self.structure.a) | working_types(self.structure.b)
+        self._limits: dict[Region, dict[str, Limits]] = {}
+
+    def alike(self, regions: Sequence[Region], vary: bool) -> list[list[Region]]:
+        """Groups whose first region is tested for all, on operands that any of them may get."""
+        groups = self.structure.alike(regions)
+        if not (proved := self.proved) or not vary:
+            return groups
+        limits = {r: [Limits.of(proved.of(v)) if _is_data(v) else None for v in r.operands] for r in regions}
+        split: dict[Hashable, list[Region]] = {}
+        for number, group in enumerate(groups):
+            for region in group:
+                split.setdefault((number, *(x and x.sort for x in limits[region])), []).append(region)
+        for group in split.values():
+            columns = zip(group[0].operands, *(limits[region] for region in group), strict=True)
+            self._limits[group[0]] = {key(value): hull(found) for value, *found in columns if found[0]}
+        return [*split.values()]
 
     def check(self, regions: Sequence[Region], sets: Sets, vary: bool) -> list[Finding]:
         """With `vary`, operands are made up too. Without it, a region must agree to within its rounding."""
@@ -155,6 +175,7 @@ class Checker:
         return replace(
             test,
             aims={name: aim for name, aim in found.items() if aim},
+            ranges=self._limits.get(region, {}),
             count=_DECIDING if deciding else _MOVING if all(map(only_moves, nodes)) else _COMPUTING,
             non_finite=deciding and not self.lenient and not any(map(_mixes, nodes)),
             weights=sum(tensor.size for tensor in weights),
@@ -226,6 +247,11 @@ class Checker:
                     f"the {name} of {graph.parent}",
                     executor.part(model, nodes, [result], ports.sources, trap=graph),
                 )
+
+
+def _is_data(value: Value) -> bool:
+    """Indices inside a model keep their own limits, which reach the rows that a table has."""
+    return value.dtype in FLOATS or value.producer is None
 
 
 def _is_settled(graph: Graph) -> bool:

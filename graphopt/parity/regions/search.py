@@ -92,7 +92,7 @@ def _in_context(
 def _once_each(checker: Checker, regions: Sequence[Region], sets: Sets, vary: bool) -> list[Finding]:
     """Test one of each group of like regions. On the model's own values, every one that computes."""
     alike = [region for region in regions if vary or all(map(only_moves, region.nodes))]
-    groups = checker.structure.alike(alike)
+    groups = checker.alike(alike, vary)
     groups += [[region] for region in {*regions} - {*alike}]
     groups.sort(key=lambda group: group[0].value.producer.rank if group[0].value.producer else -1)
     found = checker.check([group[0] for group in groups], sets, vary)

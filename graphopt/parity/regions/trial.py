@@ -12,7 +12,8 @@ from graphopt.graph.dtypes import Array
 from graphopt.parity.difference import Difference, Tolerance, difference
 from graphopt.parity.inputs.generator import elements_in
 from graphopt.parity.inputs.probes import Kind
-from graphopt.parity.regions.variants import Aim, count_aimed, variants
+from graphopt.parity.regions.limits import Limits
+from graphopt.parity.regions.variants import Aim, count_aimed, kind_of, variants
 from graphopt.runtimes.executor import Part, Runner
 from graphopt.runtimes.session import RunError
 from graphopt.runtimes.worker import Worker
@@ -48,6 +49,8 @@ class Test:
     #: For the operands that may be made up, and the most sets of those.
     aims: Mapping[str, Aim] = field(default_factory=dict)
     count: int = 0
+    #: What those operands can be, where the inputs have ranges.
+    ranges: Mapping[str, Limits] = field(default_factory=dict)
     seed: int = 0
     #: How many elements its constants have, which adds to the cost of a run.
     weights: int = 0
@@ -123,12 +126,23 @@ class _Run:
                 return Outcome(total, is_real=True)
         tables = any(aim.every_row for aim in self.test.aims.values())
         by_real = (*self.traps, *["every row of its table"] * tables)
-        for kind, feed in self._made_up() if self.test.count else ():
+        for kind, feed in map(self._in_range, self._made_up()) if self.test.count else ():
             if (total := total | (self._compare(kind, feed) or Difference())).fault:
                 return Outcome(total, operands=self._narrowed(kind, feed))
         if self.refusal and not total.conclusive:
             raise self.refusal
         return Outcome(total, unreached=(*self.unreached, *self.traps), unreached_by_real=by_real)
+
+    def _in_range(self, each: tuple[Kind, dict[str, Any]]) -> tuple[Kind, dict[str, Any]]:
+        kind, feed = each
+        names = [k for k in self.test.ranges if k in self.test.aims and isinstance(feed.get(k), np.ndarray)]
+        moved = {name: self.test.ranges[name].confined(feed[name], self.rng) for name in names}
+        if all(moved[name] is feed[name] for name in names):
+            return kind, feed
+        feed = feed | moved
+        kind = kind_of(feed[name] for name in self.test.aims if name in feed)
+        # These numbers can occur however large they are, so a NaN in the second side alone counts.
+        return Kind.LARGE if kind is Kind.THRESHOLD else kind, feed
 
     def _made_up(self) -> Iterator[tuple[Kind, dict[str, Any]]]:
         test = self.test
