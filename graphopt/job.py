@@ -126,6 +126,7 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
                 options.propagate_nan,
                 options.compute_at_float,
                 propagate_nan_ties=options.propagate_nan,
+                stabilize=options.stabilize,
             ),
             opset=options.opset,
             shape=options.shape,
@@ -133,5 +134,6 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
             keep=options.keep,
             ranges=options.range,
             precision=precision,
+            narrows=bool(options.dtype),
         )
         yield Job(request, progress, checker, options.verify, options.external_data)

@@ -1,21 +1,22 @@
 """Take a model through the phases of a rewrite. `rewrites/phases.py` has their order."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from graphopt.formats.format import format_named
-from graphopt.formats.meaning import Meaning, record
+from graphopt.formats.meaning import Meaning, record, record_ranges
 from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.ir import Model
+from graphopt.graph.nonfinite import Excluded
 from graphopt.hints import hints, opset_hint
 from graphopt.rewrites import declarations, interface
-from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection
+from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.language.syntax import OPT_IN
 from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.phases import SWEEPS, Phase
-from graphopt.rewrites.repair import change_meaning, repair_types
+from graphopt.rewrites.repair import change_meaning, idle_relus, repair_types
 from graphopt.rewrites.simplify import simplify
 
 
@@ -33,11 +34,13 @@ class Request:
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     #: Changes the precision of a simplified model, and returns notes for the report.
     precision: Callable[[Model, Log, Selection], list[str]] | None = None
+    #: Whether that change is to a narrower type.
+    narrows: bool = False
 
     @property
     def needs_inlining(self) -> bool:
         """Whether something must reach every node, those in functions too."""
-        return bool(self.meaning.names() or self.opset or self.precision)
+        return bool(self.meaning.names() or self.ranges or self.opset or self.precision)
 
 
 @dataclass(slots=True)
@@ -63,7 +66,8 @@ def transform(model: Model, request: Request) -> Log:
             for chosen in selection.model_passes(phase):
                 chosen.run(Editor(model, Target(), log))
     took_liberties = any(rewrite.tags & OPT_IN and log.fired[rewrite.name] for rewrite in selection.chosen)
-    record(model, request.meaning | Meaning(edge_values_change=took_liberties))
+    stabilized = request.meaning.stabilize and any(log.fired[rule.name] for rule in topic_rules("stabilize"))
+    record(model, replace(request.meaning, stabilize=stabilized) | Meaning(edge_values_change=took_liberties))
     log.notes += hints(log, selection)
     return log
 
@@ -95,7 +99,30 @@ def _promote_types(work: _Work) -> None:
 
 
 def _change_meaning(work: _Work) -> None:
-    work.log.notes += change_meaning(work.model, work.request.meaning, work.log)
+    """The analysis of ranges is imported only for the options that need it."""
+    model, request, log = work.model, work.request, work.log
+    # A guard that is idle in float32 may be needed in a narrower type.
+    proved = _remove_idle_guards(work) if request.ranges and not request.narrows else None
+    log.notes += change_meaning(model, request.meaning, log, proved)
+    if request.meaning.stabilize:
+        from graphopt.rewrites.stabilizing import stabilize
+
+        with declarations.sharded_nodes_pinned(model):
+            log.notes += stabilize(model, request.ranges, request.selection, log)
+
+
+def _remove_idle_guards(work: _Work) -> Excluded:
+    """Returns what the ranges rule out. They are recorded if the result relies on them."""
+    from graphopt.rewrites.idle_guards import remove_idle_guards, ruled_out
+
+    model, ranges, sanitizes = work.model, work.request.ranges, work.request.meaning.sanitize_relu
+    proved = ruled_out(model, ranges, sanitizes)
+    with declarations.sharded_nodes_pinned(model):
+        notes = remove_idle_guards(model, proved, work.log)
+    if notes or (sanitizes and idle_relus(model, proved)):
+        record_ranges(model, ranges)
+    work.log.notes += notes
+    return proved
 
 
 def _lower_opset(work: _Work) -> None:

@@ -79,6 +79,11 @@ def is_users(rewrite: Rewrite) -> bool:
     return isinstance(rewrite, Rule) and not is_built_in(rewrite)
 
 
+def stabilizes(rewrite: Rewrite) -> bool:
+    """Whether it is a rule of --stabilize, which promises nothing where its left side is not finite."""
+    return rewrite.topic == "stabilize" and not is_users(rewrite)
+
+
 def phase_of(rewrite: Rewrite) -> Phase:
     """A user's rules simplify, whatever their file is called."""
     if isinstance(rewrite, Pass):
@@ -176,7 +181,7 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
             tuple(sorted(r.tags)),
             r.doc,
             r.text if isinstance(r, Rule) else "",
-            "; ".join(TAGS[tag] for tag in sorted(r.tags)) or "the same bits, with any NaN counting as equal",
+            _promise(r),
             f"with --{r.topic}"
             if r.topic in OPTION_TOPICS
             else f"with --select default,{r.name}"
@@ -186,6 +191,13 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
         )
         for r in found
     ]
+
+
+def _promise(rewrite: Rewrite) -> str:
+    if stabilizes(rewrite):
+        return "the same result but for rounding, wherever that was finite"
+    tags = "; ".join(TAGS[tag] for tag in sorted(rewrite.tags))
+    return tags or "the same bits, with any NaN counting as equal"
 
 
 def _switch(rewrite: Rewrite) -> Rewrite:

@@ -28,6 +28,8 @@ class Target:
     buildable: Callable[[Node], bool] | None = None
     #: Whether a node of another domain depends on its inputs alone and has no effects.
     pure: Callable[[Node], bool] = lambda node: False
+    #: Whether a rule may add nodes beside those that other readers keep alive. A mend is worth that.
+    may_add_work: bool = False
 
 
 @dataclass(slots=True)
@@ -118,7 +120,7 @@ class Editor:
         dead, news = _dying(matched, pairs), set(pairs.values())
         if not self.can_build(draft.nodes, matched):
             return False
-        if len(dead) < len(set(matched)):
+        if len(dead) < len(set(matched)) and not self.target.may_add_work:
             heavier = sum(n.op in HEAVY for n in draft.nodes) > sum(n.op in HEAVY for n in dead)
             if heavier or len(draft.nodes) > len(dead):
                 self.postponed = True

@@ -49,8 +49,10 @@ TOPICS = {
     "nan": Phase.SIMPLIFY,
     "noop": Phase.SIMPLIFY,
     "propagate-nan": Phase.CHANGE_MEANING,
+    "range": Phase.CHANGE_MEANING,
     "sanitize-relu": Phase.CHANGE_MEANING,
     "sequences": Phase.SIMPLIFY,
     "slices": Phase.SIMPLIFY,
+    "stabilize": Phase.CHANGE_MEANING,
     "types": Phase.PROMOTE_TYPES,
 }

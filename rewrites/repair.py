@@ -7,7 +7,8 @@ from graphopt.errors import ModelError, UsageError
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dtypes import FLOATS
-from graphopt.graph.ir import Model, Node
+from graphopt.graph.ir import Model, Node, Value
+from graphopt.graph.nonfinite import Excluded, ruling_out
 from graphopt.graph.properties import Trait
 from graphopt.graph.records import having
 from graphopt.graph.signatures import data_type, versions
@@ -70,23 +71,44 @@ def _missing_kernels(model: Model) -> list[str]:
     ]
 
 
-def change_meaning(model: Model, meaning: Meaning, log: Log) -> list[str]:
-    """Apply --sanitize-relu and --propagate-nan. Returns notes for the report."""
+def idle_relus(model: Model, proved: Excluded) -> int:
+    """How many Relus would need a guard, but for what the ranges have proved."""
+    operands = [x for node in _standard(model, {"Relu"}) if (x := node.input(0)) and _needs_guard(x)]
+    with ruling_out(proved):
+        return sum(not _needs_guard(x) for x in operands)
+
+
+def idle_relus_note(count: int) -> list[str]:
+    guards = f"{count} guard{'s' * (count > 1)}"
+    return [f"--sanitize-relu left out {guards} that --range proves idle."] * bool(count)
+
+
+def _needs_guard(x: Value) -> bool:
+    return may_be_nan(x) or may_be_posinf(x)
+
+
+def change_meaning(model: Model, meaning: Meaning, log: Log, proved: Excluded | None = None) -> list[str]:
+    """Apply --sanitize-relu and --propagate-nan. Returns notes for the report.
+
+    `proved` is what the user's ranges rule out, which spares a Relu its guard.
+    """
     if not (meaning.sanitize_relu or meaning.propagate_nan):
         return []
     notes = []
     with _unpinned(model):
         if meaning.sanitize_relu:
             fired, present = log.fired.total(), bool(_standard(model, {"Relu"}))
-            apply_once(model, topic_rules("sanitize-relu"), log)
-            relus = [(n, x) for n in _standard(model, {"Relu"}) if (x := n.input(0))]
-            open_ = [n for n, x in relus if may_be_nan(x) or may_be_posinf(x)]
+            idle = idle_relus(model, proved) if proved else 0
+            notes += idle_relus_note(idle)
+            with ruling_out(proved or {}):
+                apply_once(model, topic_rules("sanitize-relu"), log)
+                open_ = [n for n in _standard(model, {"Relu"}) if (x := n.input(0)) and _needs_guard(x)]
             notes += _left_out("--sanitize-relu", model, open_)
             if fused := [n for n in model.graph.walk() if n.domain and n.attrs.get("activation") == "Relu"]:
                 notes.append(f"--sanitize-relu cannot reach a Relu inside another operator: {_named(fused)}.")
             if not present and not fused:
                 notes.append("--sanitize-relu changed nothing: the model has no Relu.")
-            elif present and not open_ and log.fired.total() == fired:
+            elif present and not (open_ or idle) and log.fired.total() == fired:
                 notes.append("--sanitize-relu changed nothing: no Relu in the model can receive NaN or +Inf.")
         if meaning.propagate_nan:
             fired, present = log.fired.total(), bool(_standard(model, _NAN_DROPPING))

@@ -29,7 +29,7 @@ class Meaning:
     #: Every mask of ties is mended. Files with `propagate_nan` alone have only some: in ONNX those of `max`
     #: and `median`, in a program those of `amax`. The option sets both flags.
     propagate_nan_ties: bool = False
-    #: A rule of the topic `stabilize` fired, so results may differ where they were not finite or not accurate.
+    #: A rule of the topic `stabilize` fired, so results may differ where they were not finite or accurate.
     stabilize: bool = False
 
     def __or__(self, other: "Meaning") -> "Meaning":
@@ -68,7 +68,7 @@ def record_ranges(model: Model, ranges: Ranges) -> None:
         least, most = known.get(name, (low, high))
         if low > most or high < least:
             raise UsageError(
-                f"the model was written for {name!r} in {least:g} to {most:g}, and --range lies outside that; "
+                f"the model was written for {name!r} in {least:g} to {most:g}, and --range is outside that; "
                 "start from the original model"
             )
         known[name] = max(low, least), min(high, most)

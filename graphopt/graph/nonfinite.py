@@ -1,6 +1,8 @@
 """Prove that a value holds no NaN, or no infinity, from the nodes that compute it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import numpy as np
 
@@ -16,6 +18,17 @@ _MAX_ELEMENTS = 1 << 22
 
 #: What the conditions around an element rule out for other values in the same place.
 Excluded = Mapping[Value, Special]
+_PROVED: ContextVar[Excluded | None] = ContextVar("proved", default=None)
+
+
+@contextmanager
+def ruling_out(proved: Excluded) -> Iterator[None]:
+    """Within the block, proofs may build on what is known from elsewhere of some values' every element."""
+    token = _PROVED.set(proved)
+    try:
+        yield
+    finally:
+        _PROVED.reset(token)
 
 
 def possible(value: Value) -> Special:
@@ -25,6 +38,7 @@ def possible(value: Value) -> Special:
 class _Proof:
     def __init__(self) -> None:
         self.steps = 0
+        self.proved = _PROVED.get() or {}
 
     def of(self, value: Value | None, excluded: Excluded) -> Special:
         if value is None or value.dtype in INTEGERS or value.dtype is DType.BOOL:
@@ -35,7 +49,7 @@ class _Proof:
             found = _held(value.const)
         elif value.dtype in FLOATS and node and node.input(0) and not node.domain and self.steps < _BUDGET:
             found = self._result(node, value.dtype, excluded)
-        return found & ~excluded.get(value, Special.NONE)
+        return found & ~excluded.get(value, Special.NONE) & ~self.proved.get(value, Special.NONE)
 
     def _result(self, node: Node, dtype: DType, excluded: Excluded) -> Special:
         op, x = node.op, node.inputs[0]

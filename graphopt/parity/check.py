@@ -47,7 +47,8 @@ def compare_models(
         first, second = checks.share_seeds(first, second)
     lenient = recorded(a).edge_values_change or recorded(b).edge_values_change
     kinds, present = _probe_kinds(alike, lenient, empty), _present(observe, second.model)
-    comparison = Comparison(first, second, interface, settings, kinds, present, [*notes], lenient)
+    stabilized = None if recorded(a).stabilize == recorded(b).stabilize else int(recorded(b).stabilize)
+    comparison = Comparison(first, second, interface, settings, kinds, present, [*notes], lenient, stabilized)
     try:
         verdict = comparison.judge()
         if (refusal := comparison.unloadable) and alike and not checks.loads_as_it_is(a, runtime):
@@ -56,7 +57,9 @@ def compare_models(
             notes.append(
                 f"{second.name} loads neither model as it is ({refusal}), so equivalents of both ran."
             )
-            comparison = Comparison(first, second, interface, settings, kinds, (), [*notes], lenient)
+            comparison = Comparison(
+                first, second, interface, settings, kinds, (), [*notes], lenient, stabilized
+            )
             verdict = comparison.judge()
             if comparison.unloadable or (verdict.status == "verified" and not refusal.lacks_kernel):
                 verdict = Verdict("unverified", f"{second.name} loads neither model: {refusal}.")

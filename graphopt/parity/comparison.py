@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
@@ -22,6 +23,7 @@ from graphopt.parity.regions.checker import is_large
 from graphopt.parity.regions.edits import is_same_graph, misrounded
 from graphopt.parity.regions.kinds import computes, decides
 from graphopt.parity.regions.search import RegionResults
+from graphopt.parity.stabilized import stable_difference
 from graphopt.parity.verdict import Coverage, Feed, Settings, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor, UnavailableError
 from graphopt.runtimes.runtime import CrashError, HangError
@@ -52,6 +54,8 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     #: Whether an opt-in rule has changed what happens where the first model gives NaN or Inf.
     lenient: bool = False
+    #: Which of the two, 0 or 1, alone was written with --stabilize.
+    stabilized: int | None = None
     trials: list[Trial] = field(default_factory=list)
     observed: Feed = field(default_factory=dict)
     #: The inputs that show a mismatch.
@@ -100,7 +104,8 @@ class Comparison:
     @property
     def _has_structure(self) -> bool:
         """Whether the verdict rests on regions. After a conversion of type or format, every node differs."""
-        return self.first.model.format == self.second.model.format and not self._is_conversion
+        is_alike = self.first.model.format == self.second.model.format
+        return is_alike and not self._is_conversion and self.stabilized is None
 
     def _outcomes(self, trials: Sequence[Trial], closely: bool = False) -> list[Outcome] | Verdict:
         """Run the second model. With `closely`, even a lone small element is judged on its own scale."""
@@ -122,7 +127,7 @@ class Comparison:
                 found = differences(trial.results, results, lambda n: self._tolerance(n).closer(), kind)
             outcomes += [Outcome(trial, n, d, results.get(n) if d.fault else None) for n, d in found.items()]
         self._runtime.unload()
-        return self._allowing_for_guards(self._allowing_for_fusion(outcomes))
+        return self._allowing_for_guards(self._allowing_for_fusion(self._allowing_for_mends(outcomes)))
 
     def _by_regions(self, verdict: Verdict) -> Verdict:
         """The outputs agree so far. Test each region, and try to bring a difference to an output."""
@@ -174,6 +179,9 @@ class Comparison:
                 )
                 return replace(verdict, status="unverified", reason=reason, coverage=Coverage(0, 1, places))
         inputs = "inputs like the given ones" if self.settings.inputs else "ordinary inputs"
+        if self.stabilized is not None:
+            why = "a stabilized model is judged as a whole, where its original is finite and accurate"
+            return replace(verdict, coverage=Coverage(0, 1, (), (f"{inputs}, since {why}",)))
         change = "half precision" if self._is_conversion else "another format"
         return replace(
             verdict,
@@ -243,6 +251,30 @@ class Comparison:
             name: trial.results[name] for name in self.interface.dropped
         }
 
+    def _allowing_for_mends(self, outcomes: list[Outcome]) -> list[Outcome]:
+        """A stabilized model may differ where the other is not finite, or far from its result in float64."""
+        failed = [outcome for outcome in outcomes if outcome.difference.fault]
+        if self.stabilized is None or not failed:
+            return outcomes
+        plain = self.first if self.stabilized else self.second
+        wide = None if self._is_random else checks_for(plain.model).in_float64(plain)
+        exact: dict[int, Feed] = {}
+        for trial in {id(outcome.trial): outcome.trial for outcome in failed}.values() if wide else ():
+            with suppress(RunError):
+                if wide and self.stabilized:
+                    exact[id(trial)] = wide.run(trial.feed)
+                elif wide:
+                    exact[id(trial)] = self.interface.results(wide.run(self.interface.feed(trial.feed)))
+        self._runtime.unload()
+        judged = {}
+        for outcome in failed:
+            trial, name = outcome.trial, outcome.output
+            sides = (trial.results.get(name), outcome.got)[:: 1 if self.stabilized else -1]
+            known = exact.get(id(trial), {}).get(name)
+            if found := stable_difference(sides[0], sides[1], known, self._tolerance(name), trial.kind):
+                judged[id(outcome)] = replace(outcome, difference=found)
+        return [judged.get(id(outcome), outcome) for outcome in outcomes]
+
     def _allowing_for_fusion(self, outcomes: list[Outcome]) -> list[Outcome]:
         """A fused half-precision node skips the roundings between its steps, and any overflow in them."""
         failed = [o for o in outcomes if o.difference.fault and self._types[o.output] in HALVES]
@@ -300,7 +332,7 @@ class Comparison:
         return [(t.kind, t.feed) for t in trials or self.trials if trials or t.kind is Kind.ORDINARY]
 
     def _regions(self, sets: list[tuple[Kind, Feed]], stub: bool = False) -> RegionResults | None:
-        if self.first.model.format != self.second.model.format:
+        if self.first.model.format != self.second.model.format or self.stabilized is not None:
             return None
         self.settings.progress("Checking region by region")
         try:

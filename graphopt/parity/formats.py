@@ -54,11 +54,11 @@ class FormatChecks(ABC):
     def executor(self, model: Model, meaning: Meaning | None, runtime: Runtime) -> Executor:
         """Run what the model means after these changes of meaning. With None, run it as it is."""
 
-    @abstractmethod
     def in_float64(self, executor: Executor) -> Executor | None:
         """Return an executor that computes the same model in float64, if the format has one."""
         return None
 
+    @abstractmethod
     def is_random(self, model: Model) -> bool: ...
 
     @abstractmethod

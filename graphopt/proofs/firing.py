@@ -14,7 +14,7 @@ from graphopt.parity.reference import reference_model
 from graphopt.parity.reference.nan import nan_to_num
 from graphopt.parity.releases import installed
 from graphopt.proofs.judging import Pair, foreign_refusal
-from graphopt.rewrites.catalog import phase_of
+from graphopt.rewrites.catalog import phase_of, stabilizes
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import try_rule
@@ -113,7 +113,7 @@ def _fires(rule: Rule, editor: Editor) -> bool:
 def _loaded(rule: Rule, left: Model, reference: Model, right: Model, custom_ops: tuple[Path, ...]) -> Pair:
     """In a release that lacks their opset, the models run in the one before, if that has their operators."""
     try:
-        return Pair(left, reference, right, rule.tags, custom_ops)
+        return Pair(left, reference, right, rule.tags, custom_ops, stabilizes(rule))
     except LoadError as error:
         if not error.too_new:
             raise
@@ -122,7 +122,7 @@ def _loaded(rule: Rule, left: Model, reference: Model, right: Model, custom_ops:
         raise UntestedError(f"{installed()} does not know opset {opset}")
     for model in models:
         model.opsets[""] = opset - 1
-    return Pair(left, reference, right, rule.tags, custom_ops)
+    return Pair(left, reference, right, rule.tags, custom_ops, stabilizes(rule))
 
 
 def _fits(node: Node, opset: int) -> bool:

@@ -45,7 +45,10 @@ class Pair:
         right: Model,
         tags: frozenset[str],
         custom_ops: tuple[Path, ...] = (),
+        mends: bool = False,
     ) -> None:
+        #: Whether the right side may give anything where the left one is not finite.
+        self.mends = mends
         self.left, self.reference, self.right = left, reference, right
         self.tags, self.custom_ops = tags, custom_ops
         self.elementwise = all(node.qualified in _ELEMENTWISE for node in left.graph.nodes)
@@ -138,6 +141,8 @@ class Pair:
             wrong = self._rounding.unexplained(feed, want, got)
         else:
             return None
+        if self.mends:
+            wrong = [mask & np.isfinite(a) for (a, _), mask in zip(pairs, wrong, strict=True)]
         for (a, b), mask in zip(pairs, wrong, strict=True):
             if mask.any():
                 return self._element(feed, a, b, tuple(int(k) for k in np.argwhere(mask)[0]))

@@ -16,6 +16,7 @@ from graphopt.graph.properties import Kind, Trait
 from graphopt.graph.ranges import sizes
 from graphopt.graph.ranges.conditions import Assumptions
 from graphopt.graph.ranges.interval import Range, Rows, anything, between, exactly, fitted, union
+from graphopt.graph.ranges.masked_rows import finds_masked_rows
 from graphopt.graph.ranges.movement import MAX_ELEMENTS
 from graphopt.graph.ranges.step import Span, Step
 from graphopt.graph.records import is_random, record_of
@@ -82,12 +83,14 @@ class Analysis:
         return max(low, 0), max(min(high, sizes.MAX_SIZE if isinstance(size, dims.Sym) else high), 0)
 
     def given(self, condition: Value, holds: bool, value: Value) -> Range:
+        if not holds and finds_masked_rows(self, condition, value):
+            return replace(self.of(value), nan=np.zeros((), bool), causes=())
         assumptions = Assumptions(self)
         assumptions.assume(condition, holds)
         narrowed: dict[Value, Range | None] = {**assumptions.ranges}
 
         def narrower(value: Value, depth: int) -> Range | None:
-            """None if the condition says nothing of it. Only elementwise steps keep an element in its place."""
+            """None if the condition says nothing of it. Only elementwise steps keep elements in place."""
             if (value := self.original(value)) not in narrowed:
                 narrowed[value], node = None, value.producer
                 if node and depth and (record_of(node).kind in _ELEMENTWISE or node.qualified == "Expand"):
@@ -133,11 +136,8 @@ class Analysis:
             (name, _constant_key(a) if isinstance(a, Tensor) else repr(a))
             for name, a in sorted(node.attrs.items())
         ]
-        if (
-            record_of(node).range
-            and (first := self._alike.setdefault((node.op, *operands, *attrs), result)) is not result
-        ):
-            self._originals[result] = first
+        if record_of(node).range:
+            self._originals[result] = self._alike.setdefault((node.op, *operands, *attrs), result)
 
     def _results(self, node: Node, range_of: Callable[[Value], Range], is_kept: bool = True) -> list[Range]:
         read: dict[Value, Range] = {}  # so that each weight is read once, and dropped afterwards

@@ -21,7 +21,7 @@ from graphopt.proofs.solver.right import Evaluator, Invalid, same_shape
 from graphopt.proofs.solver.stubs import firing_opsets
 from graphopt.proofs.solver.tensors import Tensor
 from graphopt.proofs.solver.witness import Doubt
-from graphopt.rewrites.catalog import OPTION_TOPICS
+from graphopt.rewrites.catalog import OPTION_TOPICS, stabilizes
 from graphopt.rewrites.folder import is_built_in
 from graphopt.rewrites.language.syntax import OPT_IN, Pattern, Rule, roots
 
@@ -127,7 +127,7 @@ class Sides:
                 tensor.recall_promises(self.index, widened(self.old.dims, len(self.index), 1))
         claim = same(a, b)
         if not self.case.is_exact:
-            claim |= ~is_finite(a) & ~is_finite(b)
+            claim |= ~is_finite(a) if stabilizes(self.rule) else ~is_finite(a) & ~is_finite(b)
         olds, news = self._steps(a), self._steps(b)
         self.path.premises |= dict.fromkeys(~_fails(step) for step in olds if self._divides_integers(step))
         claim = all_of([claim, *(~_fails(step) for step in news if self._divides_integers(step))])

@@ -139,6 +139,15 @@ def _may_be(special: str) -> Callable[..., bool]:
     )
 
 
+def _is_really_nonnegative(rule: Evaluation, x: Any) -> bool:
+    """It speaks of the reals, so it says nothing of an exact rule's bits."""
+    if not _any_answer(rule):
+        return False
+    if not rule.case.is_exact:
+        _tensor(x).assume_everywhere(lambda index: ~(x.at(index) < 0))
+    return True
+
+
 def _filler(rule: Evaluation, value: Any) -> Tensor:
     return rule.constant_of((0,), rule.case.fixed(DType.FLOAT32)) if value is None else _tensor(value)
 
@@ -244,6 +253,8 @@ STATED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
         ("becomes_angle", "drops_nan", "made_by", "marks_ties", "static", "used_once"), _any_answer
     ),
+    **dict.fromkeys(("is_really_within_one", "is_shifted", "may_be_negative", "may_exceed_one"), _any_answer),
+    **dict.fromkeys(("may_mask_row", "may_overflow", "may_vanish"), _any_answer),
     **{name: _known(name) for name in ("fits", "keeps_order", "never_empty")},
     **{name: _of_root(name) for name in ("kernel_type", "lacks_kernel")},
     # These treat a dynamic size otherwise than a fixed one, which running them on numbers would not show.
@@ -264,6 +275,7 @@ STATED: dict[str, Callable[..., Any]] = {
     "finite": _all(is_finite, FLOATS | INTEGERS),
     "growth": _growth,
     "is_const": _is_const,
+    "is_really_nonnegative": _is_really_nonnegative,
     "like": lambda rule, x, number: rule.constant_of(rule.number(number), _type(rule, x)),
     "may_be_nan": _may_be("nan"),
     "may_be_neginf": _may_be("bottom"),
