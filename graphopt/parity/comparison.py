@@ -58,6 +58,8 @@ class Comparison:
     stabilized: int | None = None
     trials: list[Trial] = field(default_factory=list)
     observed: Feed = field(default_factory=dict)
+    #: Where one is stabilized, the second model's results by the `id` of their trial.
+    _own_results: dict[int, Feed] = field(default_factory=dict)
     #: The inputs that show a mismatch.
     failing: Feed | None = None
     #: Why the second model does not load.
@@ -101,6 +103,10 @@ class Comparison:
             return [min(ordinary, key=lambda trial: elements_in(trial.feed))]
         return trials
 
+    def expected(self, trial: Trial) -> Feed:
+        """What the second model's file must give, once the two are known to agree."""
+        return trial.results if self.stabilized is None else self._own_results.get(id(trial), {})
+
     @property
     def _has_structure(self) -> bool:
         """Whether the verdict rests on regions. After a conversion of type or format, every node differs."""
@@ -121,6 +127,8 @@ class Comparison:
                     )
                     continue
                 return self._second_fails(trial, error)
+            if self.stabilized is not None:
+                self._own_results[id(trial)] = results
             kind = Kind.LARGE if self.lenient and trial.kind in (Kind.ZEROS, Kind.UNUSUAL) else trial.kind
             found = differences(trial.results, results, self._tolerance, kind)
             if closely and not self.settings.sets_tolerance and not any(d.fault for d in found.values()):
