@@ -34,6 +34,8 @@ class TorchExecutor(Executor):
     written: frozenset[str] = frozenset()
     #: The seed of the perturbation, if there is one.
     noise: int | None = None
+    #: Whether `run` computes every float in float64.
+    in_float64: bool = False
     _scratch: Scratch | None = None
 
     @property
@@ -64,7 +66,8 @@ class TorchExecutor(Executor):
         return found
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        results: dict[str, Any] = self._call("run", [*feed.values()], self.noise)
+        method, settings = ("run_in_float64", []) if self.in_float64 else ("run", [self.noise])
+        results: dict[str, Any] = self._call(method, [*feed.values()], *settings)
         return results
 
     def observe(self, feed: Feed, names: Sequence[str], reduce: Callable[[Array], Any]) -> tuple[Feed, Feed]:
@@ -84,6 +87,9 @@ class TorchExecutor(Executor):
     def perturbed(self, seed: int, exact: Collection[str]) -> Executor:
         """Masks need no naming here, since whole numbers are never perturbed."""
         return replace(self, noise=seed)
+
+    def widened(self) -> Executor:
+        return replace(self, in_float64=True)
 
     def steps(self, model: Model, feeds: Sequence[Feed], stub: bool) -> Steps:
         return _WholeRun(self, feeds)

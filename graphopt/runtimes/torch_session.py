@@ -83,6 +83,17 @@ class Session:
 
         return self._run(arrays, None if noise is None else perturb)
 
+    def run_in_float64(self, arrays: Sequence[Any]) -> dict[str, Any]:
+        """A logarithm or exponential that is infinite even so gives NaN, since what follows is unknown."""
+        nodes = self.program.graph.nodes
+        steep = {node.name for node in nodes if node.target in (_aten.exp.default, _aten.log.default)}
+
+        def widen(name: str, value: Any) -> Any:
+            wide = value.double() if value.is_floating_point() else value
+            return wide + (wide - wide) if name in steep else wide
+
+        return self._run(arrays, widen, keeps_types=False)
+
     def observe(self, arrays: Sequence[Any], names: Collection[str], reduce: Callable[[Any], Any]) -> Any:
         observed = {}
 
@@ -154,7 +165,9 @@ class Session:
         except Exception as error:  # torch's errors share no base class
             raise RunError(phrase(error)) from None
 
-    def _run(self, arrays: Sequence[Any], watch: Watcher | None, numbers: bool = False) -> dict[str, Any]:
+    def _run(
+        self, arrays: Sequence[Any], watch: Watcher | None, numbers: bool = False, keeps_types: bool = True
+    ) -> dict[str, Any]:
         """The outputs, the gradients, and the new value of each input and weight that the run changed.
 
         Each run starts from the weights as they were saved. With `numbers`, sizes are watched too.
@@ -164,7 +177,7 @@ class Session:
                 inputs, state = self._inputs(arrays)
                 before = {name: to_numpy(tensor).tobytes() for name, tensor in state.items()}
                 torch.manual_seed(self.seed)
-                outputs = _Interpreter(self.program.graph_module, watch, numbers).run(*inputs)
+                outputs = _Interpreter(self.program.graph_module, watch, numbers, keeps_types).run(*inputs)
                 results = {name: to_numpy(value) for name, value in (*state.items(), *self._named(outputs))}
         except MemoryError:
             raise
@@ -228,12 +241,17 @@ def _like(expected: Any, array: Any) -> Any:
 
 
 class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, module: Any, watch: Watcher | None, numbers: bool = False) -> None:
+    def __init__(
+        self, module: Any, watch: Watcher | None, numbers: bool = False, keeps_types: bool = True
+    ) -> None:
         super().__init__(module)
+        self.keeps_types = keeps_types
         self.watch, self.extra_traceback = watch, False
         self.watched = (torch.Tensor, int, float) if numbers else torch.Tensor
 
     def run_node(self, node: Any) -> Any:
+        if not self.keeps_types and node.target is _aten._assert_tensor_metadata.default:
+            return None
         try:
             result = super().run_node(node)
         except Exception as error:

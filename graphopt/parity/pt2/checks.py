@@ -12,6 +12,7 @@ from graphopt.parity.regions.structure import Structure
 from graphopt.rewrites.aten.memory import Memory, is_random
 from graphopt.runtimes.executor import Executor, executor_for
 from graphopt.runtimes.runtime import Runtime
+from graphopt.runtimes.torch_executor import TorchExecutor
 
 
 class ProgramChecks(FormatChecks):
@@ -21,6 +22,9 @@ class ProgramChecks(FormatChecks):
         memory = Memory(model.graph, program_of(model))
         written = frozenset(value.name for value in model.constants() if memory.is_volatile(value))
         return executor_for(model, runtime, meaning=meaning or Meaning(), written=written)
+
+    def in_float64(self, executor: Executor) -> Executor | None:
+        return executor.widened() if isinstance(executor, TorchExecutor) else None
 
     def is_random(self, model: Model) -> bool:
         return any(map(is_random, model.graph.walk()))
