@@ -5,12 +5,16 @@
 
 import sys
 from collections import Counter
+from contextlib import suppress
 from functools import cache
+from itertools import product
 from random import Random
 
 import numpy as np
+from node_cases import feed_of, with_constant_inputs
 from random_graphs import Grafted, M, N, random_model
 
+from graphopt.formats.onnx.functions import inline_functions
 from graphopt.formats.onnx.read import from_proto
 from graphopt.graph.dtypes import FLOATS, INTEGERS, LARGEST, DType
 from graphopt.graph.inference import infer
@@ -172,7 +176,9 @@ def _fault(worker, seed):
     bounds = {port.name: random_bounds(port.dtype, rng) for port in ports}
 
     def feed(turn):
-        sizes = [tuple(d if isinstance(d, int) else (1, 3, 2, 40)[turn % 4] for d in p.shape) for p in ports]
+        sizes = [
+            tuple(d if isinstance(d, int) and d else (1, 3, 2, 40)[turn % 4] for d in p.shape) for p in ports
+        ]
         return {
             p.name: values_within(bounds[p.name], p.dtype, s, generator)
             for p, s in zip(ports, sizes, strict=True)
@@ -185,14 +191,57 @@ def _fault(worker, seed):
         return NOT_RUN
 
 
+def node_case_fault(worker, proto, feed, constant_weights):
+    """One of ONNX's node tests, with its floats anywhere between those of its data, or in a wider range."""
+    rng = np.random.default_rng(0)
+    model = from_proto(with_constant_inputs(proto, feed, keep=1)[0] if constant_weights else proto)
+    inline_functions(model)
+    infer(model)
+    given = {port.name: np.asarray(feed[port.name]) for port in model.graph.input_ports}
+    if not all(x.dtype.kind in "biuf" and x.size and np.isfinite(x).all() for x in given.values()):
+        return NOT_RUN
+    outcome = NOT_RUN
+    for scale in (1, 30):
+        bounds = {name: (float(x.min()), float(x.max())) for name, x in given.items()}
+        # The first input is the data. A later float may be a scale or a count, which must stay as it is.
+        varied = [
+            name for k, (name, x) in enumerate(given.items()) if x.dtype.kind == "f" and (not k or x.size > 8)
+        ]
+        varied = varied if model.graph.nodes and "Range" not in model.operator_counts() else []
+        bounds |= {name: (bounds[name][0] * scale, bounds[name][1] * scale) for name in varied}
+        feeds = [
+            given | {n: values_within(bounds[n], DType.of(given[n]), given[n].shape, rng) for n in varied}
+            for _ in range(8)
+        ]
+        with np.errstate(all="ignore"), suppress(RunError):
+            if (outcome := first_escape(model, bounds, feeds)) is not None:
+                break
+    return outcome
+
+
+def _reported(runtime, function, *arguments):
+    """A crash of onnxruntime is no finding, but an exception of ours is."""
+    try:
+        return runtime.call(function, *arguments)
+    except CrashError as crash:
+        return str(crash) if "exit status" in str(crash) else NOT_RUN
+
+
+def node_case_faults(cases):
+    with Runtime() as runtime, runtime.impatient():
+        for case, constant_weights in product(cases, (False, True)):
+            if all(isinstance(x, np.ndarray | np.generic) for x in feed_of(case).values()):
+                yield (
+                    case.name,
+                    _reported(runtime, node_case_fault, case.model, feed_of(case), constant_weights),
+                )
+
+
 def faults(seeds):
     """Each seed's fault, `NOT_RUN` or None. onnxruntime crashes on some graphs, so it runs apart."""
     with Runtime() as runtime, runtime.impatient():
         for seed in seeds:
-            try:
-                yield runtime.call(_fault, seed)
-            except CrashError as crash:
-                yield NOT_RUN if "exit status" not in str(crash) else str(crash)
+            yield _reported(runtime, _fault, seed)
 
 
 if __name__ == "__main__":

@@ -158,7 +158,10 @@ class Analysis:
             inherited = self._inherited(node, result, is_followed=k < len(found), read=read)
             result = replace(result, spoilt=result.spoilt or any(x.spoilt for x in inherited))
             causes = result.causes or tuple(cause for x in inherited for cause in x.causes)
-            is_new = not causes and (result.spoilt or not record_of(node).moves or k >= len(found))
+            # An infinity that a constant brings, as a mask does, is meant. What makes NaN of it is at fault.
+            is_masked = not result.may_be_nan and any(not x.is_finite for x in inherited)
+            is_handed_on = k < len(found) and (record_of(node).moves or is_masked)
+            is_new = not causes and (result.spoilt or not is_handed_on)
             result = _with_causes(result, (node,) if is_new else causes, value)
             results.append(_compact(result) if is_kept else result)
         return results

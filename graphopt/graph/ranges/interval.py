@@ -181,7 +181,8 @@ def rounded_down(numbers: Any, dtype: DType) -> Array:
         limit = largest * (1 + 2.0 ** -PRECISION[dtype] / 2)
         down = np.where(numbers <= -limit, -np.inf, np.maximum(np.floor(numbers / step) * step, -largest))
     down = np.where(numbers == np.inf, np.inf, np.minimum(down, largest))
-    return np.where((down > 0) & (down < TINY[dtype]), 0.0, down)
+    # Kernels are careless with subnormal numbers, so no bound lies among them.
+    return np.where(np.abs(down) < TINY[dtype], np.where(down < 0, -TINY[dtype], 0.0), down)
 
 
 def fitted(x: Range, dtype: DType) -> Range:

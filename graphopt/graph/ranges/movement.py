@@ -67,7 +67,8 @@ def slice_(step: Step) -> Range:
         return any_element(step)[0]
     for axis, start, end, stride in cuts:
         try:
-            taken = [*slice_range(*numbers((step.shape()[axis], start, end)), stride)[: MAX_ELEMENTS + 1]]
+            size, first, last = numbers((step.shape()[axis], start, end))
+            taken = [*slice_range(size, first, last, stride)[: MAX_ELEMENTS + 1]]
             require(0 < len(taken) <= MAX_ELEMENTS)
             x = _taken(x, taken, axis - rank)
         except UnknownError:

@@ -17,7 +17,7 @@ _CHUNK, _MAX_ROWS = 1 << 20, 64
 
 
 def _weighted(x: Range, weights: Array, dtype: DType) -> Range:
-    """`x @ w` for finite operands. The weights are [outputs, inputs, taps], and each input meets every tap."""
+    """`x @ w` for finite operands. The weights are [outputs, inputs, taps], and an input meets each tap."""
     outputs, inputs, taps = weights.shape
     x = x if max(x.low.size, x.high.size) <= _MAX_ROWS * inputs else x.across(range(-32, -1))
     low, high = np.broadcast_arrays(x.low.astype(np.float64), x.high, np.zeros(inputs))[:2]
@@ -131,7 +131,7 @@ def _grouped(x: Range, weights: Array, dtype: DType) -> Range:
 
 def einsum(step: Step) -> Range:
     terms, arrow, result = step.attr("equation").replace(" ", "").partition("->")
-    sizes = {}
+    sizes: dict[str, float] = {}
     for k, term in enumerate(terms.split(",")):
         before, _, after = term.partition("...")
         for letter, axis in (
@@ -182,7 +182,7 @@ def rotary(step: Step) -> Range:
 
 
 def recurrent(step: Step) -> list[Range]:
-    """With the usual activations, a state stays within 1 of where it started, for each step in an LSTM's cell."""
+    """With the usual activations a state stays within 1 or its start. An LSTM's cell grows by 1 a step."""
     require(not step.attr("activations") and all(x.is_finite for x in step.operands))
     steps = step.count([1 if step.attr("layout") else 0])[1]
     start = max((float(x.size.max()) for k in (5, 6) if (x := step.optional(k))), default=0.0)

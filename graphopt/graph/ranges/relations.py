@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from graphopt.graph.dtypes import FLOATS, PRECISION
+from graphopt.graph.dtypes import FLOATS, LARGEST, PRECISION
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.ranges.interval import TINY
 from graphopt.graph.ranges.step import Known, Step
@@ -116,10 +116,9 @@ def growth(known: Known, value: Value, x: Value, depth: int = _DEPTH) -> Growth 
             return inner.then(value, power=2)
         case "Div" if inner and ranges[1].is_finite:
             return inner.then(value, 1 / max(float(ranges[1].size.max()), 1e-30))
-        case "Clip" if ranges[0].lowest >= 0 and (
-            not node.input(2) or ranges[-1].lowest >= ranges[0].highest
-        ):
-            return inner
+        case "Clip" if ranges[0].lowest >= 0:
+            top = ranges[-1].lowest if node.input(2) else LARGEST[value.dtype]
+            return inner if ranges[0].highest <= top else None
         case "Add" | "Max" | "Mul":
             for k, operand in enumerate(operands):
                 is_kept = ranges[k].lowest >= 0 and (node.op == "Max" or ranges[1 - k].lowest >= 0)

@@ -29,6 +29,8 @@ Axes = tuple[int, ...]
 Reducer = Callable[[Step, Range, Axes], Range]
 #: Over fewer elements than this, onnxruntime's norms may find no variance where there is some.
 _VECTOR = 16
+#: From this opset on onnxruntime has no kernel for ReduceLogSumExp, and does not subtract the maximum first.
+_NAIVE_LOG_SUM_EXP = 28
 
 
 def inner_type(dtype: DType) -> DType:
@@ -116,7 +118,13 @@ def _inner(step: Step, x: Range) -> Range:
 
 
 def _squares(step: Step, x: Range, axes: Axes) -> Range:
+    require(step.dtype in FLOATS)  # a kernel may or may not wrap integers before it takes the root
     return _sum(step, _inner(step, squared(x)), axes)
+
+
+def _log_sum(step: Step, x: Range, axes: Axes) -> Range:
+    require(step.dtype in FLOATS)
+    return LOG.of(_inner(step, _sum(step, x, axes)))
 
 
 def _log_sum_exp(step: Step, x: Range, axes: Axes) -> Range:
@@ -125,7 +133,10 @@ def _log_sum_exp(step: Step, x: Range, axes: Axes) -> Range:
     result = loosened(
         plus(top, between(0, math.log(max(count, 1)))), 2.0**-18, 2.0**-18 + count * step.roundoff
     )
-    return replace(result, nan=result.nan | (top.size == np.inf))
+    result = replace(result, nan=result.nan | (top.size == np.inf))
+    if step.known.opset < _NAIVE_LOG_SUM_EXP:
+        return result
+    return union(result, _log_sum(step, _inner(step, EXP.of(x)), axes))
 
 
 def reduction(reducer: Reducer) -> RangeFunction:
@@ -217,7 +228,7 @@ def _normalized(step: Step, x: Range, axes: Axes, count: Span, is_centred: bool,
     spread = _inner(step, plus(x, negated(x))) if is_centred else x
     squares = summed(_inner(step, squared(union(x, spread))), axes, count, step.dtype)
     require(epsilon > 1e-37 and squares.is_finite)
-    size = math.sqrt(count[1]) * (1 + (count[1] + 16) * 2.0**-24)
+    size = np.asarray(math.sqrt(count[1]) * (1 + (count[1] + 16) * 2.0**-24))
     if not is_steady:
         size = size + (count[1] + 16) * 2.0**-24 * x.size / math.sqrt(epsilon)
     size = np.minimum(size, (spread.size + (count[1] + 16) * 2.0**-24 * x.size) * 1.001 / math.sqrt(epsilon))
@@ -289,7 +300,7 @@ GLOBAL_AVERAGE_POOL = _global_pool(_mean)
 GLOBAL_MAX_POOL = _global_pool(_max)
 REDUCE_L1 = reduction(lambda step, x, axes: _sum(step, absolute(x), axes))
 REDUCE_L2 = reduction(lambda step, x, axes: SQRT.of(_inner(step, _squares(step, x, axes))))
-REDUCE_LOG_SUM = reduction(lambda step, x, axes: LOG.of(_inner(step, _sum(step, x, axes))))
+REDUCE_LOG_SUM = reduction(_log_sum)
 REDUCE_LOG_SUM_EXP = reduction(_log_sum_exp)
 REDUCE_MAX = reduction(_max)
 REDUCE_MEAN = reduction(_mean)
