@@ -16,7 +16,7 @@ from graphopt.rewrites.language.syntax import OPT_IN
 from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.phases import SWEEPS, Phase
-from graphopt.rewrites.repair import change_meaning, idle_relus, repair_types
+from graphopt.rewrites.repair import change_meaning, idle_relus, idle_relus_note, repair_types
 from graphopt.rewrites.simplify import simplify
 
 
@@ -163,7 +163,22 @@ def _promote_calls(work: _Work) -> None:
 def _change_meaning_of_calls(work: _Work) -> None:
     from graphopt.rewrites.aten import transform as aten
 
-    aten.change_meaning(work.model, work.request.meaning, work.log)
+    model, request, log = work.model, work.request, work.log
+    if request.meaning.stabilize:
+        from graphopt.rewrites.aten.stabilizing import stabilize
+
+        log.notes += stabilize(model, request.ranges, request.selection, log)
+    if not request.ranges:
+        aten.change_meaning(model, request.meaning, log)
+        return
+    from graphopt.rewrites.aten import idle_guards
+
+    rules = aten.guard_rules(request.meaning)
+    idle = idle_guards.idle_relus(model, request.ranges, rules) if request.meaning.sanitize_relu else set()
+    aten.change_meaning(model, request.meaning, log, idle)
+    if notes := idle_relus_note(len(idle)) + idle_guards.remove_idle_guards(model, request.ranges, log):
+        record_ranges(model, request.ranges)
+        log.notes += notes
 
 
 def _simplify_calls(work: _Work) -> None:

@@ -1,6 +1,6 @@
 """Apply the rules that change meaning to torch calls, also where memory is written to, and under autocast."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from graphopt.formats.pt2.calls import add_call, arguments, succeed
 from graphopt.graph.ir import Graph, Node, Value
@@ -12,10 +12,10 @@ _OPERATORS = {"relu.default": "Relu", "relu_.default": "Relu", "eq.Tensor": "Equ
 _CALLS = {"And": "logical_and", "IsNaN": "isnan", "NanToNum": "nan_to_num", "Or": "logical_or"}
 
 
-def apply_guards(graph: Graph, rules: Sequence[Rule], log: Log) -> None:
+def apply_guards(graph: Graph, rules: Sequence[Rule], log: Log, idle: Container[Node] = ()) -> None:
     """These rules only wrap the matched call, so it stays, and the new calls read its result."""
     for node in [*graph.nodes]:
-        if node.op not in _OPERATORS or len(node.outputs) != 1 or _is_guarded(node):
+        if node.op not in _OPERATORS or len(node.outputs) != 1 or node in idle or is_guarded(node):
             continue
         view, count = view_of(node, _OPERATORS[node.op], node.inputs), len(graph.nodes)
         if found := preview(rules, view, {*_CALLS, view.op}):
@@ -40,7 +40,7 @@ def _is_in_place(node: Node) -> bool:
     return node.op.endswith("_.default")
 
 
-def _is_guarded(node: Node) -> bool:
+def is_guarded(node: Node) -> bool:
     guards = ("nan_to_num_.default", *["nan_to_num.default"] * (not _is_in_place(node)))
     return (bool(node.output.uses) or not _is_in_place(node)) and all(
         reader.op in guards and all(a is None for name, a in arguments(reader).items() if name != "self")

@@ -43,7 +43,7 @@ _BINARY = {name: op for op, name in COMPARISONS.items()} | {
 }  # fmt: skip
 _PYTHON = {
     "_operator.add": "Add", "_operator.sub": "Sub", "_operator.mul": "Mul", "_operator.truediv": "Div",
-    "_operator.pow": "Pow", "torch.sym_float": "Identity", 
+    "_operator.pow": "Pow", "torch.sym_float": "Identity",
     "torch.sym_sqrt": "Sqrt", "torch._sym_sqrt": "Sqrt",
 }  # fmt: skip
 ARITHMETIC |= {name: partial(_unary, op) for name, op in _UNARY.items()}
@@ -72,6 +72,9 @@ def _rsub(s: Sketch, self: Operand, other: Operand, alpha: Operand = 1) -> Value
 
 @_of("ne")
 def _ne(s: Sketch, self: Operand, other: Operand) -> Value:
+    """Core ATen tests for NaN with `x != x`."""
+    if self is other and s.dtype in FLOATS:
+        return s.op("IsNaN", s.cast(self))
     return s.op("Not", _binary("Equal", s, self, other))
 
 
@@ -115,12 +118,19 @@ def _sign(s: Sketch, self: Value) -> Value:
     return s.op("Where", s.op("IsNaN", self), s.cast(0), s.op("Sign", self))
 
 
+@_of("sqrt")
+def _sqrt(s: Sketch, self: Value) -> Value:
+    """The vector kernel may be off in the last digit, for which only float64's bounds have no room."""
+    root = s.op("Sqrt", s.cast(self))
+    return s.rounded(root) if s.dtype is DType.FLOAT64 else root
+
+
 @_of("pow")
 def _pow(s: Sketch, self: Operand, exponent: Operand) -> Value:
     """Some exponents have kernels of their own, which differ at -0 and in what they round."""
     x = s.cast(self)
     if exponent in (0.5, -0.5, -2) and s.dtype in FLOATS:
-        inner = s.op("Mul", x, x) if exponent == -2 else s.op("Sqrt", x)
+        inner = s.op("Mul", x, x) if exponent == -2 else _sqrt(s, x)
         return inner if exponent == 0.5 else s.op("Reciprocal", inner)
     result = s.op("Pow", x, s.cast(exponent))
     return s.rounded(result) if s.dtype in HALVES and exponent == 3 else result

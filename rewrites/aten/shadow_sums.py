@@ -246,6 +246,7 @@ def _batch_norm(
     **_: Any,
 ) -> Value:
     if training or use_input_stats:
+        require(s.dtype not in HALVES)  # the kernel rounds the statistics to the type
         count = dims.product(s.shape[2:]) * (s.shape[0] if training else 1)
         return _affine(s, _standardized(s, input, count, eps), _by_channel(s, weight), _by_channel(s, bias))
     operands = input, weight or 1, bias or 0, need(running_mean), need(running_var)

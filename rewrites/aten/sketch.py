@@ -82,7 +82,9 @@ class Sketch:
         """A Cast's range is rounded outward, so it also holds a number that stays wide beside halves."""
         dtype = dtype or self.dtype
         if not isinstance(x, Value):
-            x = constant(exact(x, DType.FLOAT64 if dtype in FLOATS and abs(x) > 3e38 else wide(dtype)))
+            x = constant(
+                exact(x, DType.FLOAT64 if dtype in FLOATS and 3e38 < abs(x) < np.inf else wide(dtype))
+            )
         return x if x.dtype is dtype else self.op("Cast", x, shape=shape_of(x), dtype=dtype, to=int(dtype))
 
     def widened(self, x: Operand) -> Value:

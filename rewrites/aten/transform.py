@@ -1,7 +1,7 @@
 """The steps of a rewrite, for a model of torch calls."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from json import dumps, loads
@@ -16,9 +16,11 @@ from graphopt.graph.ir import Graph, Model, Node, Value
 from graphopt.rewrites.aten import guards, in_place, layout
 from graphopt.rewrites.aten.memory import Memory, family, is_random, switches_mode
 from graphopt.rewrites.aten.promotion import promote
+from graphopt.rewrites.aten.table import Row
 from graphopt.rewrites.aten.translate import Translation
-from graphopt.rewrites.catalog import OPTION_TOPICS, Selection, topic_rules
+from graphopt.rewrites.catalog import Selection, topic_rules
 from graphopt.rewrites.editor import Log, Target
+from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.passes.redundancy import DEAD_CODE, DUPLICATE_WEIGHTS
 from graphopt.rewrites.simplify import simplify, unsettled
 
@@ -27,6 +29,7 @@ MAX_ROUNDS = 6
 #: Two parameters that happen to be equal are still two entries of the state dict. And a list of sizes costs
 #: no node here, so nothing is gained by making it a constant.
 _NOT_FOR_PROGRAMS = (DUPLICATE_WEIGHTS.name, "reshape-constant-target")
+_GUARD_TOPICS = ("propagate-nan", "sanitize-relu")
 _MAKES_A_TENSOR = {"clone", "lift_fresh_copy", "_to_copy", "zeros", "ones", "full", "scalar_tensor", "arange"}
 
 
@@ -36,10 +39,14 @@ def promote_types(model: Model, log: Log) -> None:
         layout.describe_new(graph, program_of(model))
 
 
-def change_meaning(model: Model, meaning: Meaning, log: Log) -> None:
-    rules = [r for topic in sorted(OPTION_TOPICS.intersection(meaning.options())) for r in topic_rules(topic)]
+def guard_rules(meaning: Meaning) -> list[Rule]:
+    return [rule for topic in _GUARD_TOPICS if topic in meaning.options() for rule in topic_rules(topic)]
+
+
+def change_meaning(model: Model, meaning: Meaning, log: Log, idle: Container[Node] = ()) -> None:
+    """Apply --sanitize-relu and --propagate-nan, except to the `idle` calls."""
     for graph in [*model.graph.graphs()]:
-        guards.apply_guards(graph, rules, log)
+        guards.apply_guards(graph, guard_rules(meaning), log, idle)
         layout.describe_new(graph, program_of(model))
 
 
@@ -83,29 +90,37 @@ def _plain_graphs(graph: Graph, autocast: bool) -> Iterator[Graph]:
 
 
 def _simplify_graph(model: Model, graph: Graph, selection: Selection, log: Log) -> None:
-    program = program_of(model)
     if DEAD_CODE in selection:
         _remove_proven_assertions(graph, log)
+    with raised(model, graph) as target:
+        simplify(replace(model, graph=graph), selection, target, log)
+
+
+@contextmanager
+def raised(model: Model, graph: Graph, more_rows: Sequence[Row] = ()) -> Iterator[Target]:
+    """Within the block rules may edit the graph. After it the graph holds torch calls again."""
+    program = program_of(model)
     before = layout.survey(graph, program)
     undone = in_place.take_out_of_place(graph, program)
     memory = Memory(graph, program)
     frozen = {n for n in graph.nodes if any(map(memory.is_volatile, (*n.inputs, *n.outputs)))}
     impure = frozen | _impure(graph)
-    with translated(model, graph, memory, impure) as translation:
-        target = Target(translation.is_buildable, lambda node: node not in impure)
-        simplify(replace(model, graph=graph), selection, target, log)
+    with translated(model, graph, memory, impure, more_rows) as translation:
+        yield Target(translation.is_buildable, lambda node: node not in impure)
     in_place.put_back_in_place(graph, program, undone)
     layout.mend(graph, program, before, frozen, translation.device)
 
 
 @contextmanager
-def translated(model: Model, graph: Graph, memory: Memory, impure: set[Node]) -> Iterator[Translation]:
+def translated(
+    model: Model, graph: Graph, memory: Memory, impure: set[Node], more_rows: Sequence[Row] = ()
+) -> Iterator[Translation]:
     """The graph as the rule engine sees it: by itself, with its calls raised as far as is safe.
 
     `impure` grows by the calls that must stay for the sake of an output.
     """
     program, device = program_of(model), _main_device(graph)
-    translation = Translation(graph, program.symbols, device)
+    translation = Translation(graph, program.symbols, device, more_rows)
     variables = [(value, value.const) for value in _variables(graph, program, memory, device)]
     nested = {node: node.attrs for node in graph.nodes if node.subgraphs()}
     parent, inputs, ports = graph.parent, graph.inputs, graph.input_ports

@@ -1,5 +1,6 @@
 """Raise a graph's torch calls to the rule language's operators, and lower them again, by the table."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +28,6 @@ from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.aten.codecs import SIZE_LIST, Form, SizeOf, attribute_of, need
 from graphopt.rewrites.aten.table import FLOATS_ONLY, ROWS, Row
 
-_UP: dict[str, list[Row]] = {}
-_DOWN: dict[str, list[Row]] = {}
-for _row in ROWS:
-    _UP.setdefault(_row.aten, []).append(_row)
-    _DOWN.setdefault(_row.op, []).append(_row)
 _RSQRT = "rsqrt.default"
 
 
@@ -50,8 +46,13 @@ class _State:
 class Translation:
     """Raises and lowers one graph. A call that no rule touched comes back as it was."""
 
-    def __init__(self, graph: Graph, symbols: Symbols, device: Json) -> None:
+    def __init__(self, graph: Graph, symbols: Symbols, device: Json, more_rows: Sequence[Row] = ()) -> None:
         self.graph, self.symbols, self.device = graph, symbols, device
+        self._up: dict[str, list[Row]] = {}
+        self._down: dict[str, list[Row]] = {}
+        for row in (*ROWS, *more_rows):
+            self._up.setdefault(row.aten, []).append(row)
+            self._down.setdefault(row.op, []).append(row)
         self._raised: dict[Node, tuple[_State, _State]] = {}
         #: A new node is spelled as the graph already spells such nodes, so core ATen stays core ATen.
         self._familiar = {node.op for node in graph.nodes}
@@ -62,7 +63,7 @@ class Translation:
         """Raise one call, if a row fits it."""
         if not node.outputs or any(value.uses for value in node.outputs[1:]):
             return False
-        for row in _UP.get("reciprocal.default" if node.op == _RSQRT else node.op, ()):
+        for row in self._up.get("reciprocal.default" if node.op == _RSQRT else node.op, ()):
             try:
                 form = _form(row, node)
             except UnknownError:
@@ -158,7 +159,7 @@ class Translation:
     def _call_for(self, node: Node) -> tuple[Row, dict[str, Any]] | None:
         own = self._raised[node][0].op if node in self._raised else ""
         fitting = []
-        for row in _DOWN.get(node.op, ()):
+        for row in self._down.get(node.op, ()):
             try:
                 fitting.append((row, _arguments(row, node)))
             except UnknownError:
