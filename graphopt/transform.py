@@ -17,7 +17,9 @@ from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.phases import SWEEPS, Phase
 from graphopt.rewrites.repair import change_meaning, idle_relus, idle_relus_note, repair_types
-from graphopt.rewrites.simplify import simplify
+from graphopt.rewrites.simplify import apply_rules, simplify
+
+_IDLE_CAST = "cast-same-type"
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,8 +118,12 @@ def _remove_idle_guards(work: _Work) -> Excluded:
     from graphopt.rewrites.idle_guards import remove_idle_guards, ruled_out
 
     model, ranges, sanitizes = work.model, work.request.ranges, work.request.meaning.sanitize_relu
-    proved = ruled_out(model, ranges, sanitizes)
     with declarations.sharded_nodes_pinned(model):
+        # The exporters put idle casts between a test and its Where.
+        work.log.extend(
+            apply_rules(model, [r for r in work.request.selection.chosen if r.name == _IDLE_CAST])
+        )
+        proved = ruled_out(model, ranges, sanitizes)
         notes = remove_idle_guards(model, proved, work.log)
     if notes or (sanitizes and idle_relus(model, proved)):
         record_ranges(model, ranges)

@@ -318,13 +318,15 @@ def _is_cosine(product: Value, divisor: Value) -> bool:
         or (node.op == "Add" and (_number(node.input(1)) or -1) > 0)
     ):
         node = _maker(_operand(node))
+    if is_squared := node is not None and node.op == "Sqrt":
+        node = node and _maker(_operand(node))
     if node is None or node.op != "Mul" or (maker := _maker(product)) is None or _scales(maker):
         return False
     sides, norms = _dot(product), [_operand(node), _operand(node, 1)]
     return any(
         all(
             _trimmed(shape_of(norm)) == _place(product, vectors, side)
-            and _bounds_length(_unviewed(norm), _untransposed(vectors))
+            and _bounds_length(_unviewed(norm), _untransposed(vectors), is_squared)
             for side, (vectors, norm) in enumerate(zip(sides, order, strict=True))
         )
         for order in (norms, norms[::-1])

@@ -15,6 +15,7 @@ from queue import SimpleQueue
 from graphopt.errors import GraphoptError
 from graphopt.proofs import UntestedError, find_fault
 from graphopt.proofs.counterexample import Counterexample
+from graphopt.rewrites.catalog import stabilizes
 from graphopt.rewrites.folder import is_built_in
 from graphopt.rewrites.language.parse import parse_rules
 from graphopt.rewrites.language.syntax import Rule
@@ -25,6 +26,8 @@ from graphopt.runtimes.worker import Worker
 INSTALL_SOLVER = "pip install 'graphopt[prove]'"
 #: The solver's time for one rule, where proofs are the purpose of the run.
 THOROUGH_SECONDS = 30.0
+#: The rules of --stabilize get this share of it. Those on sums of exponentials or squares would use it all.
+_STABILIZE_SHARE = 1 / 6
 _MAX_WORKERS = 8
 # Starting a worker takes as long as testing this many rules.
 _RULES_EACH = 8
@@ -83,7 +86,8 @@ def examine_rules(
         try:
             outcome = _tested(runtime, rule, seed, custom_ops)
             if seconds and not outcome.counterexample and not rule.is_dead:
-                outcome = _with_proof(outcome, _proof(runtime, rule, seconds))
+                share = _STABILIZE_SHARE if stabilizes(rule) else 1
+                outcome = _with_proof(outcome, _proof(runtime, rule, seconds * share))
             return replace(outcome, seconds=time.monotonic() - start)
         finally:
             idle.put(runtime)

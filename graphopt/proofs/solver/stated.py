@@ -139,13 +139,17 @@ def _may_be(special: str) -> Callable[..., bool]:
     )
 
 
-def _is_really_nonnegative(rule: Evaluation, x: Any) -> bool:
-    """It speaks of the reals, so it says nothing of an exact rule's bits."""
-    if not _any_answer(rule):
-        return False
-    if not rule.case.is_exact:
-        _tensor(x).assume_everywhere(lambda index: ~(x.at(index) < 0))
-    return True
+def _really(test: Callable[[Element], Element]) -> Callable[..., bool]:
+    """For a helper that speaks of the reals, and so says nothing of an exact rule's bits."""
+
+    def helper(rule: Evaluation, x: Any) -> bool:
+        if not _any_answer(rule):
+            return False
+        if not rule.case.is_exact:
+            _tensor(x).assume_everywhere(lambda index: test(x.at(index)))
+        return True
+
+    return helper
 
 
 def _filler(rule: Evaluation, value: Any) -> Tensor:
@@ -253,7 +257,7 @@ STATED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
         ("becomes_angle", "drops_nan", "made_by", "marks_ties", "static", "used_once"), _any_answer
     ),
-    **dict.fromkeys(("is_really_within_one", "is_shifted", "may_be_negative", "may_exceed_one"), _any_answer),
+    **dict.fromkeys(("is_shifted", "may_be_negative", "may_exceed_one"), _any_answer),
     **dict.fromkeys(("may_mask_row", "may_overflow", "may_vanish"), _any_answer),
     **{name: _known(name) for name in ("fits", "keeps_order", "never_empty")},
     **{name: _of_root(name) for name in ("kernel_type", "lacks_kernel")},
@@ -275,7 +279,8 @@ STATED: dict[str, Callable[..., Any]] = {
     "finite": _all(is_finite, FLOATS | INTEGERS),
     "growth": _growth,
     "is_const": _is_const,
-    "is_really_nonnegative": _is_really_nonnegative,
+    "is_really_nonnegative": _really(lambda x: ~(x < 0)),
+    "is_really_within_one": _really(lambda x: ~(abs(x) > 1)),
     "like": lambda rule, x, number: rule.constant_of(rule.number(number), _type(rule, x)),
     "may_be_nan": _may_be("nan"),
     "may_be_neginf": _may_be("bottom"),
