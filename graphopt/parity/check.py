@@ -72,7 +72,8 @@ def compare_models(
         tried = comparison.trials if alike or verdict.status == "verified" else []
         tried = comparison.cheapest(tried)
         trials = [
-            Trial(t.kind, interface.feed(t.feed), comparison.expected(t) if repeatable else {}) for t in tried
+            Trial(t.kind, interface.feed(t.feed), {**comparison.expected(t)} if repeatable else {})
+            for t in tried
         ]
         first_ran = first.model is a and bool(comparison.trials)
         verdict, comparison.failing = checks.try_files(

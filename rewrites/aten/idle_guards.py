@@ -24,7 +24,7 @@ from graphopt.rewrites.language.syntax import Rule
 _RELUS = ("relu.default", "relu_.default")
 _GUARDS = ("nan_to_num.default", "nan_to_num_.default")
 _TESTS = ("isinf", "isnan")
-_RULE = "idle-guard"
+_RULE = "idle-nan-guard"
 
 
 def idle_relus(model: Model, ranges: Ranges, rules: Sequence[Rule]) -> set[Node]:
