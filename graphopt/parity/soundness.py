@@ -140,5 +140,6 @@ def _with_proved(points: tuple[TracePoint, ...], proved: Proved) -> tuple[TraceP
     results = {node.name: node.outputs[0] for node in proved.model.graph.nodes if node.outputs}
     ranges = (proved.of(results[point.node]) if point.node in results else None for point in points)
     return tuple(
-        replace(point, proved=x and (x.lowest, x.highest)) for point, x in zip(points, ranges, strict=True)
+        replace(point, proved=(x.lowest, x.highest) if x else None)
+        for point, x in zip(points, ranges, strict=True)
     )

@@ -27,7 +27,7 @@ class Limits:
 
     @staticmethod
     def of(x: Range | None) -> Limits | None:
-        return x and Limits(x.low, x.high, x.may_be_nan)
+        return Limits(x.low, x.high, x.may_be_nan) if x else None
 
     @property
     def span(self) -> tuple[float, float]:
