@@ -69,7 +69,7 @@ class Guesser:
         return point
 
     def _pick(self, options: Sequence[_T]) -> _T:
-        return options[self.rng.integers(len(options))]
+        return options[int(self.rng.integers(len(options)))]
 
     def _thin(self, array: Array) -> list[int]:
         """The array's shape with one axis, most often the last, made 1."""

@@ -126,7 +126,7 @@ def _conv(x: Operands, wish: Array, k: int) -> Any:
         return None
     found, weights, groups = np.zeros(x.shape(0)), x[1], x.attr("group", 1)
     for tap, read, written in _taps(x, weights.shape[2:]):
-        matrices = weights[(..., *tap)].reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
+        matrices = weights[:, :, *tap].reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
         part = wish[written].reshape(len(wish), groups, len(weights) // groups, -1)
         found[read] += (matrices @ part).reshape(found[read].shape)
     return found

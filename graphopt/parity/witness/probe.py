@@ -14,6 +14,8 @@ from graphopt.runtimes.settings import Feed
 
 #: Takes an input set. Gives the model's outputs, and the values that are watched by their keys.
 Watch = Callable[[Feed], tuple[list[Any], dict[str, Any]]]
+#: Takes an input set, and gives the outputs as a session with the default options computes them.
+Plain = Callable[[Feed], list[Any]]
 #: Which values hold NaN (True) or only Inf (False). Input sets that agree in it most likely fail alike.
 Symptoms = frozenset[tuple[str, bool]]
 #: How many runs go on looking for a failure that shows in an output, after one that does not.
@@ -29,7 +31,7 @@ class Finished(Exception):
 class Suspect:
     feed: Feed
     symptoms: Symptoms
-    #: Whether an output is not finite, even in a session that does not round between half-precision nodes.
+    #: Whether an output is not finite, in a plain session too.
     shows: bool
 
 
@@ -44,8 +46,7 @@ class Sample:
 class Probe:
     space: Space
     watch: Watch
-    #: Gives the outputs as a user's session computes them, where that differs.
-    plain: Callable[[Feed], list[Any]] | None
+    plain: Plain | None
     #: The failures that were found to do no harm, or that are known already.
     dismissed: frozenset[tuple[Symptoms, bool]]
     max_runs: int

@@ -2,55 +2,59 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from graphopt.graph.dtypes import HALVES
 from graphopt.graph.ir import Model, Port, Value
-from graphopt.parity.witness.probe import Watch
-from graphopt.runtimes import instrument
+from graphopt.parity.witness.probe import Plain, Watch
 from graphopt.runtimes.executor import Executor, key
-from graphopt.runtimes.session import Program, RunError, Session
-from graphopt.runtimes.settings import Feed
+from graphopt.runtimes.session import Program, RunError, Session, default_session, run_session
+from graphopt.runtimes.settings import Feed, RunSettings
 from graphopt.runtimes.torch_executor import TorchExecutor, _in_worker
-from graphopt.runtimes.worker import Worker
+from graphopt.runtimes.worker import Worker, thread_count
+
+_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 @dataclass(frozen=True, slots=True)
 class Watcher:
     """It is made in the parent, and opened in the worker."""
 
+    settings: RunSettings
     #: The key of each input, by its name.
     inputs: Mapping[str, str]
-    #: The analysed graph, whose further outputs are the watched values. For a program it is a stand-in.
+    #: The analysed graph, whose further outputs are the watched values. For torch it is only a stand-in.
     program: Program | None
     watched: frozenset[str]
-    #: The model without rounding between half-precision nodes, if it has such nodes.
-    plain: Program | None
-    provider: str | None
-    custom_ops: tuple[Path, ...]
-    #: For an exported program: how torch runs it, and the keys of the watched values by torch's names.
-    torch: Callable[[Feed], tuple[Feed, Feed]] | None
-    names: Mapping[str, str]
+    #: For onnxruntime: the model without rounding between half-precision nodes.
+    plain: Program | None = None
+    #: For torch: gives the outputs, and the watched values that torch has too.
+    torch: Callable[[Feed], tuple[Feed, Feed]] | None = None
 
-    def open(self, worker: Worker) -> tuple[Watch, Callable[[Feed], list[Any]] | None]:
-        """Return the two ways to run the model that a `Probe` takes."""
+    def open(self, worker: Worker) -> tuple[Watch, Plain | None]:
+        """For onnxruntime, the worker has loaded `program`."""
         if self.torch:
-            try:
-                stand_in = self._session(self.program)
-            except RunError:
-                stand_in = None
-            return partial(self._in_torch, self.torch, stand_in), None
+            return partial(self._in_torch, self.torch, self._stand_in()), None
         assert worker.session is not None
-        plain = self._session(self.plain)
-        run_plain = partial(_outputs, plain) if plain else None
-        return partial(self._in_onnxruntime, worker.session), run_plain
+        return partial(self._in_onnxruntime, worker.session), self.plain and self._plainly(self.plain)
 
-    def _session(self, program: Program | None) -> Session | None:
-        return Session(program, self.provider, self.custom_ops) if program else None
+    def _stand_in(self) -> Session | None:
+        try:
+            return self.program and Session(self.program, threads=thread_count())
+        except RunError:
+            return None
+
+    def _plainly(self, program: Program) -> Plain:
+        """A user's session packs its weights, and so may add up a product in another order."""
+
+        @cache
+        def session() -> Any:
+            config = {_FOLDER: program.folder} if program.folder else {}
+            return default_session(program.message, self.settings, thread_count(), False, config)
+
+        return lambda feed: run_session(session(), [*program.outputs.values()], feed)
 
     def _in_onnxruntime(self, session: Session, feed: Feed) -> tuple[list[Any], dict[str, Any]]:
         results = session.run({name: x for name, x in feed.items() if name in self.inputs})
@@ -66,7 +70,7 @@ class Watcher:
             values = self._in_onnxruntime(stand_in, feed)[1] if stand_in else self._fed(feed)
         except RunError:
             values = self._fed(feed)
-        return [*outputs.values()], values | {self.names[name]: x for name, x in observed.items()}
+        return [*outputs.values()], {**values, **observed}
 
     def _fed(self, feed: Feed) -> dict[str, Any]:
         return {self.inputs[name]: x for name, x in feed.items() if name in self.inputs}
@@ -80,24 +84,14 @@ def watcher_for(executor: Executor, model: Model, values: Sequence[Value]) -> Wa
     opened = model.clone(copies)
     for value in values:
         opened.graph.add_output(copies[value], Port(key(value), value.dtype))
-    names = {value.name: key(value) for value in values}
-    program, plain, torch = None, None, None
-    if isinstance(executor, TorchExecutor):
-        torch = partial(_observe, executor._session(), frozenset(names))
-        if not any(node.domain for node in graph.walk()):
-            program = runtime.compile(opened)
-    else:
-        program = runtime.compile(opened)
-        if instrument.types_named(model) & HALVES:
-            plain = runtime.compile(model, rounded=False)
-    settings, watched = runtime.settings, frozenset(map(key, values))
-    return Watcher(inputs, program, watched, plain, settings.provider, settings.custom_ops, torch, names)
+    watcher = partial(Watcher, runtime.settings, inputs, watched=frozenset(map(key, values)))
+    if not isinstance(executor, TorchExecutor):
+        return watcher(runtime.compile(opened), plain=runtime.compile(executor.model, rounded=False))
+    torch = partial(_observe, executor._session(), {value.name: key(value) for value in values})
+    may_run = not any(node.domain for node in graph.walk())
+    return watcher(runtime.compile(opened) if may_run else None, torch=torch)
 
 
-def _outputs(session: Session, feed: Feed) -> list[Any]:
-    return [*session.run(feed).values()]
-
-
-def _observe(session: tuple[Any, ...], names: frozenset[str], feed: Feed) -> tuple[Feed, Feed]:
-    outputs, observed = _in_worker(None, session, "observe", ([*feed.values()], names, np.asarray))
-    return outputs, observed
+def _observe(session: tuple[Any, ...], keys: Mapping[str, str], feed: Feed) -> tuple[Feed, Feed]:
+    outputs, observed = _in_worker(None, session, "observe", ([*feed.values()], keys, np.asarray))
+    return outputs, {keys[name]: array for name, array in observed.items()}
