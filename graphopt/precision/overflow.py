@@ -45,12 +45,13 @@ def kept_finite(
     model: Model, given: Mapping[str, Span], ranges: Ranges, wide: Mapping[Node, Reason], convert: Convert
 ) -> dict[Node, Reason]:
     """The further nodes that keep float32, since with float16 some input in range may give NaN or Inf."""
-    bounds, nodes = _Bounds(Proved(model, given), ranges), {node.name: node for node in model.graph.walk()}
+    bounds = _Bounds(Proved(model, given), ranges)
     if bounds.proved.bounds.missing:
         return {}
-    results = (value for node in nodes.values() for value in float_outputs(node))
+    results = (value for node in model.graph.walk() for value in float_outputs(node))
     large = [v for v in (*model.graph.inputs, *results) if v.dtype is DType.FLOAT32 and bounds.overflows(v)]
     found = {node: Reason.OVERFLOW for value in large for node in _touching(value) if node not in wide}
+    nodes = {node.name: node for node in model.graph.walk() if node.name}
     for _ in range(_ROUNDS):
         kept = {*wide, *found}
         doubts = Proved.for_copy(narrowed_copy(model, ranges, kept, convert), given).analysis.doubts()
