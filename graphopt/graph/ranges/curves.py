@@ -116,6 +116,7 @@ def softsign(step: Step) -> Range:
 
 def stays_or_vanishes(step: Step) -> Range:
     """ThresholdedRelu and Shrink. Both give 0 for NaN."""
+    require(step.dtype in FLOATS)
     x, bias = step[0], abs(step.attr("bias") or 0)
     floor = step.attr("alpha") if step.node.op == "ThresholdedRelu" else -np.inf
     return between(np.minimum(np.maximum(x.low, floor) - bias, 0), np.maximum(x.high + bias, 0))

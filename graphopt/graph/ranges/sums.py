@@ -216,7 +216,8 @@ def log_softmax(step: Step) -> Range:
         - (math.log(count) + count * step.roundoff + 2.0**-18)
         + np.maximum(shifted.low, -1e30) * 2.0**-18
     )
-    return between(low, 2.0**-18, softmax(step).nan)
+    nan = softmax(step).nan  # beside a NaN, onnxruntime's float64 kernel may give any number
+    return between(np.where(nan, -np.inf, low), np.where(nan, np.inf, 2.0**-18), nan)
 
 
 def _normalized(step: Step, x: Range, axes: Axes, count: Span, is_centred: bool, is_steady: bool) -> Range:
