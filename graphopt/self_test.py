@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -34,9 +35,11 @@ def self_test(options: Options, progress: Progress) -> SelfTestReport:
     require_backend(options.backend)
     if (folder := options.save_counterexamples) is not None:
         prepare_folder(folder)
-    outcomes = _examine(rules, options, progress)
-    progress("Testing the native kernels")
-    kernels = check_kernels(options.backend)
+    with ThreadPoolExecutor(1) as pool:  # the rules run in other processes meanwhile
+        testing = pool.submit(check_kernels, options.backend)
+        outcomes = _examine(rules, options, progress)
+        progress("Testing the native kernels")
+        kernels = testing.result()
 
     failures = {o.rule.name: f"{o.rule.location}: {o.failure}" for o in outcomes if o.failure}
     untested = dict(sorted((o.rule.name, o.untested) for o in outcomes if o.untested))
