@@ -1,6 +1,7 @@
 """What stands for torch's reductions, norms and products in the range analysis."""
 
 import math
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,8 @@ from graphopt.formats.pt2.calls import described
 from graphopt.graph import dims
 from graphopt.graph.dims import Dim
 from graphopt.graph.dtypes import FLOATS, HALVES, LARGEST, PRECISION, DType
-from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import numbers, rank_of, require, shape_of
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.shapes.facts import UnknownError, ints_of, numbers, rank_of, require, shape_of
 from graphopt.rewrites.aten.codecs import need
 from graphopt.rewrites.aten.sketch import Lowerings, Sketch, axis_of, integers, wide
 
@@ -153,6 +154,27 @@ def _log_softmax(s: Sketch, self: Value, dim: int, half_to_float: bool = False) 
 def _safe_softmax(s: Sketch, self: Value, dim: int) -> Value:
     """A row of nothing but -Inf gives zeros."""
     return s.either(_softmax("Softmax", s, s.apply("Max", s.cast(self), -LARGEST[s.dtype]), dim), 0)
+
+
+@_of("where.self")
+def _guarded_softmax(s: Sketch, condition: Value, self: Value, other: Value) -> Value:
+    """Core ATen spells `_safe_softmax` as a softmax whose wholly masked rows are replaced."""
+    with suppress(UnknownError):
+        softmax = _made_by("Softmax", other)
+        x, axis = need(softmax.input(0)), softmax.attrs["axis"]
+        rows = _made_by("ReduceMax", _made_by("Not", condition).input(0))
+        test = _made_by("Equal", _made_by("Not", rows.input(0)).input(0))
+        fill = need(test.input(1))
+        fill = need(_made_by("Cast", fill).input(0)) if fill.producer else fill
+        require(rows.attrs["keepdims"] and ints_of(rows.input(1)) == (axis,) and test.input(0) is x)
+        require(x.dtype is s.dtype and fill.shape == () and need(fill.const).array() == -math.inf)
+        other = _safe_softmax(s, x, axis)
+    return s.op("Where", s.cast(condition, DType.BOOL), s.cast(self), s.cast(other))
+
+
+def _made_by(op: str, x: Value | None) -> Node:
+    node = need(need(x).producer)
+    return need(node, node.qualified == op)
 
 
 def _standardized(s: Sketch, x: Value, count: Dim, eps: float) -> Value:

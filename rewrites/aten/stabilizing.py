@@ -38,6 +38,7 @@ def stabilize(model: Model, ranges: Ranges, selection: Selection, log: Log) -> l
         )
     others = [r.name for r in selection.chosen if r.tags or not _TIDYING & {r.name, r.topic}]
     simplify_program(model, selection.without(*others), log)
+    log.declined.clear()  # the formulas that opt-in rules would take may be gone after this
     for turn in range(_ROUNDS + 1):
         copy, own = model.clone(), Log()
         stand_in, twins = shadow(copy)

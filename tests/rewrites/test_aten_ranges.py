@@ -50,6 +50,10 @@ TWINS = [
         lambda x: x.masked_fill(x < 0, -torch.inf).softmax(-1),
         lambda x: x.masked_fill(x < 0, -1e4).softmax(-1),
     ),
+    (
+        lambda x: x.masked_fill(x < 1, -torch.inf).softmax(0),
+        lambda x: torch.ops.aten._safe_softmax(x.masked_fill(x < 1, -torch.inf), 0),
+    ),
     (lambda x: (x.half() ** 2).sum(-1), lambda x: (x.half().float() ** 2).sum(-1)),
     (lambda x: torch.lgamma(x).clamp(0, 1), lambda x: torch.tanh(x).clamp(0, 1)),
 ]
