@@ -98,6 +98,8 @@ _add("index_add index_copy index_put scatter scatter_add", K.SELECTION, T.NONE, 
 _add("one_hot", K.OTHER, arguments="self num_classes", uses={0: U.CLASS})
 _add("arange", K.OTHER, T.COUNTS)
 _add("sym_size sym_numel", K.OTHER, T.ABSORBS_NAN | T.READS_SHAPE)
+_add("_assert_tensor_metadata", K.OTHER, T.ABSORBS_NAN)
+_add("full_like new_full new_ones new_zeros ones_like zeros_like", K.OTHER, T.ABSORBS_NAN)
 
 _add("amax amin argmax argmin logsumexp sort topk", K.REDUCTION, T.LIMIT_AT_INF, uses={0: U.CARRIED})
 _add("max_pool1d max_pool2d max_pool3d max_pool2d_with_indices", K.POOL, T.LIMIT_AT_INF)
