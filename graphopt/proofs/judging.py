@@ -133,6 +133,9 @@ class Pair:
                 sizes = ", ".join(f"{name} has shape {list(array.shape)}" for name, array in feed.items())
                 found = f"left {a.dtype}{list(a.shape)}, right {b.dtype}{list(b.shape)}"
                 return f"where {sizes}: {found}" if sizes else found
+        if self.mends:
+            got = [np.where(np.isfinite(a), b, a) for a, b in pairs]
+            pairs = [*zip(want, got, strict=True)]
         if all(a.tobytes() == b.tobytes() for a, b in pairs):
             return None
         if not self.tags:
@@ -141,8 +144,6 @@ class Pair:
             wrong = self._rounding.unexplained(feed, want, got)
         else:
             return None
-        if self.mends:
-            wrong = [mask & np.isfinite(a) for (a, _), mask in zip(pairs, wrong, strict=True)]
         for (a, b), mask in zip(pairs, wrong, strict=True):
             if mask.any():
                 return self._element(feed, a, b, tuple(int(k) for k in np.argwhere(mask)[0]))
