@@ -59,6 +59,21 @@ def test_twin_is_proved_and_has_no_witness(hunt, name):
     assert hunt(HAZARDS[name], safe=True, runs=150) == (True, None)
 
 
+def test_verify_saves_the_witness(cli, tmp_path):
+    hazard, saved = HAZARDS["perspective_divide"], tmp_path / "witness.npz"
+    done = cli("verify", write(tmp_path, hazard.model()), "--range", "x=-5,5", "--save-inputs", saved)
+    assert done.code == 1
+    assert breaks(hazard, dict(np.load(saved)))
+
+
+def test_slopes_are_measured_behind_an_operator_without_a_rule(hunt):
+    patches = "b = SpaceToDepth<blocksize = 2>(x) f = Flatten(b)"
+    hazard = Hazard(
+        (0, 1), patches, "p = MatMul(f, P) q = Sub(p, #0.3) y = Reciprocal(q)", "", "float[1, 1, 4, 4] x"
+    )
+    assert hunt(hazard)[1] is not None
+
+
 def test_a_seed_decides_the_witness(hunt):
     first, again, other = (hunt(HAZARDS["one_pass_variance"], seed=seed)[1]["x"] for seed in (1, 1, 2))
     assert np.array_equal(first, again)

@@ -16,7 +16,7 @@ WEIGHTS = {
     "B": rand(16, seed=4), "G": np.abs(rand(16, seed=5)) + 0.5, "P": rand(16, 1, seed=6),
     "K": rand(4, 3, 3, 3, seed=7) / 2, "L": rand(2, 4, 3, 3, seed=8) / 2, "E": rand(500, 16, seed=9),
     "rows": i64([-1]), "columns": i64([0]), "i0": i64(0), "i1": i64(1), "i2": i64(2), "i3": i64(3),
-    "half_of": i64(range(8)), "rolled": i64([3, 0, 1, 2]),
+    "two": i64([2]), "half_of": i64(range(8)), "rolled": i64([3, 0, 1, 2]),
 }  # fmt: skip
 WEIGHTS["E"][321] = 0
 
@@ -191,6 +191,12 @@ HAZARDS = {
     "tangent_by_hand": Hazard(
         (0.1, 4), "n = Cos(x) c = Add(n, #1) s = Mul(c, #0.5)", QUOTIENT, FLOORED_QUOTIENT
     ),
+    "gap_of_top_two": Hazard(
+        (-3, 3),
+        f"{LOGITS} w = Add(z, B) v, i = TopK(w, two) a = Gather<axis = 1>(v, i0) n = Gather<axis = 1>(v, i1)"
+        " s = Sub(a, n)",
+        QUOTIENT, FLOORED_QUOTIENT,
+    ),
     "mean_over_mask": Hazard(
         {"x": (-3, 3), "mask": (0, 1)},
         "m = Cast<to = 1>(mask) p = Mul(x, m) n = ReduceSum(p, rows) s = ReduceSum(m, rows)",
@@ -236,6 +242,11 @@ HAZARDS = {
     "half_tangent": Hazard(
         (0, 3), "", "t = Tan(x) y = Cast<to = 10>(t)",
         "k = Min(x, #1.5) t = Tan(k) y = Cast<to = 10>(t)", output="float16",
+    ),
+    "half_softmax_by_hand": Hazard(
+        (-10, 10), f"{LOGITS} h = Cast<to = 10>(z)",
+        "e = Exp(h) s = ReduceSum(e, rows) p = Div(e, s) y = Cast<to = 1>(p)",
+        "p = Softmax(h) y = Cast<to = 1>(p)",
     ),
     "half_energy": Hazard(
         (-70.3, 70.3), "", "q = Mul(x, x) y = ReduceSum(q, rows)",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from graphopt.graph.dtypes import Array
+from graphopt.graph.dtypes import FLOATS, Array
 from graphopt.parity.witness.goals import Goal, Move
 from graphopt.parity.witness.guesses import Guesser
 from graphopt.parity.witness.probe import Probe, Sample
@@ -16,6 +16,8 @@ from graphopt.parity.witness.tape import Tape
 
 #: Multiples of Newton's step. Twice the step is exact for a square, and leaves a kink behind.
 _MULTIPLES = (1.0, 2.0, 0.3, 0.03)
+#: Measuring a slope takes one run for each element. The step is a share of the range.
+_MAX_DIFFERENCES, _DIFFERENCE_STEP = 256, 1e-3
 
 
 @dataclass(slots=True)
@@ -61,13 +63,27 @@ class Descent:
         wish = self.goal.wish(sample.values[self.goal.key], self.place)
         values = ChainMap({**sample.values}, {**self.tape.constants})
         wishes, slope = wishes_for(self.tape, values, self.goal.key, wish), np.zeros_like(sample.point)
-        for block in self.probe.space.blocks:
-            if (found := wishes.get(self.inputs.get(block.name, ""))) is not None:
-                found, here = np.ravel(found), sample.point[block.place]
-                slope[block.place] = np.where(
-                    np.where(found > 0, here < block.high, here > block.low), found, 0
-                )
+        space = self.probe.space
+        reached = [block for block in space.blocks if self.inputs.get(block.name) in wishes]
+        for block in reached:
+            slope[block.place] = np.ravel(wishes[self.inputs[block.name]])
+        if not reached and slope.size <= _MAX_DIFFERENCES:
+            slope = self._differences(sample, wish)
+        slope *= np.where(slope > 0, sample.point < space.high, sample.point > space.low)
         return slope if slope.any() else None
+
+    def _differences(self, sample: Sample, wish: Array) -> Array:
+        """Measure the slope, for a value that lies behind an operator without a rule."""
+        before, slope = sample.values[self.goal.key].astype(np.float64), np.zeros_like(sample.point)
+        for block in self.probe.space.blocks:
+            step = (block.high - block.low) * _DIFFERENCE_STEP
+            for k in range(block.place.start, block.place.stop) if block.dtype in FLOATS else ():
+                point = sample.point.copy()
+                point[k] += step if point[k] + step <= block.high else -step
+                moved = self._try(point)[0]
+                if (after := moved.values.get(self.goal.key)) is not None and after.shape == before.shape:
+                    slope[k] = (wish * (after - before))[wish != 0].sum() / (moved.point[k] - sample.point[k])
+        return np.where(np.isfinite(slope), slope, 0)
 
     def _jump_to_corners(self, sample: Sample) -> None:
         """The best point for a linear function is the corner that its weights' signs name."""

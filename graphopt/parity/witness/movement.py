@@ -61,6 +61,12 @@ def _triangle(x: Operands, array: Array) -> Array:
     return (np.triu if x.attr("upper", 1) else np.tril)(array, sum(x.integers(1)))
 
 
+def _top(x: Operands, array: Array) -> Array:
+    axis = x.attr("axis", -1)
+    order = np.argsort(-x[0] if x.attr("largest", 1) else x[0], axis, kind="stable")
+    return np.take_along_axis(array, _along(axis, order, slice(x.result.shape[axis])), axis)
+
+
 def _resize(x: Operands, array: Array) -> Array:
     """Every mode is taken for the nearest neighbour."""
     for axis, size in enumerate(x.result.shape):
@@ -78,6 +84,7 @@ MOVEMENT: dict[str, Rule] = {
     "Slice": _moved(_slice),
     "Split": _moved(_split),
     "Tile": _moved(lambda x, array: np.tile(array, x.integers(1))),
+    "TopK": _moved(_top),
     "Transpose": _moved(lambda x, array: array.transpose(x.attr("perm"))),
     "Trilu": _moved(_triangle),
 }

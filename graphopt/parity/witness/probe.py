@@ -14,8 +14,8 @@ from graphopt.runtimes.settings import Feed
 
 #: Takes an input set. Gives the model's outputs, and the values that are watched by their keys.
 Watch = Callable[[Feed], tuple[list[Any], dict[str, Any]]]
-#: Takes an input set, and gives the outputs as a session with the default options computes them.
-Plain = Callable[[Feed], list[Any]]
+#: Takes an input set, and gives the outputs as a user's session computes them, or None if it cannot.
+Plain = Callable[[Feed], list[Any] | None]
 #: Which values hold NaN (True) or only Inf (False). Input sets that agree in it most likely fail alike.
 Symptoms = frozenset[tuple[str, bool]]
 #: How many runs go on looking for a failure that shows in an output, after one that does not.
@@ -76,7 +76,8 @@ class Probe:
         if not symptoms:
             return
         shows = not all(map(_is_finite, outputs))
-        shows = shows and not (self.plain and all(map(_is_finite, self.plain(feed))))
+        if shows and self.plain and (plain_outputs := self.plain(feed)):
+            shows = not all(map(_is_finite, plain_outputs))
         if (symptoms, shows) in self.dismissed:
             return
         if shows or len(self.suspects) < _MAX_SUSPECTS:

@@ -7,14 +7,19 @@ from typing import Any
 
 import numpy as np
 
+from graphopt.formats.onnx.write import embed, to_proto
+from graphopt.graph.dtypes import HALVES
 from graphopt.graph.ir import Model, Port, Value
 from graphopt.parity.witness.probe import Plain, Watch
 from graphopt.runtimes.executor import Executor, key
+from graphopt.runtimes.instrument import types_named
 from graphopt.runtimes.session import Program, RunError, Session, default_session, run_session
 from graphopt.runtimes.settings import Feed, RunSettings
 from graphopt.runtimes.torch_executor import TorchExecutor, _in_worker
 from graphopt.runtimes.worker import Worker, thread_count
 
+#: The bytes of weights that are worth copying into a message.
+_SMALL = 1 << 24
 _FOLDER = "session.model_external_initializers_file_folder_path"
 
 
@@ -28,7 +33,7 @@ class Watcher:
     #: The analysed graph, whose further outputs are the watched values. For torch it is only a stand-in.
     program: Program | None
     watched: frozenset[str]
-    #: For onnxruntime: the model without rounding between half-precision nodes.
+    #: For onnxruntime: the model as a user would load it.
     plain: Program | None = None
     #: For torch: gives the outputs, and the watched values that torch has too.
     torch: Callable[[Feed], tuple[Feed, Feed]] | None = None
@@ -47,14 +52,23 @@ class Watcher:
             return None
 
     def _plainly(self, program: Program) -> Plain:
-        """A user's session packs its weights, and so may add up a product in another order."""
+        """A user's session packs its weights, which changes the order of sums, and skips some roundings."""
 
         @cache
         def session() -> Any:
             config = {_FOLDER: program.folder} if program.folder else {}
-            return default_session(program.message, self.settings, thread_count(), False, config)
+            try:
+                return default_session(program.message, self.settings, thread_count(), False, config)
+            except RunError:
+                return None
 
-        return lambda feed: run_session(session(), [*program.outputs.values()], feed)
+        def run(feed: Feed) -> list[Any] | None:
+            try:
+                return session() and run_session(session(), [*program.outputs.values()], feed)
+            except RunError:
+                return None
+
+        return run
 
     def _in_onnxruntime(self, session: Session, feed: Feed) -> tuple[list[Any], dict[str, Any]]:
         results = session.run({name: x for name, x in feed.items() if name in self.inputs})
@@ -84,12 +98,25 @@ def watcher_for(executor: Executor, model: Model, values: Sequence[Value]) -> Wa
     opened = model.clone(copies)
     for value in values:
         opened.graph.add_output(copies[value], Port(key(value), value.dtype))
-    watcher = partial(Watcher, runtime.settings, inputs, watched=frozenset(map(key, values)))
+    # The runtime's own settings may hold callbacks, which cannot be sent to the worker.
+    settings = RunSettings(provider=runtime.settings.provider, custom_ops=runtime.settings.custom_ops)
+    watcher = partial(Watcher, settings, inputs, watched=frozenset(map(key, values)))
     if not isinstance(executor, TorchExecutor):
-        return watcher(runtime.compile(opened), plain=runtime.compile(executor.model, rounded=False))
+        return watcher(runtime.compile(opened), plain=_as_it_is(executor))
     torch = partial(_observe, executor._session(), {value.name: key(value) for value in values})
     may_run = not any(node.domain for node in graph.walk())
     return watcher(runtime.compile(opened) if may_run else None, torch=torch)
+
+
+def _as_it_is(executor: Executor) -> Program:
+    """Compiling states where halves are rounded. A small model is spared that, and onnxruntime decides."""
+    model = executor.model
+    size = sum(value.const.nbytes for value in model.constants() if value.const)
+    size += sum(port.default.nbytes for port in model.graph.input_ports if port.default)
+    if size > _SMALL or not types_named(model) & HALVES:
+        return executor.runtime.compile(model, rounded=False)
+    outputs = {port.name: port.name for port in model.graph.output_ports}
+    return Program(to_proto(model.clone(), embed).SerializeToString(), "", outputs)
 
 
 def _observe(session: tuple[Any, ...], keys: Mapping[str, str], feed: Feed) -> tuple[Feed, Feed]:
