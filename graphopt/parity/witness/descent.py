@@ -37,7 +37,7 @@ class Descent:
         """Try each method in turn, the cheapest first. `effort` is about how many steps each may take."""
         start = self.best
         self._least = self._margin(start)
-        self._jump_to_corners(start)
+        self.jump_to_corners()
         self._solve(start, effort // 2)
         self._climb(start, effort)
         self._solve(self.best, effort // 2)
@@ -85,9 +85,9 @@ class Descent:
                     slope[k] = (wish * (after - before))[wish != 0].sum() / (moved.point[k] - sample.point[k])
         return np.where(np.isfinite(slope), slope, 0)
 
-    def _jump_to_corners(self, sample: Sample) -> None:
+    def jump_to_corners(self) -> None:
         """The best point for a linear function is the corner that its weights' signs name."""
-        low, high = self.probe.space.low, self.probe.space.high
+        sample, low, high = self.best, self.probe.space.low, self.probe.space.high
         for _ in range(4):
             if (slope := self._slope(sample)) is None:
                 return

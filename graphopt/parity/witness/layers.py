@@ -99,7 +99,7 @@ def _cumulative_sum(x: Operands, wish: Array, k: int) -> Any:
     return None if k else sums - wish * x.attr("exclusive", 0)
 
 
-def _taps(x: Operands, kernel: Sequence[int]) -> Iterator[tuple[tuple[int, ...], Any, Any]]:
+def _taps(x: Operands, kernel: Sequence[int]) -> Iterator[tuple[Any, Any, Any]]:
     """Yield each place in a window, the elements that it reads, and the results that they go to."""
     sizes, counts, ones = x.shape(0)[2:], x.result.shape[2:], [1] * len(kernel)
     strides, dilations = x.attr("strides", ones), x.attr("dilations", ones)
@@ -118,7 +118,7 @@ def _taps(x: Operands, kernel: Sequence[int]) -> Iterator[tuple[tuple[int, ...],
             stop = max(min(math.ceil((sizes[axis] - offset) / stride), counts[axis]), first)
             read.append(slice(first * stride + offset, stop * stride + offset, stride))
             written.append(slice(first, stop))
-        yield tap, (..., *read), (..., *written)
+        yield (..., *tap), (..., *read), (..., *written)
 
 
 def _conv(x: Operands, wish: Array, k: int) -> Any:
@@ -126,7 +126,7 @@ def _conv(x: Operands, wish: Array, k: int) -> Any:
         return None
     found, weights, groups = np.zeros(x.shape(0)), x[1], x.attr("group", 1)
     for tap, read, written in _taps(x, weights.shape[2:]):
-        matrices = weights[:, :, *tap].reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
+        matrices = weights[tap].reshape(groups, -1, weights.shape[1]).swapaxes(1, 2)
         part = wish[written].reshape(len(wish), groups, len(weights) // groups, -1)
         found[read] += (matrices @ part).reshape(found[read].shape)
     return found

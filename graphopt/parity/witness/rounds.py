@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from graphopt.parity.witness.descent import Descent
 from graphopt.parity.witness.goals import Goal
 from graphopt.parity.witness.guesses import Guesser
 from graphopt.parity.witness.plan import Plan
-from graphopt.parity.witness.probe import Finished, Probe, Suspect, Symptoms
+from graphopt.parity.witness.probe import Finished, Probe, Sample, Suspect, Symptoms
 from graphopt.parity.witness.space import Space
 from graphopt.runtimes.worker import Worker
 
@@ -22,6 +23,8 @@ from graphopt.runtimes.worker import Worker
 _GUESSES, _GUESSING_SHARE = 150, 0.2
 #: How many steps each method of descent may take, the first time and at most.
 _FIRST_EFFORT, _MAX_EFFORT = 24, 200
+#: How many elements of a value are considered, and how many of them get the corners alone from each start.
+_MAX_PLACES, _GLANCES = 4096, 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,16 +52,24 @@ def _search(probe: Probe, plan: Plan, guesser: Guesser) -> None:
     for turn in itertools.count():
         nearest = _guess(probe, plan.goals, itertools.islice(guesses, _GUESSES))
         for goal, point in nearest.items():
+            descent = partial(Descent, probe, guesser, plan.tape, plan.watcher.inputs, goal)
             # The nearest guess is often a special point without a slope, so other starts take turns with it.
             starts = [point, guesser.uniform() if turn else ordinary, guesser.uniform() * rng.random() ** 2]
             for k, start in enumerate(map(probe, starts)):
-                if (array := start.values.get(goal.key)) is None or not array.size:
-                    continue
-                order = np.argsort(goal.margins(array), axis=None, kind="stable")
-                order = order[: max(np.count_nonzero(goal.margins(array) < math.inf), 1)]
-                place = order[0] if k == 0 or turn == 0 else order[int(len(order) * rng.random() ** 2)]
-                descent = Descent(probe, guesser, plan.tape, plan.watcher.inputs, goal, int(place), start)
-                descent.pursue(min(_FIRST_EFFORT << min(turn, 8), _MAX_EFFORT))
+                if places := _places(goal, start):
+                    rank = int(len(places) * rng.random() ** 2) if k and turn else 0
+                    descent(places[rank], start).pursue(min(_FIRST_EFFORT << min(turn, 8), _MAX_EFFORT))
+                    for place in rng.permutation(places)[:_GLANCES]:
+                        descent(int(place), start).jump_to_corners()
+
+
+def _places(goal: Goal, sample: Sample) -> list[int]:
+    """The flat positions of the margins that may reach the goal, the nearest first."""
+    if (array := sample.values.get(goal.key)) is None:
+        return []
+    margins = goal.margins(array).ravel()
+    order = np.argsort(margins, kind="stable")[:_MAX_PLACES]
+    return [int(place) for place in order if margins[place] < math.inf]
 
 
 def _guess(probe: Probe, goals: Iterable[Goal], points: Iterable[Array]) -> dict[Goal, Array]:

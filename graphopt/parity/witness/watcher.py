@@ -43,11 +43,12 @@ class Watcher:
         if self.torch:
             return partial(self._in_torch, self.torch, self._stand_in()), None
         assert worker.session is not None
-        return partial(self._in_onnxruntime, worker.session), self.plain and self._plainly(self.plain)
+        plain = self._plainly(self.plain) if self.plain else None
+        return partial(self._in_onnxruntime, worker.session), plain
 
     def _stand_in(self) -> Session | None:
         try:
-            return self.program and Session(self.program, threads=thread_count())
+            return Session(self.program, threads=thread_count()) if self.program else None
         except RunError:
             return None
 
