@@ -8,12 +8,13 @@ from typing import Any
 from graphopt.formats.pt2.calls import DOMAIN, arguments, described, names_in
 from graphopt.formats.pt2.operators import AUTOCAST, SYMBOLIC, WRAPPERS, effects_of, out_of_place
 from graphopt.formats.pt2.program import Program, program_of
+from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value, constant
 from graphopt.graph.shapes.facts import UnknownError, require, shape_of
 from graphopt.graph.signatures import NEWEST_OPSET, NUMBERS
 from graphopt.rewrites.aten.codecs import need
-from graphopt.rewrites.aten.memory import Memory, is_random, switches_mode
-from graphopt.rewrites.aten.promotion import computed_in
+from graphopt.rewrites.aten.memory import Memory, family, is_random, switches_mode
+from graphopt.rewrites.aten.promotion import KINDS, Kind, computed_in
 from graphopt.rewrites.aten.shadow_arithmetic import ARITHMETIC
 from graphopt.rewrites.aten.shadow_movement import MOVEMENT
 from graphopt.rewrites.aten.shadow_sums import SUMS
@@ -144,7 +145,10 @@ class _Scope:
 
     def _lowered(self, call: Node, operands: list[Value]) -> list[Value]:
         require(all(value.dtype in NUMBERS for value in (*operands, *call.outputs)))
-        s = Sketch(self.graph, call, computed_in(call) or call.output.dtype)
+        promoted = computed_in(call)
+        # The result of a comparison does not tell the type that it compares in.
+        require(promoted or call.output.dtype is not DType.BOOL or KINDS.get(family(call)) is not Kind.COMMON)
+        s = Sketch(self.graph, call, promoted or call.output.dtype)
         stated = need(described(call.output))
         is_size = call.op in SYMBOLIC and all(x.elements or x.const for x in operands)
         if stated.table == "sym_int_values" and (is_size or call.op.startswith(("sym_size.", "sym_numel."))):

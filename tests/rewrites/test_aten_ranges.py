@@ -187,3 +187,12 @@ def test_a_guard_stays_if_its_operand_is_written_to_before_it(tmp_path):
 
     graphopt.rewrite(export(tmp_path / "m.pt2", forward, X), range={NAME: (-3, 3)}, verify=False)
     assert calls(tmp_path / "m.opt.pt2")["nan_to_num"] == 1
+
+
+def test_an_infinity_that_is_cast_and_then_discarded_does_no_harm(tmp_path):
+    def buckets(x):
+        distance = torch.arange(16.0)
+        return x + torch.where(distance < 4, 0, distance.log().to(torch.int64))
+
+    report = graphopt.verify(export(tmp_path / "m.pt2", buckets, X), range={NAME: (0, 1)})
+    assert (report.status, report.finite) == ("verified", "proved")
