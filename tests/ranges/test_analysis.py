@@ -73,3 +73,9 @@ def test_an_overflow_that_has_the_right_limit_is_no_doubt():
 def test_a_dynamic_size_has_a_stated_bound():
     analysis, y = analysed("y = ReduceSum(x, last)", (0, 1), "2,n")
     assert 65_536 <= analysis.of(y).highest < 66_000
+
+
+def test_a_convolution_leaves_something_to_average():
+    text = "(float[1,1,n] x) => (float y) { c = Conv<strides=[4]>(x, w)  y = ReduceMean(c, last) }"
+    infer(model := from_proto(parse(text, opset=18, w=np.ones((2, 1, 8), np.float32), last=np.array([-1]))))
+    assert Analysis(model, {"x": (-1, 1)}).is_sound(model.graph.outputs[0])

@@ -48,6 +48,9 @@ class Analysis:
         #: The nodes whose results were taken to be anything, since nothing is known of them.
         self.unknown: set[Node] = set()
         self._input_sizes = dims.atoms(size for value in model.graph.inputs for size in value.shape or ())
+        # A Conv fails rather than give an empty axis.
+        convolved = (node.output.shape or () for node in model.graph.nodes if node.qualified == "Conv")
+        self._never_zero = {size for shape in convolved for size in shape[2:] if isinstance(size, dims.Sym)}
         with np.errstate(all="ignore"):
             for value, port in zip(model.graph.inputs, model.graph.input_ports, strict=True):
                 self._ranges[value] = _of_input(value, given.get(port.name), port.default)
@@ -80,7 +83,7 @@ class Analysis:
 
     def span(self, size: Dim) -> Span:
         low, high = sizes.span(size, self._input_sizes)
-        return max(low, 0), max(min(high, sizes.MAX_SIZE if isinstance(size, dims.Sym) else high), 0)
+        return max(low, size in self._never_zero), max(min(high, sizes.MAX_SIZE if isinstance(size, dims.Sym) else high), 0)
 
     def given(self, condition: Value, holds: bool, value: Value) -> Range:
         if not holds and finds_masked_rows(self, condition, value):
