@@ -529,7 +529,7 @@ RECORDS: dict[str, Operator] = {
     "SoftmaxCrossEntropyLoss": Operator(K.OTHER, P.INT_TO_FLOAT),
     "Softplus": Operator(
         K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, activation=lambda _: ("softplus", {"threshold": np.inf}),
-        depth=0, meaning=each.SOFTPLUS, range=curves.SOFTPLUS,
+        depth=0, meaning=each.SOFTPLUS, range=curves.softplus,
     ),
     "Softsign": Operator(K.UNARY, P.INT_TO_FLOAT, meaning=each.SOFTSIGN, range=curves.softsign),
     "SpaceToDepth": Operator(

@@ -83,7 +83,9 @@ class Analysis:
 
     def span(self, size: Dim) -> Span:
         low, high = sizes.span(size, self._input_sizes)
-        return max(low, size in self._never_zero), max(min(high, sizes.MAX_SIZE if isinstance(size, dims.Sym) else high), 0)
+        return max(low, size in self._never_zero), max(
+            min(high, sizes.MAX_SIZE if isinstance(size, dims.Sym) else high), 0
+        )
 
     def given(self, condition: Value, holds: bool, value: Value) -> Range:
         if not holds and finds_masked_rows(self, condition, value):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.graph.dtypes import FLOATS, Array
+from graphopt.graph.dtypes import FLOATS, Array, DType
 from graphopt.graph.ranges.arithmetic import loses_size
 from graphopt.graph.ranges.interval import Range, Rows, between, clipped, loosened
 from graphopt.graph.ranges.step import Step
@@ -109,6 +109,18 @@ def tan(step: Step) -> Range:
     return loosened(between(low, high, x.nan | (x.size == np.inf)), _STEPS * _FLOAT32_STEP)
 
 
+def softplus(step: Step) -> Range:
+    """onnxruntime has no float64 kernel, and then takes the logarithm of 1 + exp(x)."""
+    result = _SOFTPLUS(step)
+    if step.dtype is not DType.FLOAT64:
+        return result
+    return between(
+        np.maximum(result.low - 2.0**-50, 0),
+        np.where(step[0].high > 709, np.inf, result.high + 2.0**-50),
+        result.nan,
+    )
+
+
 def softsign(step: Step) -> Range:
     result = _SOFTSIGN.of(clipped(step[0], -1e300, 1e300))
     return replace(result, nan=result.nan | (step[0].size == np.inf), spoilt=loses_size(step[0]))
@@ -150,7 +162,7 @@ SIGMOID = Curve(_sigmoid, bounds=(0, 1), cancels=True)
 SIGN = Curve(np.sign, turns=(0,), is_exact=True)
 SIN = _wave(np.sin, math.pi / 2)
 SINH = Curve(np.sinh)
-SOFTPLUS = Curve(_softplus, bounds=(0, math.inf))
+_SOFTPLUS = Curve(_softplus, bounds=(0, math.inf))
 SQRT = Curve(np.sqrt, domain=(0, math.inf), is_exact=True)
 # onnxruntime's Tanh can pass 1 by two steps, so it has no bounds.
 TANH = Curve(np.tanh)

@@ -65,7 +65,8 @@ def _bounds(known: Known, value: Value, is_upper: bool) -> list[Value]:
     if node is None or value.dtype not in FLOATS:
         return []
     if (row := row_statistic(known, value)) and row.node.op == ("ReduceMin" if is_upper else "ReduceMax"):
-        return [] if row[0].may_be_nan else [row.value(0)]  # it may drop a NaN, and other elements with it
+        # It may drop a NaN and other elements with it, and the extreme of no elements is infinite.
+        return [] if row[0].may_be_nan or row.count(row.reduced_axes())[0] < 1 else [row.value(0)]
     operands = [operand for operand in node.inputs if operand]
     if node.op == ("Min" if is_upper else "Max") or (node.op in ("Abs", "Relu") and not is_upper):
         return operands

@@ -267,6 +267,9 @@ def instance_norm(step: Step) -> Range:
     axes = step.from_end(range(2 - is_grouped, len(step.shape())))
     x = _normalized(step, step[0], axes, (1, max(step.count(axes)[1], 1)), is_centred=True, is_steady=False)
     scale, bias = (step[k].across() if is_grouped else by_channel(step, k) for k in (1, 2))
+    # The kernel multiplies by the scale before it subtracts the mean.
+    largest = max(float(step[0].size.max()), 1) * float(scale.size.max()) / math.sqrt(step.attr("epsilon"))
+    require(largest + float(bias.size.max()) < LARGEST[inner_type(step.dtype)] / 2)
     return _scaled(step, x, scale, bias)
 
 
@@ -275,10 +278,11 @@ def batch_norm(step: Step) -> Range:
     require(not step.attr("training_mode") and step.attr("spatial") != 0 and len(step.node.outputs) == 1)
     scale, bias, mean, variance = (by_channel(step, k) for k in range(1, 5))
     epsilon = between(step.attr("epsilon"), step.attr("epsilon"))
-    factor = loosened(over(scale, SQRT.of(_inner(step, plus(variance, epsilon)))), 8 * step.roundoff)
+    root = SQRT.of(_inner(step, plus(variance, epsilon)))
+    factor = _inner(step, loosened(over(scale, root), 8 * step.roundoff))
     product, shift = (_inner(step, times(part, factor)) for part in (step[0], mean))
     error = 8 * step.roundoff * (product.size + shift.size + bias.size)
-    return loosened(plus(plus(product, negated(shift)), bias), 0, error)
+    return loosened(plus(product, _inner(step, plus(bias, negated(shift)))), 0, error)
 
 
 def unit_length(step: Step) -> Range:
