@@ -160,7 +160,7 @@ RECORDS: dict[str, Operator] = {
     ),
     "Elu": Operator(
         K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, activation=lambda a: ("elu", {"alpha": a["alpha"]}),
-        meaning=each.ELU, range=curves.ELU,
+        meaning=each.ELU, range=curves.elu,
     ),
     "Equal": Operator(
         K.COMPARISON, P.DEFAULT, T.COMMUTATIVE, function=np.equal, meaning=each.EQUAL, range=arithmetic.EQUAL,

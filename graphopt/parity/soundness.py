@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 
+import numpy as np
+
 from graphopt.errors import CannotVerifyError
 from graphopt.formats.files import Source
 from graphopt.graph.ir import Model
@@ -48,9 +50,13 @@ def check_model(
     try:
         settings.progress("Looking for NaN and Inf at every node")
         harm = _first_harm(found.executor, feeds, notes)
-        if not harm and (witness := _witness(found, proved, settings)):
+        is_plain = harm and (
+            settings.inputs or not _is_sought(proved, settings) or _shows(found.executor, harm[1])
+        )
+        if not is_plain and (witness := _witness(found, proved, settings)):
             feeds.append(witness)
-            harm = _first_harm(found.executor, [witness], [])
+            if not harm or _shows(found.executor, witness):
+                harm = _first_harm(found.executor, [witness], []) or harm
     except CannotVerifyError as error:
         reason = cannot_run(error, found.executor, "model", settings)
         return Verdict("unverified", reason, finite=_finiteness("unverified", proved, settings))
@@ -87,6 +93,12 @@ def _first_harm(executor: Executor, feeds: list[Feed], notes: list[str]) -> tupl
             if masked := next((source.node for source in sources if not source.harmful), None):
                 notes.append(f"NaN or Inf arises at {masked}, but is masked before it does harm.")
     return min(harmful, key=lambda pair: pair[0].node.rank, default=None)
+
+
+def _shows(executor: Executor, feed: Feed) -> bool:
+    """Whether a user would see NaN or Inf in an output. Such an input convinces more than any other."""
+    results = (executor.unrounded() or executor).run(feed).values()
+    return any(isinstance(x, np.ndarray) and summary_of(x).non_finite for x in results)
 
 
 def _is_sought(proved: Proved, settings: Settings) -> bool:

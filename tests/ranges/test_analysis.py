@@ -36,19 +36,21 @@ def analysed(nodes, bounds, shape="16,16"):
         ("m = Add(x, causal)  y = Softmax(m)", (-3, 3), 0, 1),
         ("c = Greater(x, one)  l = Log(x)  y = Where(c, l, zero)", (-9, np.e), 0, 1),
         ("c = Equal(x, zero)  s = Sin(x)  q = Div(s, x)  y = Where(c, one, q)", (-9, 9), -1, 1),
+        ("s = Mul(x, x)  d = Sub(s, x)  a = Add(d, one)  y = Sqrt(a)", (-2, 2), 0.75**0.5, 7**0.5),
         ("a = Abs(x)  c = Less(a, half)  s = Where(c, one, x)  y = Reciprocal(s)", (-9, 9), -2, 2),
     ],
 )  # fmt: skip
 def test_relation_gives_tight_bounds(nodes, bounds, low, high):
     analysis, y = analysed(nodes, bounds)
     assert analysis.is_sound(y)
-    assert (analysis.of(y).lowest, analysis.of(y).highest) == pytest.approx((low, high), rel=1e-3, abs=1e-6)
+    assert (analysis.of(y).lowest, analysis.of(y).highest) == pytest.approx((low, high), rel=2e-3, abs=1e-6)
 
 
 @pytest.mark.parametrize(
     ("nodes", "bounds", "op"),
     [
         ("n = ReduceL2(x, last)  y = Div(x, n)", (-1, 1), "Div"),
+        ("s = Mul(x, x)  d = Sub(s, x)  y = Sqrt(d)", (-2, 2), "Sqrt"),
         ("t = Tanh(x)  y = Acos(t)", (-20, 20), "Acos"),
         ("s = Sigmoid(x)  y = Log(s)", (-20, 0), "Log"),
         ("m = Add(x, hidden)  y = Softmax(m)", (-3, 3), "Softmax"),

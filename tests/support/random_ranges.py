@@ -57,6 +57,7 @@ m: Sub(Max(x, y) | Add(x, Abs(y)) | Relu(x), Min(x, y) | x | Sub(x, Abs(y))) => 
 n: Cast(Cast(risky(x), to=f16 | i32 | bool | f64 | u8), to=f32) => x
 o: Pow(x | Abs(x), scalar(_) | 0.45 | -1 | 3 | y) | Mul(x, 1e30 | 1e-30 | 300 | 0) => x
 p: Where(IsNaN(Sub(y := risky(x), y)), 0, y) | Where(Greater(x, y), Sub(x, y), 0) => x
+r: risky(Add(Sub(square(x), x) | Mul(x, Tanh(x)) | Add(x, Sqrt(Add(square(x), 1))), 1 | 0.26 | 0.001)) => x
 q: Div(1, Where(Equal(s := total(Cast(zero(x), to=f32)), 0), 1, s)) => x
 """
 

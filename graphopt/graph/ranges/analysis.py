@@ -18,6 +18,7 @@ from graphopt.graph.ranges.conditions import Assumptions
 from graphopt.graph.ranges.interval import Range, Rows, anything, between, exactly, fitted, union
 from graphopt.graph.ranges.masked_rows import finds_masked_rows
 from graphopt.graph.ranges.movement import MAX_ELEMENTS
+from graphopt.graph.ranges.pieces import pieces, sole_operand
 from graphopt.graph.ranges.step import Span, Step
 from graphopt.graph.records import is_random, record_of
 from graphopt.graph.shapes.facts import UnknownError, require
@@ -92,10 +93,14 @@ class Analysis:
             return replace(self.of(value), nan=np.zeros((), bool), causes=())
         assumptions = Assumptions(self)
         assumptions.assume(condition, holds)
-        narrowed: dict[Value, Range | None] = {**assumptions.ranges}
+        return self._narrowed(value, assumptions.ranges)
+
+    def _narrowed(self, value: Value, ranges: Mapping[Value, Range]) -> Range:
+        """A value's range, found anew from narrower ranges of some values before it."""
+        narrowed: dict[Value, Range | None] = {**ranges}
 
         def narrower(value: Value, depth: int) -> Range | None:
-            """None if the condition says nothing of it. Only elementwise steps keep elements in place."""
+            """None if it depends on none of them. Only elementwise steps keep elements in place."""
             if (value := self.original(value)) not in narrowed:
                 narrowed[value], node = None, value.producer
                 if node and depth and (record_of(node).kind in _ELEMENTWISE or node.qualified == "Expand"):
@@ -122,6 +127,15 @@ class Analysis:
                 self._deferred.add(node.output)
             else:
                 self._ranges |= zip(node.outputs, self._results(node, self.of), strict=True)
+                if _is_plain(node) and self._ranges[node.output].causes == (node,):
+                    self._try_pieces(node)
+
+    def _try_pieces(self, node: Node) -> None:
+        x = sole_operand(node, self.original, _is_plain)
+        if x and x.dtype in FLOATS and self.of(x).is_finite:
+            found = self._narrowed(node.output, {x: pieces(self.of(x))})
+            if _is_sound(found, node.output):
+                self._ranges[node.output] = replace(found.across(), rows=None)
 
     def _number(self, node: Node) -> None:
         """Note the results that hold the same numbers as an earlier value."""
@@ -202,6 +216,11 @@ class Analysis:
         return replace(
             result, low=np.maximum(result.low, known.low), high=np.minimum(result.high, known.high)
         )
+
+
+def _is_plain(node: Node) -> bool:
+    """Whether each element of the result follows from those in its place, by the operator alone."""
+    return record_of(node).kind in _ELEMENTWISE and node.op != "Where" and len(node.outputs) == 1
 
 
 def _is_sound(x: Range, value: Value) -> bool:

@@ -121,6 +121,11 @@ def softplus(step: Step) -> Range:
     )
 
 
+def elu(step: Step) -> Range:
+    alpha = step.attr("alpha")
+    return clipped(_ELU(step), -alpha if alpha > 0 else -np.inf, np.inf)
+
+
 def softsign(step: Step) -> Range:
     result = _SOFTSIGN.of(clipped(step[0], -1e300, 1e300))
     return replace(result, nan=result.nan | (step[0].size == np.inf), spoilt=loses_size(step[0]))
@@ -145,7 +150,7 @@ CEIL = Curve(np.ceil, is_exact=True)
 CELU = Curve(lambda x, alpha: np.where(x < 0, alpha * np.expm1(x / alpha), x), ("alpha",), (0,), cancels=True)
 COS = _wave(np.cos, 0)
 COSH = Curve(np.cosh, turns=(0,))
-ELU = Curve(_elu, ("alpha",), (0,), cancels=True)
+_ELU = Curve(_elu, ("alpha",), (0,), cancels=True)
 ERF = Curve(_erf, bounds=(-1, 1))
 EXP = Curve(np.exp)
 EXPM1 = Curve(np.expm1, cancels=True)
