@@ -119,6 +119,7 @@ def open_checker(
         save_inputs=None if options.save_inputs is None else Path(options.save_inputs),
         trace=options.html is not None,
         converts=converts,
+        stabilizes=options.stabilize,
         progress=progress,
         first=names[0],
         second=names[1],

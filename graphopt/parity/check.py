@@ -47,7 +47,8 @@ def compare_models(
         first, second = checks.share_seeds(first, second)
     lenient = recorded(a).edge_values_change or recorded(b).edge_values_change
     kinds, present = _probe_kinds(alike, lenient, empty), _present(observe, second.model)
-    stabilized = None if recorded(a).stabilize == recorded(b).stabilize else int(recorded(b).stabilize)
+    was_stable, is_stable = recorded(a).stabilize and not settings.stabilizes, recorded(b).stabilize
+    stabilized = None if was_stable == is_stable else int(is_stable)
     comparison = Comparison(first, second, interface, settings, kinds, present, [*notes], lenient, stabilized)
     try:
         verdict = comparison.judge()

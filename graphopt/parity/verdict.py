@@ -36,6 +36,8 @@ class Settings(RunSettings):
     trace: bool = False
     #: In a rewrite, whether half precision was asked for. Otherwise None, and the second model itself tells.
     converts: bool | None = None
+    #: Whether this is a rewrite with --stabilize.
+    stabilizes: bool = False
     progress: Callable[[str], None] = _quiet
     #: What messages call the two models, after "the".
     first: str = "first model"

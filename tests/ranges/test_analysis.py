@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from models import parse
+from models import parse, run
 
 from graphopt.formats.onnx.read import from_proto
 from graphopt.graph.inference import infer
@@ -81,3 +81,15 @@ def test_a_convolution_leaves_something_to_average():
     text = "(float[1,1,n] x) => (float y) { c = Conv<strides=[4]>(x, w)  y = ReduceMean(c, last) }"
     infer(model := from_proto(parse(text, opset=18, w=np.ones((2, 1, 8), np.float32), last=np.array([-1]))))
     assert Analysis(model, {"x": (-1, 1)}).is_sound(model.graph.outputs[0])
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("float", np.float32), ("double", np.float64)])
+def test_layer_norm_of_a_nearly_level_row_keeps_to_its_range(kind, dtype):
+    text = f"({kind}[N,31] x) => ({kind}[N,31] y) {{ y = LayerNormalization<epsilon=1e-12>(x, scale) }}"
+    proto = parse(text, opset=18, scale=np.ones(31, dtype))
+    x = np.repeat(np.geomspace(1, 1e15, 500, dtype=dtype)[:, None], 31, axis=1)
+    x[:, 3] = np.nextafter(x[:, 3], dtype(np.inf))
+    infer(model := from_proto(proto))
+    assert (
+        abs(run(proto, x=x)[0]).max() <= Analysis(model, {"x": (0, 2e15)}).of(model.graph.outputs[0]).highest
+    )

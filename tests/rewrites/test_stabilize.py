@@ -145,6 +145,17 @@ def test_a_wrong_rule_is_a_mismatch(tmp_path, monkeypatch, wrong):
     assert stabilized(tmp_path, CASES["stable-log-complement"], verify=True)[0].status == "mismatch"
 
 
+def test_a_stabilized_model_is_stabilized_again_for_a_wider_range(tmp_path):
+    case = Case(
+        "p = Sigmoid(x) q = Sub(one, p) l = Log(q) s = Softmax(x) m = Log(s) y = Sub(m, l)", (-30, 30), []
+    )
+    assert "stable-log-softmax" not in stabilized(tmp_path, case)[0].rules
+    again = graphopt.rewrite(
+        tmp_path / "out.onnx", tmp_path / "again.onnx", stabilize=True, range={"x": (-100, 100)}
+    )
+    assert (again.status, "stable-log-softmax" in again.rules) == ("verified", True)
+
+
 def test_a_clamp_may_hide_the_infinity_that_is_mended(tmp_path):
     case = Case("p = Sigmoid(x) q = Sub(one, p) l = Log(q) f = Mul(count, edge) y = Max(l, f)", (-90, 90), [])
     assert stabilized(tmp_path, case, verify=True)[0].status == "verified"

@@ -27,7 +27,7 @@ from graphopt.graph.shapes.facts import require
 Axes = tuple[int, ...]
 #: Gives one range for each row along the axes, which stay as axes of size 1.
 Reducer = Callable[[Step, Range, Axes], Range]
-#: Over fewer elements than this, onnxruntime's norms may find no variance where there is some.
+#: Over fewer elements than this, or in float64, onnxruntime's norms may miss a small variance.
 _VECTOR = 16
 #: From this opset on onnxruntime has no kernel for ReduceLogSumExp, and does not subtract the maximum first.
 _NAIVE_LOG_SUM_EXP = 28
@@ -252,7 +252,8 @@ def layer_norm(step: Step) -> Range:
         step.node.op == "LayerNormalization",
     )
     count = step.count(axes)
-    x = _normalized(step, step[0], axes, count, is_centred, is_steady=not is_centred or count[0] >= _VECTOR)
+    is_steady = not is_centred or (count[0] >= _VECTOR and inner_type(step.dtype) is DType.FLOAT32)
+    x = _normalized(step, step[0], axes, count, is_centred, is_steady)
     return _scaled(step, x, step[1], step.optional(2))
 
 
