@@ -1,6 +1,6 @@
 """Apply --stabilize where the ranges leave a hazard open, and suggest the mends that are a choice."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 from graphopt.formats.meaning import Ranges
 from graphopt.graph.dtypes import FLOATS, LARGEST, DType
@@ -8,7 +8,7 @@ from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node
 from graphopt.graph.ranges.analysis import Analysis
 from graphopt.rewrites.bounds import Lookup, consulting
-from graphopt.rewrites.catalog import Selection, select, topic_rules
+from graphopt.rewrites.catalog import Selection, topic_rules
 from graphopt.rewrites.editor import Editor, Log, Target
 from graphopt.rewrites.engine import RuleIndex, try_rules
 from graphopt.rewrites.simplify import apply_rules
@@ -22,15 +22,14 @@ _MAX_SUGGESTIONS = 3
 
 def stabilize(model: Model, ranges: Ranges, selection: Selection, log: Log) -> list[str]:
     """Rewrite a model of ONNX's operators that has no functions. Returns notes for the report."""
-    analysis = _stabilized(model, ranges, selection, log)
+    tidying = [r for r in selection.chosen if not r.tags and {r.name, r.topic}.intersection(_TIDYING)]
+    log.extend(apply_rules(model, tidying))
+    for turn in range(_ROUNDS + 1):
+        infer(model)
+        analysis = Analysis(model, assumed(model, ranges))
+        if turn == _ROUNDS or not apply_stable_forms(model, analysis.of, log):
+            break
     return [*changes(log), *suggestions(analysis)]
-
-
-def mends(model: Model, ranges: Ranges, doubts: Iterable[Node] | None = None) -> list[str]:
-    """The rules that --stabilize would fire on these nodes, or anywhere. The model is left as it is."""
-    _stabilized(model.clone(), ranges, select(), log := Log())
-    names = None if doubts is None else {node.name for node in doubts}
-    return [*{rule: None for rule, nodes in _places(log) if names is None or names.intersection(nodes)}]
 
 
 def assumed(model: Model, ranges: Ranges) -> Ranges:
@@ -83,18 +82,6 @@ def suggestions(analysis: Analysis) -> list[str]:
     ]
     more = len(found) - _MAX_SUGGESTIONS
     return notes + [f"--stabilize left {more} more such node{'s' * (more > 1)}."] * (more > 0)
-
-
-def _stabilized(model: Model, ranges: Ranges, selection: Selection, log: Log) -> Analysis:
-    """Returns the ranges of the result."""
-    tidying = [r for r in selection.chosen if not r.tags and {r.name, r.topic}.intersection(_TIDYING)]
-    log.extend(apply_rules(model, tidying))
-    for turn in range(_ROUNDS + 1):
-        infer(model)
-        analysis = Analysis(model, assumed(model, ranges))
-        if turn == _ROUNDS or not apply_stable_forms(model, analysis.of, log):
-            break
-    return analysis
 
 
 def _places(log: Log) -> list[tuple[str, tuple[str, ...]]]:

@@ -20,8 +20,14 @@ _MENDS = {
 }
 
 
+def plain_name(node: Node) -> str:
+    return node.op.partition(".")[0].replace("_", "").lower()
+
+
 def suggestion(node: Node, overflows: bool) -> str:
     """A sentence, or nothing. `overflows` says that the node made Inf and no NaN."""
-    name = node.op.partition(".")[0].replace("_", "").lower()
+    name, base = plain_name(node), node.input(0)
+    if name == "pow" and overflows and base and base.const:
+        name = "exp"
     mend = _MENDS.get(name) or "scale or clamp the operands, or compute in a wider type" * overflows
     return f" To mend it, {mend}." if mend else ""

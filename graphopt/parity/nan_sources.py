@@ -9,8 +9,11 @@ from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Kind, Trait, Use
 from graphopt.graph.records import record_of
-from graphopt.parity.mends import suggestion
+from graphopt.parity.mends import plain_name, suggestion
 from graphopt.parity.summary import Summary, summary_of
+
+_EXPONENTIALS = ("cosh", "exp", "exp2", "expm1", "sinh")
+_COMPRESSING = ("acosh", "asinh", "log", "log10", "log1p", "log2")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +58,8 @@ def _summary(value: Value, summaries: Mapping[Value, Summary]) -> Summary | None
 def _follow(origin: Node, bad: list[Value], summaries: Mapping[Value, Summary]) -> tuple[bool, bool]:
     """Return whether the values reach an output or become a wrong number, and whether they reach a relu."""
     harmful, at_relu, seen, pending = False, False, set(bad), [*bad]
-    from_exp = record_of(origin).function is np.exp
+    #: The values whose Inf stands for an exponentially large number.
+    huge = set(bad) if _is_exponential(origin) else set()
     while pending:
         value = pending.pop()
         for node in value.uses:
@@ -72,11 +76,18 @@ def _follow(origin: Node, bad: list[Value], summaries: Mapping[Value, Summary]) 
             elif not onward and record.kind is not Kind.COMPARISON and Trait.ABSORBS_NAN not in record.traits:
                 # 1 / (1 + exp(-x)) has the right limit too; x / sqrt(mean(x * x)) does not.
                 divides = record.function in (np.divide, np.reciprocal)
-                has_limit = Trait.LIMIT_AT_INF in record.traits or (from_exp and divides)
+                has_limit = Trait.LIMIT_AT_INF in record.traits or (value in huge and divides)
                 harmful |= not has_limit or bool(summaries[value].nan)
+            if value in huge and plain_name(node) not in _COMPRESSING:
+                huge.update(onward)
             pending += [v for v in onward if v not in seen]
             seen.update(onward)
     return harmful, at_relu
+
+
+def _is_exponential(node: Node) -> bool:
+    base = node.input(0)
+    return plain_name(node) in _EXPONENTIALS or (plain_name(node) == "pow" and bool(base and base.const))
 
 
 def _describe(node: Node, value: Value, operands: dict[Value, Summary], result: Summary) -> str:

@@ -42,6 +42,7 @@ def formula(body, inputs="float[4, 16] x", **constants):
         ({"pixels": (math.nan, 0)}, "NaN is no bound"),
         ({"pixels": (math.inf, math.inf)}, "no finite number"),
         ({"pixels": (0, 1e5)}, "float16, which holds -65504 to 65504"),
+        ({"pixels": (1e-50, 1e-49)}, "no number so near 0"),
         ({"pixels": "01"}, "two numbers"),
         ({"pixels": 3}, "two numbers"),
         ({"n": (-1, 5)}, "uint8, which holds 0 to 255"),
@@ -131,10 +132,29 @@ def test_stabilize_is_named_where_its_rule_fires(tmp_path):
 
 
 def test_unknown_names_the_nodes_in_doubt(tmp_path):
-    body = "s = Sin(x) c = Cos(x) a = Abs(s) b = Abs(c) t = Add(a, b) u = Sub(t, half) [root] y = Sqrt(u)"
+    body = "i = Transpose(x) j = Transpose(i) s = Sin(x) c = Cos(j) "
+    body += "a = Abs(s) b = Abs(c) t = Add(a, b) u = Sub(t, half) [root] y = Sqrt(u)"
     report = graphopt.verify(write(tmp_path, formula(body, half=f32(0.5))), range={"x": (-9, 9)})
     assert (report.status, report.finite, report.to_dict()["in_doubt"]) == ("verified", "unknown", ["root"])
     assert "'u' may span" in report.doubt
+
+
+@pytest.mark.parametrize(
+    ("nodes", "finite"),
+    [
+        ("e = Exp(x)  c = Add(e, k)  l = Log(c)  y = Div(x, l)", "refuted"),
+        ("c = Cosh(x)  y = Reciprocal(c)", "proved"),
+        ("e = Pow(k, x)  c = Add(e, k)  y = Reciprocal(c)", "unknown"),
+    ],
+)
+def test_dividing_by_an_overflow_is_harmless_only_if_it_is_huge(tmp_path, nodes, finite):
+    model = parse(f"(float[4] x) => (float[4] y) {{ {nodes} }}", k=f32(3))
+    assert graphopt.verify(write(tmp_path, model), range={"x": (1, 200)}).finite == finite
+
+
+def test_a_float_input_is_not_a_mask_for_being_masked(tmp_path):
+    model = parse("(float[2,4] masked_audio) => (float[2,4] y) { y = Sqrt(masked_audio) }")
+    assert graphopt.verify(write(tmp_path, model)).finite != "proved"
 
 
 def test_an_invalid_model_has_no_answer(tmp_path):

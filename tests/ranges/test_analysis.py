@@ -55,9 +55,14 @@ def test_relation_gives_tight_bounds(nodes, bounds, low, high):
         ("s = Sigmoid(x)  y = Log(s)", (-20, 0), "Log"),
         ("m = Add(x, hidden)  y = Softmax(m)", (-3, 3), "Softmax"),
         ("h = Cast<to=10>(x)  s = Mul(h, h)  y = Cast<to=1>(s)", (-300, 300), "Mul"),
+        ("y = Cosh(x)", (0, 89), "Cosh"),
         # These results are finite, and wrong.
         ("s = Mul(x, x)  a = Add(s, one)  y = Div(one, a)", (-1e30, 1e30), "Mul"),
         ("l = Log(x)  i = Cast<to=7>(l)  y = Cast<to=1>(i)", (0, 1), "Log"),
+        ("e = Exp(x)  a = Add(e, one)  l = Log(a)  y = Div(x, l)", (1, 100), "Exp"),
+        ("e = Exp(x)  a = Add(e, one)  l = Log(a)  y = Min(l, offset)", (1, 100), "Exp"),
+        ("d = Sub(x, one)  a = Exp(d)  b = Exp(x)  y = Div(a, b)", (0, 89), "Exp"),
+        ("i = Cast<to=6>(x)  p = Pow(i, half)  y = Cast<to=1>(p)", (-1, 9), "Pow"),
         ("y = Det(x)", (0, 1), "Det"),
     ],
 )
@@ -93,3 +98,18 @@ def test_layer_norm_of_a_nearly_level_row_keeps_to_its_range(kind, dtype):
     assert (
         abs(run(proto, x=x)[0]).max() <= Analysis(model, {"x": (0, 2e15)}).of(model.graph.outputs[0]).highest
     )
+
+
+@pytest.mark.parametrize(
+    ("node", "x"),
+    [
+        ('Gelu<approximate="tanh">(x)', np.linspace(-8, -1, 9999, dtype=np.float32)),
+        ("Sin(x)", np.linspace(3, np.pi, 64)),
+    ],
+)
+def test_a_kernel_that_rounds_across_zero_keeps_to_its_range(node, x):
+    kind = "float" if x.dtype == np.float32 else "double"
+    proto = parse(f"({kind}[n] x) => ({kind}[n] y) {{ y = {node} }}", opset=20)
+    infer(model := from_proto(proto))
+    found, y = Analysis(model, {"x": (x[0], x[-1])}).of(model.graph.outputs[0]), run(proto, x=x)[0]
+    assert found.lowest <= y.min() and y.max() <= found.highest

@@ -62,6 +62,7 @@ CASES = {
     "stable-log-softmax": Case(LOG_SOFTMAX, (-100, 100), [100 * np.sign(NOISE)]),
     "stable-log-softmax-steps": Case(LOG_SOFTMAX, (-900, 900), [900 * np.sign(NOISE)], "double"),
     "stable-log-sigmoid": Case("p = Sigmoid(x) y = Log(p)", (-200, 200), [-200]),
+    "stable-log-logistic": Case("e = Exp(x) s = Add(one, e) p = Div(e, s) y = Log(p)", (-200, 200), [-200]),
     "stable-log-complement": Case("p = Sigmoid(x) q = Sub(one, p) y = Log(q)", (-30, 30), [30]),
     "stable-softplus": Case(SOFTPLUS, (-100, 100), [100]),
     "stable-softplus-steps": Case(SOFTPLUS, (-900, 900), [900], "double"),
@@ -190,11 +191,17 @@ def test_a_real_domain_error_is_not_hidden(tmp_path, text):
     assert any("the mend is a choice" in note for note in report.notes)
 
 
-def test_the_advice_names_the_rules_and_leaves_the_model(tmp_path):
-    model = load(open_source(write(tmp_path, CASES["stable-softmax"].model())))
-    assert stabilizing.mends(model, {"x": (-100, 100)}) == ["stable-softmax"]
-    assert stabilizing.mends(model, {"x": (-1, 1)}) == []
-    assert len(model.graph.nodes) == 3
+def test_a_stable_sigmoid_keeps_its_small_results(tmp_path):
+    case, x = CASES["stable-sigmoid"], np.linspace(-80, 80, 64)
+    after = stabilized(tmp_path, case)[1]
+    np.testing.assert_allclose(case.run(after, x), case.run(case.model(), x), rtol=1e-6)
+
+
+def test_two_terms_of_minus_infinity_stay_so(tmp_path):
+    case = Case("h = Mul(x, two) a = Exp(x) b = Exp(h) s = Add(a, b) y = Log(s)", (-100, 100), [])
+    report, after = stabilized(tmp_path, case)
+    assert "stable-log-add-exp" in report.rules
+    assert (case.run(after, -np.inf) == -np.inf).all()
 
 
 def test_distances_to_a_constant_codebook(tmp_path):
@@ -204,4 +211,7 @@ def test_distances_to_a_constant_codebook(tmp_path):
         model = parse(
             f"(float[4, 16] x) => (float[4, 8] y) {{ {text} }}", B=book, N=lengths, two=f32(2), rows=i64([-1])
         )
-        assert len(stabilizing.mends(load(open_source(write(tmp_path, model))), {})) == count
+        report = graphopt.rewrite(
+            write(tmp_path, model), tmp_path / f"{count}.onnx", stabilize=True, verify=False
+        )
+        assert sum(rule.startswith("stable-") for rule in report.rules) == count

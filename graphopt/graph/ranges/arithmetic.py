@@ -14,6 +14,8 @@ from graphopt.graph.ranges.relations import at_least, inverse, is_same, quotient
 from graphopt.graph.ranges.step import RangeFunction, Step
 from graphopt.graph.shapes.facts import UnknownError
 
+_EXPONENTIALS = ("Cosh", "Exp", "Expm1", "Sinh")
+
 
 def negated(x: Range) -> Range:
     return Range(-x.high, -x.low, x.nan, x.least, x.grain)
@@ -72,7 +74,12 @@ def over(a: Range, b: Range) -> Range:
 
 def loses_size(divisor: Range) -> bool:
     """Whether dividing by it may give 0 because it has overflowed. 1 / (1 + exp(x)) has the right limit."""
-    return bool((divisor.size == np.inf).any()) and any(node.op != "Exp" for node in divisor.causes)
+    return may_have_overflowed(divisor) and any(node.op not in _EXPONENTIALS for node in divisor.causes)
+
+
+def may_have_overflowed(x: Range) -> bool:
+    """An infinity that a constant brings has no cause, and is meant."""
+    return bool(x.causes) and bool((x.size == np.inf).any())
 
 
 def _bounded(x: Range, size: float, where: Any = True) -> Range:
@@ -122,7 +129,10 @@ def div(step: Step) -> Range:
     if step.dtype in INTEGERS:  # a divisor of 0 stops the run
         size = np.where(b.distance > 0, result.size, a.size)
         return between(np.trunc(np.maximum(result.low, -size)), np.trunc(np.minimum(result.high, size)))
-    return _bounded(result, quotient_bound(step.known, step.value(0), step.value(1)), b.distance > 0)
+    result = _bounded(result, quotient_bound(step.known, step.value(0), step.value(1)), b.distance > 0)
+    # Over an exponential that has overflowed, 0 is right only if the dividend is far smaller.
+    is_large = step[0].size.max() > math.sqrt(LARGEST.get(step.dtype, math.inf))
+    return replace(result, spoilt=True) if is_large and may_have_overflowed(b) else result
 
 
 def reciprocal(step: Step) -> Range:
@@ -145,7 +155,9 @@ def power(step: Step) -> Range:
     nan = x.nan | exponent.nan | ((x.low < 0) & ~np.asarray(is_whole))
     result = loosened(between(np.where(is_signed, -high, low), high, nan), 8 * step.roundoff)
     result = _bounded(result, 1, (x.size <= 1) & (exponent.low >= 0))
-    return replace(result, spoilt=exponent.lowest < 0 and loses_size(x))
+    is_root = bool((exponent.distance < 1).any()) and may_have_overflowed(x)
+    is_garbage = step.dtype not in FLOATS and not result.is_finite
+    return replace(result, spoilt=is_root or is_garbage or (exponent.lowest < 0 and loses_size(x)))
 
 
 def mod(step: Step) -> Range:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.graph.dtypes import FLOATS, Array, DType
-from graphopt.graph.ranges.arithmetic import loses_size
+from graphopt.graph.ranges.arithmetic import loses_size, may_have_overflowed
 from graphopt.graph.ranges.interval import Range, Rows, between, clipped, loosened
 from graphopt.graph.ranges.step import Step
 from graphopt.graph.shapes.facts import require
@@ -34,6 +34,10 @@ class Curve:
     is_exact: bool = False
     #: Whether its error near 0 is that of numbers near 1, times the size of any attribute.
     cancels: bool = False
+    #: Whether it would bring a number that has overflowed back to an ordinary size.
+    compresses: bool = False
+    #: Whether a kernel may take an exponential first, which overflows a little before the result does.
+    exponentiates: bool = False
 
     def __call__(self, step: Step) -> Range:
         x, numbers = step[0], [*map(step.attr, self.attributes)]
@@ -42,7 +46,12 @@ class Curve:
         if x.rows and not (self.turns or numbers) and self.function(0.5) < self.function(1.0):
             peak = self.of(between(x.rows.peak, x.rows.peak))
             result = replace(result, rows=None if peak.may_be_nan else Rows(x.rows.axes, peak.lowest))
-        return result
+        if self.exponentiates:
+            overflows = x.size > (709 if step.dtype is DType.FLOAT64 else 88)
+            low = np.where(overflows & (result.low < 0), -np.inf, result.low)
+            high = np.where(overflows & (result.high > 0), np.inf, result.high)
+            result = replace(result, low=low, high=high)
+        return replace(result, spoilt=self.compresses and may_have_overflowed(x))
 
     def of(self, x: Range, *numbers: Any) -> Range:
         low, high = (np.clip(end.astype(np.float64), *self.domain) for end in (x.low, x.high))
@@ -73,8 +82,9 @@ def gated(step: Step) -> Range:
     x = step[0]
     require(step.node.op != "Swish" or step.attr("alpha") == 1)
     low = np.where(x.low < 0, np.maximum(x.low, -0.38), x.low * 0.49)
-    # Some kernels give NaN for +Inf too.
-    return loosened(between(low, np.maximum(x.high, 0), x.nan | (x.size == np.inf)), _STEPS * _FLOAT32_STEP)
+    # Some kernels give NaN for +Inf too. Until a gate is fully shut, it may be a little below 0.
+    result = between(low, np.maximum(x.high, 0), x.nan | (x.size == np.inf))
+    return loosened(result, _STEPS * _FLOAT32_STEP, _STEPS * _FLOAT32_STEP * np.clip(-x.low, 0, 10))
 
 
 def _wave(function: Callable[[Array], Array], crest: float) -> Callable[[Step], Range]:
@@ -85,7 +95,9 @@ def _wave(function: Callable[[Array], Array], crest: float) -> Callable[[Step], 
             np.where(_meets(x, crest + shift, 2 * math.pi), top, extreme(*ends))
             for shift, top, extreme in ((math.pi, -1, np.minimum), (0, 1, np.maximum))
         )
-        result = loosened(between(low, high, x.nan | (x.size == np.inf)), _STEPS * _FLOAT32_STEP)
+        # Near a zero, a kernel is only as exact as its number for pi.
+        error = _STEPS * 2.0**-53 * np.minimum(x.size, 2.0**53)
+        result = loosened(between(low, high, x.nan | (x.size == np.inf)), _STEPS * _FLOAT32_STEP, error)
         return clipped(result, -1, 1)
 
     return compute
@@ -141,15 +153,15 @@ def stays_or_vanishes(step: Step) -> Range:
 
 _SOFTSIGN = Curve(lambda x: x / (1 + abs(x)))
 ACOS = Curve(np.arccos, domain=(-1, 1))
-ACOSH = Curve(np.arccosh, domain=(1, math.inf))
+ACOSH = Curve(np.arccosh, domain=(1, math.inf), compresses=True)
 ASIN = Curve(np.arcsin, domain=(-1, 1))
-ASINH = Curve(np.arcsinh)
+ASINH = Curve(np.arcsinh, compresses=True)
 ATAN = Curve(np.arctan)
 ATANH = Curve(np.arctanh, domain=(-1, 1))
 CEIL = Curve(np.ceil, is_exact=True)
 CELU = Curve(lambda x, alpha: np.where(x < 0, alpha * np.expm1(x / alpha), x), ("alpha",), (0,), cancels=True)
 COS = _wave(np.cos, 0)
-COSH = Curve(np.cosh, turns=(0,))
+COSH = Curve(np.cosh, turns=(0,), exponentiates=True)
 _ELU = Curve(_elu, ("alpha",), (0,), cancels=True)
 ERF = Curve(_erf, bounds=(-1, 1))
 EXP = Curve(np.exp)
@@ -159,15 +171,15 @@ HARD_SIGMOID = Curve(
     lambda x, alpha, beta: np.clip(alpha * x + beta, 0, 1), ("alpha", "beta"), bounds=(0, 1), cancels=True
 )
 LEAKY_RELU = Curve(lambda x, alpha: np.where(x < 0, alpha * x, x), ("alpha",), (0,))
-LOG = Curve(np.log, domain=(0, math.inf))
-LOG1P = Curve(np.log1p, domain=(-1, math.inf))
+LOG = Curve(np.log, domain=(0, math.inf), compresses=True)
+LOG1P = Curve(np.log1p, domain=(-1, math.inf), compresses=True)
 ROUND = Curve(np.round, is_exact=True)
 SELU = Curve(_elu, ("alpha", "gamma"), (0,), cancels=True)
 SIGMOID = Curve(_sigmoid, bounds=(0, 1), cancels=True)
 SIGN = Curve(np.sign, turns=(0,), is_exact=True)
 SIN = _wave(np.sin, math.pi / 2)
-SINH = Curve(np.sinh)
+SINH = Curve(np.sinh, exponentiates=True)
 _SOFTPLUS = Curve(_softplus, bounds=(0, math.inf))
-SQRT = Curve(np.sqrt, domain=(0, math.inf), is_exact=True)
+SQRT = Curve(np.sqrt, domain=(0, math.inf), is_exact=True, compresses=True)
 # onnxruntime's Tanh can pass 1 by two steps, so it has no bounds.
 TANH = Curve(np.tanh)

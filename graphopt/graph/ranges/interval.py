@@ -204,6 +204,6 @@ def fitted(x: Range, dtype: DType) -> Range:
         np.where(abs(end) < 2**53, end, end + sign * abs(end) * 2.0**-50)
         for end, sign in ((x.low, -1), (x.high, 1))
     )
-    wraps = (low < whole.low) | (high > whole.high) | ((high == whole.high) & (dtype.bits == 64))
+    wraps = x.nan | (low < whole.low) | (high > whole.high) | ((high == whole.high) & (dtype.bits == 64))
     low, high = np.where(wraps, whole.low, np.floor(low)), np.where(wraps, whole.high, np.ceil(high))
     return between(low, high, least=np.where(wraps, 0, np.floor(x.least)), grain=1.0, spoilt=x.spoilt)

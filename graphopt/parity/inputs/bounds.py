@@ -12,6 +12,7 @@ from graphopt.errors import UsageError
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, INTEGERS, LARGEST, DType
 from graphopt.graph.ir import Model, Port
+from graphopt.graph.ranges.interval import SMALLEST
 from graphopt.parity.inputs.roles import Role, role_of
 from graphopt.parity.verdict import Feed
 
@@ -92,6 +93,8 @@ def check_ranges(ranges: Mapping[str, Span], ports: Sequence[Port]) -> None:
         least, most = _limits(port.dtype)
         if any(math.isfinite(end) and not float(least) <= end <= float(most) for end in (low, high)):
             raise UsageError(f"{lead}: that input is {port.dtype}, which holds {least:.6g} to {most:.6g}")
+        if port.dtype in FLOATS and (low > 0 or high < 0) and max(-low, high) < SMALLEST[port.dtype]:
+            raise UsageError(f"{lead}: that input is {port.dtype}, which holds no number so near 0")
         if port.dtype not in FLOATS and np.ceil(max(low, float(least))) > np.floor(min(high, float(most))):
             raise UsageError(f"{lead}: that input is {port.dtype}, and the range holds no whole number")
 

@@ -15,6 +15,8 @@ from graphopt.parity.operands import attributes, operand, operands
 
 _ORDERINGS = (np.greater, np.greater_equal, np.less, np.less_equal)
 _HINTS = {"mask": r"mask", "length": r"len(gth)?s?($|_)|_lens?\b"}
+#: `masked_audio` is no mask.
+_FLOAT_HINTS = _HINTS | {"mask": r"masks?(?![a-z])"}
 
 
 @dataclass(slots=True)
@@ -48,7 +50,8 @@ def role_of(value: Value, model: Model) -> Role:
     if "index" in role.uses or len(value.shape or ()) < 2:
         role.uses.discard("mask")
     if not role.uses & {"index", "size"}:
-        role.uses.update(use for use, hint in _HINTS.items() if re.search(hint, value.name.lower()))
+        hints = _FLOAT_HINTS if value.dtype in FLOATS else _HINTS
+        role.uses.update(use for use, hint in hints.items() if re.search(hint, value.name.lower()))
     elif "mask" in value.name.lower() and not any(isinstance(size, int) for size in role.tables):
         role.uses = {"mask"}  # a mask's sum counts the tokens, and so reaches indices and sizes
     return role
