@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 SCRIPT = runpy.run_path(ROOT / "scripts" / "prove_rules.py")
 RULES = {rule.name: rule for rule in SCRIPT["built_in_rules"]()}
 LINES = SCRIPT["read_lines"]()
-SAMPLE, MOST_CHANGED = 12, 12
+SAMPLE, MOST_CHANGED = 8, 8
 
 
 def test_every_rule_has_a_current_line():

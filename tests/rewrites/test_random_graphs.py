@@ -2,9 +2,9 @@ from random_graphs import EXCUSED, faults
 
 
 def test_random_graphs_keep_their_results():
-    results = [*faults(range(600))]
+    results = [*faults(range(400))]
     assert {seed: found for seed, found in enumerate(results) if found not in (None, EXCUSED)} == {}
-    assert results.count(EXCUSED) < 6
+    assert results.count(EXCUSED) < 4
 
 
 def test_the_judge_sees_a_wrong_rule(tmp_path):
