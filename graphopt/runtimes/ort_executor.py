@@ -1,5 +1,6 @@
 """The executor for onnxruntime."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -126,6 +127,15 @@ class OrtExecutor(Executor):
         self, feeds: Sequence[Feed], reduce: Callable[[Array], T], partial: bool = False
     ) -> tuple[Model, dict[Value, list[T]]]:
         model = prepared(self.model, feeds[0])
+        count, found = Stepper(model, feeds, self.runtime).feeds_at_once(), defaultdict[Value, list[T]](list)
+        for start in range(0, len(feeds), count):
+            for value, each in self._reduced(model, feeds[start : start + count], reduce, partial).items():
+                found[value] += each
+        return model, {value: each for value, each in found.items() if len(each) == len(feeds)}
+
+    def _reduced(
+        self, model: Model, feeds: Sequence[Feed], reduce: Callable[[Array], T], partial: bool
+    ) -> dict[Value, list[T]]:
         stepper, fresh = Stepper(model, feeds, self.runtime), [*model.graph.inputs]
         wanted = {*fresh, *(value for node in model.graph.nodes for value in node.outputs)}
         found: dict[Value, list[T]] = {}
@@ -137,7 +147,7 @@ class OrtExecutor(Executor):
             fresh = []
         if stepper.broken and not partial:
             raise next(iter(stepper.broken.values()))
-        return model, found
+        return found
 
     def perturbed(self, seed: int, exact: Collection[str]) -> Executor:
         return replace(self, model=instrument.perturbed(self.model, seed, exact))

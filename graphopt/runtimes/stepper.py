@@ -115,6 +115,12 @@ class Stepper:
             start = max(end, 1)
         self.runtime.unload()
 
+    def feeds_at_once(self) -> int:
+        """How many of the feeds can go together, so that no one value fills a chunk."""
+        values = (value for node in self.model.graph.nodes for value in node.outputs)
+        largest = max(map(self._bytes, values), default=0) / len(self.feeds)
+        return max(int(_CHUNK_BYTES / 2 / max(largest, 1)), 1)
+
     def _bytes(self, value: Value) -> float:
         count = math.nan if value.shape is None else math.prod(evaluate(d, self._sizes) for d in value.shape)
         return len(self.feeds) * (count * 4 if count >= 0 else _UNKNOWN_BYTES)
@@ -174,7 +180,12 @@ def _start(worker: Worker, feeds: list[dict[str, Any]]) -> None:
 
 
 def _retain(worker: Worker, live: set[str]) -> None:
-    worker.values = [{k: v for k, v in values.items() if k in live} for values in worker.values]
+    worker.values = [{k: _own(v) for k, v in values.items() if k in live} for values in worker.values]
+
+
+def _own(value: Any) -> Any:
+    """A result lies in its session's arena, and would keep all of that alive."""
+    return value.copy() if isinstance(value, np.ndarray) and not value.flags.owndata else value
 
 
 def advance(worker: Worker, inputs: list[str]) -> dict[str, tuple[DType, DType]]:

@@ -197,3 +197,11 @@ def test_a_difference_at_the_end_of_a_range_is_found(tmp_path, top, status):
     first = write(tmp_path, formula("a = Neg(x) y = Max(a, c)", c=f32(-5000)), "a.onnx")
     second = write(tmp_path, formula("y = Neg(x)"), "b.onnx")
     assert graphopt.verify(first, second, range={"x": (0, top)}).status == status
+
+
+def test_input_sets_that_run_apart_keep_their_order(tmp_path, monkeypatch):
+    monkeypatch.setattr("graphopt.runtimes.stepper._CHUNK_BYTES", 64)
+    sets = [{"x": np.full((4, 16), number, np.float32)} for number in (1, 4, -9, 16)]
+    path = write(tmp_path, formula("a = Add(x, x) y = Sqrt(a)"))
+    assert graphopt.verify(path, inputs=sets, save_inputs=tmp_path / "bad.npz").finite == "refuted"
+    assert (np.load(tmp_path / "bad.npz")["x"] == -9).all()
