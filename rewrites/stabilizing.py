@@ -14,7 +14,7 @@ from graphopt.rewrites.engine import RuleIndex, try_rules
 from graphopt.rewrites.simplify import apply_rules
 
 #: One mend can uncover another, as in the logarithm of a softmax that is written by hand.
-_ROUNDS = 3
+ROUNDS = 3
 #: These take an exporter's idle steps and repeated constants out of a formula, and change no value.
 _TIDYING = ("common-subexpressions", "duplicate-weights", "fold-constants", "noop")
 _MAX_SUGGESTIONS = 3
@@ -24,10 +24,10 @@ def stabilize(model: Model, ranges: Ranges, selection: Selection, log: Log) -> l
     """Rewrite a model of ONNX's operators that has no functions. Returns notes for the report."""
     tidying = [r for r in selection.chosen if not r.tags and {r.name, r.topic}.intersection(_TIDYING)]
     log.extend(apply_rules(model, tidying))
-    for turn in range(_ROUNDS + 1):
+    for turn in range(ROUNDS + 1):
         infer(model)
         analysis = Analysis(model, assumed(model, ranges))
-        if turn == _ROUNDS or not apply_stable_forms(model, analysis.of, log):
+        if turn == ROUNDS or not apply_stable_forms(model, analysis.of, log):
             break
     return [*changes(log), *suggestions(analysis)]
 
@@ -52,10 +52,6 @@ def apply_stable_forms(model: Model, lookup: Lookup, log: Log, target: Target | 
             if node.alive:
                 try_rules(editor, index, node)
     return len(log.places) > before
-
-
-def has_stabilized(log: Log) -> bool:
-    return bool(_places(log))
 
 
 def changes(log: Log) -> list[str]:

@@ -21,10 +21,8 @@ from graphopt.rewrites.aten.shadow import shadow
 from graphopt.rewrites.aten.transform import plain_graphs, raised, simplify_program
 from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Log
-from graphopt.rewrites.stabilizing import apply_stable_forms, assumed, changes, suggestions
+from graphopt.rewrites.stabilizing import ROUNDS, apply_stable_forms, assumed, changes, suggestions
 
-#: One mend can uncover another, as in the logarithm of a softmax that is written by hand.
-_ROUNDS = 3
 #: These take idle and repeated calls out of a formula, and change no value.
 _TIDYING = {"common-subexpressions", "dead-code", "noop"}
 
@@ -39,11 +37,11 @@ def stabilize(model: Model, ranges: Ranges, selection: Selection, log: Log) -> l
     others = [r.name for r in selection.chosen if r.tags or not _TIDYING & {r.name, r.topic}]
     simplify_program(model, selection.without(*others), log)
     log.declined.clear()  # the formulas that opt-in rules would take may be gone after this
-    for turn in range(_ROUNDS + 1):
+    for turn in range(ROUNDS + 1):
         copy, own = model.clone(), Log()
         stand_in, twins = shadow(copy)
         analysis = Analysis(stand_in, assumed(stand_in, ranges))
-        if turn == _ROUNDS:
+        if turn == ROUNDS:
             break
         try:
             for graph in reversed(plain_graphs(copy)):
