@@ -56,6 +56,19 @@ def complete_rule(context: click.Context, parameter: click.Parameter, start: str
     return sorted(earlier + comma + word for word in words if word.startswith(last))
 
 
+def _complete_target(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
+    from graphopt.runtimes.targets.table import target_names
+
+    return [name for name in target_names() if name.startswith(start)]
+
+
+def target(purpose: str) -> Callable[[Command], Command]:
+    names = "onnxruntime, onnxruntime:1.17 and the like, openvino, tract, opencv or tensorrt"
+    return click.option(
+        "--target", metavar="NAME", shell_complete=_complete_target, help=f"{purpose} NAME is {names}."
+    )
+
+
 rule_files = click.option("--rules", type=FILE, multiple=True, metavar="FILE", help="Add your own rule file.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON on standard output.")
 

@@ -10,7 +10,7 @@ import click
 
 from graphopt.cli import flags, terminal
 from graphopt.errors import GraphoptError, UsageError
-from graphopt.options import HALF_TYPES, Options
+from graphopt.options import FLOAT_TYPES, Options
 
 
 def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
@@ -45,8 +45,10 @@ def _rule_names(flag: str, purpose: str) -> Callable[[flags.Command], flags.Comm
     "--stabilize", is_flag=True, help="Replace formulas that can give NaN or Inf with stable forms."
 )
 @click.option(
-    "--dtype", type=click.Choice(HALF_TYPES), help="Convert, keeping float32 where this would fail."
+    "--dtype", type=click.Choice(FLOAT_TYPES), help="Convert; a half type keeps float32 where it would fail."
 )
+@click.option("--io-dtype", type=click.Choice(FLOAT_TYPES), help="The type of the float inputs and outputs.")
+@flags.target("Fit the model to this runtime, and check it there.")
 @click.option(
     "--compute-at-float", is_flag=True, help="Compute a half model's activations and norms in float32."
 )

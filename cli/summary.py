@@ -48,6 +48,8 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
         _line(out, "finite", f"bold {_LEVEL_COLOURS[report.finite]}", finite_text(report))
     for place in report.unchecked[: None if verbose else _ROWS]:
         _line(out, "unchecked", "yellow", place)
+    if text := target_text(report):
+        _line(out, "target", "bold", text)
     if text := proofs_text(report):
         _line(out, "proofs", "bold", text)
     if report.kernels and (text := _kernels_text(report.kernels, isinstance(report, SelfTestReport))):
@@ -85,6 +87,16 @@ def coverage_text(report: Report) -> str:
 def finite_text(report: Report) -> str:
     scope = f" for {'; '.join(report.assumed)}" if report.assumed else ""
     return f"{report.finite}{scope}" + (f": {report.doubt}" if report.doubt else "")
+
+
+def target_text(report: Report) -> str:
+    if not (target := report.target):
+        return ""
+    name = target["name"].partition(":")[0]
+    if not target["ran"]:
+        return f"{name} {target['table']}, not run"
+    error = f", largest error {target['max_error']:.2g}" if "max_error" in target else ""
+    return f"{name} {target['release']}, {target['status']} on {counted(target['input_sets'], 'input set')}{error}"
 
 
 def proofs_text(report: Report) -> str:

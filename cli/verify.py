@@ -20,6 +20,7 @@ from graphopt.report import Report
     metavar="DIR",
     help="Save two models and their inputs for each refuted rule.",
 )
+@flags.target("Run the model, or B, in this runtime too.")
 @flags.checking
 @flags.reporting
 def verify(a: str | None, b: str | None, as_json: bool, quiet: bool, verbose: bool, **given: Any) -> int:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from graphopt.formats.files import Source
 from graphopt.formats.format import Stored
@@ -22,6 +23,12 @@ from graphopt.parity.verdict import Settings, Verdict
 from graphopt.report import Report
 from graphopt.runtimes.executor import executor_type
 from graphopt.runtimes.runtime import Runtime
+
+if TYPE_CHECKING:
+    from graphopt.parity.in_target import TargetVerdict
+    from graphopt.runtimes.targets.table import Target
+
+_SEVERITY = ("verified", "unverified", "mismatch")
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +70,34 @@ class Checker:
         verdict = check_model(model, self.settings, self.runtime, source, rewrite_mends, stabilized)
         return self._with_ranges(self._with_activations(verdict, model, "mismatch"), {"model": model})
 
+    def with_target(self, report: Report, target: Target, verdict: TargetVerdict | None) -> Report:
+        """The worse of the two findings decides, and the other becomes a note."""
+        found = {
+            "name": target.name,
+            "table": target.limits.release,
+            "ran": bool(verdict and verdict.release),
+        }
+        if verdict is None:
+            return replace(report, target=found)
+        more = {
+            "release": verdict.release,
+            "input_sets": verdict.input_sets or None,
+            "max_error": verdict.max_error,
+        }
+        found |= {"status": verdict.status} | {
+            name: value for name, value in more.items() if value is not None
+        }
+        report = replace(report, target=found, notes=(*report.notes, *verdict.notes))
+        if verdict.status == "verified":
+            return report
+        if _SEVERITY.index(verdict.status) <= _SEVERITY.index(report.status):
+            return replace(report, notes=(*report.notes, verdict.reason))
+        earlier = report.reason if report.status != "verified" else "The check in onnxruntime passed."
+        node = verdict.node.name if verdict.node else None
+        return replace(
+            report, status=verdict.status, reason=verdict.reason, node=node, notes=(earlier, *report.notes)
+        )
+
     def _with_ranges(self, report: Report, models: Mapping[str, Model]) -> Report:
         """State the user's ranges. A file's own are only named, since they could hide any difference."""
         given, notes = self.settings.ranges, [*report.notes]
@@ -103,8 +138,9 @@ def open_checker(
     progress: Callable[[str], None],
     names: tuple[str, str] = ("first model", "second model"),
     converts: bool | None = None,
+    is_urgent: bool = True,
 ) -> Iterator[Checker]:
-    """`names` are what messages call the two models."""
+    """`names` are what messages call the two models. The runtime starts at once only if it `is_urgent`."""
     if options.verify:
         require_backend(options.backend)
     settings = Settings(
@@ -124,7 +160,8 @@ def open_checker(
         first=names[0],
         second=names[1],
     )
-    with Runtime(settings) as runtime:
+    with ExitStack() as stack:
+        runtime = (stack.enter_context if is_urgent else stack.push)(Runtime(settings))
         yield Checker(settings, runtime, options.backend)
 
 

@@ -51,6 +51,7 @@ def rewrite_file(
 
 def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Progress) -> Report:
     from graphopt.checking import open_checker
+    from graphopt.runtimes.targets.table import target_named
 
     if b is not None and os.fspath(a) == os.fspath(b) == STANDARD_STREAM:
         raise UsageError("only one of the two models can come from standard input")
@@ -64,6 +65,11 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
     sources = [open_source(location) for location in (a, b) if location is not None]
     if options.provider and all("provider" in format_of(source).unfit_options for source in sources):
         raise UsageError("--provider applies to ONNX models; drop it")
+    target = None if options.target is None else target_named(options.target)
+    if target and "target" in format_of(sources[-1]).unfit_options:
+        raise UsageError(
+            "--target applies to ONNX models; drop it, or convert the program with `rewrite -o MODEL.onnx`"
+        )
     with open_checker(options, progress) as checker:
         progress("Reading")
         models = [*map(load, sources)]
@@ -78,6 +84,10 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
         else:
             first, second = map(Stored.of, sources, models)
             report = checker.pair(models[0], models[1], (first, second))
+        if target and (b is None or report.status != "mismatch"):
+            from graphopt.targeting import verify_in_target
+
+            report = verify_in_target(checker, report, models[-1], target)
     return replace(report, model=sources[0].name)
 
 

@@ -11,7 +11,8 @@ from graphopt.formats.onnx.write import to_proto
 from graphopt.graph.ir import Model
 from graphopt.job import Original, Progress, start
 from graphopt.options import Options
-from graphopt.rewrites.interface import cut_to_outputs
+from graphopt.pipeline import produce
+from graphopt.rewrites.interface import apply_to_original
 
 
 def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -> pb.ModelProto:
@@ -23,16 +24,15 @@ def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -
         raise UsageError("optimize writes no file, so dry_run and external_data do not apply")
     with start(options, progress) as job:
         model = from_proto(proto, outputs=options.outputs)
-        if options.outputs:
-            cut_to_outputs(model, options.outputs)
+        apply_to_original(model, options.outputs, options.io_dtype)
         # protobuf cannot serialize a larger model, so no session has ever run it.
         content = proto.SerializeToString() if options.verify and _fits(model) else b""
-        original = Original(model, Stored(content, is_cut=bool(options.outputs)), model)
-        result, log = job.transform(original)
+        original = Original(model, Stored(content, is_cut=bool(options.outputs or options.io_dtype)), model)
+        job, result, log = produce(job, original)
         written = to_proto(result)
         if not options.verify:
             return written
-        _, report = job.blame(original, log, job.check(original, result))
+        report = job.with_target(job.blame(original, log, job.check(original, result))[1])
     if report.status == "mismatch":
         raise MismatchError(report.reason)
     if report.status == "unverified":

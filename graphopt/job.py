@@ -21,6 +21,7 @@ from graphopt.transform import Request, transform
 
 if TYPE_CHECKING:
     from graphopt.checking import Checker
+    from graphopt.parity.in_target import TargetVerdict
 
 Progress = Callable[[str], None]
 # Finding the rule at fault takes one more rewrite and check for each suspect.
@@ -46,14 +47,17 @@ class Job:
     checker: Checker | None
     verify: bool
     external_data: bool | None
+    #: What the target said of the result, once it has been asked.
+    in_target: TargetVerdict | None = None
 
     def without(self, name: str) -> Job:
         return replace(self, request=replace(self.request, selection=self.request.selection.without(name)))
 
     def transform(self, original: Original) -> tuple[Model, Log]:
-        """The original is left as it is if it will be needed again: for the check, or without inlining."""
+        """The original is left as it is if it will be needed again: for the check, or for another try."""
         self.progress("Rewriting")
-        model = original.start.clone() if self.verify or original.start.functions else original.start
+        is_needed = self.verify or original.start.functions or self.request.target
+        model = original.start.clone() if is_needed else original.start
         return model, transform(model, self.request)
 
     def check_file(self, original: Original, path: Path) -> Report:
@@ -69,6 +73,12 @@ class Job:
             path = Path(folder, f"trial.{result.format}")
             format_named(result.format).save(result, path, self.external_data, f"{path.name}.data")
             return self.check_file(original, path)
+
+    def with_target(self, report: Report) -> Report:
+        target, verdict = self.request.target, self.in_target
+        if target is None or self.checker is None:
+            return report
+        return self.checker.with_target(report, target, verdict if self.verify else None)
 
     def blame(self, original: Original, log: Log, report: Report) -> tuple[str | None, Report]:
         """The rule that causes a mismatch, confirmed by rewriting without it. A change of type is no rule."""
@@ -99,14 +109,25 @@ def _accusing(report: Report, name: str, log: Log, advice: str) -> Report:
 @contextmanager
 def start(options: Options, progress: Progress, converts: bool = False) -> Iterator[Job]:
     """The runtime starts first, in a process of its own, so that it is ready when the rewrite is."""
+    target = None
+    if options.target is not None:
+        from graphopt.runtimes.targets.table import target_named
+
+        target = target_named(options.target)
     changes_precision = options.dtype or options.compute_at_float
     with ExitStack() as stack:
         checker = precision = None
-        if options.verify or changes_precision or converts:
+        if options.verify or changes_precision or converts or target:
             from graphopt.checking import open_checker
 
             checker = stack.enter_context(
-                open_checker(options, progress, ("original", "result"), bool(options.dtype))
+                open_checker(
+                    options,
+                    progress,
+                    ("original", "result"),
+                    bool(options.dtype),
+                    is_urgent=bool(options.verify or changes_precision or converts),
+                )
             )
         if checker and changes_precision:
             from graphopt.precision.steps import PrecisionChange
@@ -134,6 +155,7 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
             keep=options.keep,
             ranges=options.range,
             precision=precision,
-            narrows=bool(options.dtype),
+            narrows=options.dtype in ("float16", "bfloat16"),
+            target=target,
         )
         yield Job(request, progress, checker, options.verify, options.external_data)

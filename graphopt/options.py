@@ -10,7 +10,7 @@ from graphopt.errors import UsageError
 
 PathLike = str | os.PathLike[str]
 BACKENDS = ("auto", "cuda", "metal", "host")
-HALF_TYPES = ("float16", "bfloat16")
+FLOAT_TYPES = ("float32", "float16", "bfloat16")
 #: The fields that mean something only to the test of rules, and all that do.
 PROOF_FIELDS = frozenset({"prove", "save_counterexamples"})
 SELF_TEST_FIELDS = PROOF_FIELDS | {"rules", "seed", "backend", "custom_ops"}
@@ -24,6 +24,7 @@ CHECK_FIELDS = PROOF_FIELDS | frozenset(
         "seed",
         "backend",
         "provider",
+        "target",
         "custom_ops",
         "save_inputs",
         "trust",
@@ -41,7 +42,9 @@ class Options:
     propagate_nan: bool = False
     stabilize: bool = False
     dtype: str | None = None
+    io_dtype: str | None = None
     compute_at_float: bool = False
+    target: str | None = None
     opset: int | None = None
     shape: Mapping[str, Sequence[int]] = field(default_factory=dict)
     dim: Mapping[str, int] = field(default_factory=dict)
@@ -82,8 +85,11 @@ class Options:
         object.__setattr__(self, "range", _ranges(self.range or {}))
         if self.require_verify and not self.verify:
             raise UsageError("--require-verify and --no-verify contradict each other")
-        if self.dtype not in (None, *HALF_TYPES):
-            raise UsageError(f"--dtype is {' or '.join(HALF_TYPES)}, not {self.dtype!r}")
+        for flag, given in (("--dtype", self.dtype), ("--io-dtype", self.io_dtype)):
+            if given not in (None, *FLOAT_TYPES):
+                raise UsageError(f"{flag} is one of {', '.join(FLOAT_TYPES)}, not {given!r}")
+        if not isinstance(self.target, str | None):
+            raise UsageError(f'target is the name of a runtime, such as "tract", not {self.target!r}')
         if self.backend not in BACKENDS:
             raise UsageError(f"--backend is one of {', '.join(BACKENDS)}, not {self.backend!r}")
         for name in ("rtol", "atol", "seed"):

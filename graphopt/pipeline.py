@@ -15,7 +15,7 @@ from graphopt.overwriting import refuse_overwriting
 from graphopt.report import RewriteReport
 from graphopt.rewrites.catalog import PROMOTE_TYPES, proved_firings
 from graphopt.rewrites.editor import Log
-from graphopt.rewrites.interface import cut_to_outputs
+from graphopt.rewrites.interface import apply_to_original
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 
 #: Functions stay functions if inlining them would make the file this much larger.
@@ -42,32 +42,33 @@ def rewrite_source(
             from graphopt.parity.inputs.bounds import check_ranges
 
             check_ranges(options.range, model.graph.input_ports)
-        stored = replace(Stored.of(source, model), is_cut=bool(options.outputs))
+        stored = replace(Stored.of(source, model), is_cut=bool(options.outputs or options.io_dtype))
         before = _operator_counts(model)
         size = source.size + sum(weights.stat().st_size for weights in model.weight_files)
         weights_name = "" if streamed else _weights_name(source, model, Path(destination), spared)
         refuse_overwriting(options, [source], model.weight_files, destination)
-        if options.outputs:
-            cut_to_outputs(model, options.outputs)
+        apply_to_original(model, options.outputs, options.io_dtype)
         converted, early_log = model, Log()
         if read is not written:
             converted = CONVERSIONS[read.name, written.name](model, source.name, job, early_log)
         original = Original(model, stored, converted)
 
-        def stage(job: Job) -> tuple[Model, Log, Saved]:
-            result, log = job.transform(original)
+        def stage(job: Job) -> tuple[Job, Model, Log, Saved]:
+            job, result, log = produce(job, original)
             progress("Writing")
             return (
+                job,
                 result,
                 log,
                 written.save(result, path, not streamed and options.external_data, weights_name),
             )
 
-        result, log, saved = stage(job)
+        job, result, log, saved = stage(job)
         if saved.size > size + MAX_GROWTH and _inlined_by_choice(job, log):
-            result, log, saved = stage(job := job.without(INLINE_FUNCTIONS.name))
+            job, result, log, saved = stage(job.without(INLINE_FUNCTIONS.name))
             log.notes.append("Functions were not inlined, since the file would grow by over 1 MiB.")
         rule, checked = job.blame(original, log, job.check_file(original, saved.path))
+        checked = job.with_target(checked)
         log.extend(early_log)
         after = _operator_counts(result)
         report = RewriteReport(
@@ -91,6 +92,15 @@ def rewrite_source(
         return replace(report, output=destination)
 
 
+def produce(job: Job, original: Original) -> tuple[Job, Model, Log]:
+    """The code for targets is imported only for a rewrite that has one."""
+    if job.request.target is None:
+        return job, *job.transform(original)
+    from graphopt.targeting import fitted
+
+    return fitted(job, original)
+
+
 def _formats(source: files.Source, destination: str, options: Options) -> tuple[Format, Format]:
     """The formats to read and to write. A destination with another format's suffix asks for a conversion."""
     read, suffix = format_of(source), Path(destination).suffix.lower().removeprefix(".")
@@ -99,6 +109,8 @@ def _formats(source: files.Source, destination: str, options: Options) -> tuple[
         raise UsageError(f"an {read.name.upper()} model cannot be written as .{written.name}")
     if read is not written and options.outputs:
         raise UsageError("--outputs cannot cut a program while it is converted; convert it first")
+    if read is not written and options.io_dtype:
+        raise UsageError("--io-dtype cannot change a program while it is converted; convert it first")
     for name in written.unfit_options:
         if getattr(options, name) != getattr(Options(), name):
             flag = f"--{name.replace('_', '-')}"

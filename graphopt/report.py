@@ -39,6 +39,9 @@ class Report:
     doubt: str | None = None
     #: The ranges and sizes that the verdict is about.
     assumed: tuple[str, ...] = ()
+    #: With a target: its `name`, the release of its `table`, and whether the model `ran` there. Where it is known, also
+    #: the `status` there, the installed `release`, the `input_sets` and the `max_error`.
+    target: Mapping[str, Any] | None = None
     kernels: KernelReport | None = None
     notes: tuple[str, ...] = ()
     _trace: Any = field(default=None, repr=False, compare=False)

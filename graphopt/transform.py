@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
+from graphopt.errors import UsageError
 from graphopt.formats.format import format_named
 from graphopt.formats.meaning import Meaning, record, record_ranges
 from graphopt.formats.onnx.functions import inline_functions
@@ -11,13 +13,16 @@ from graphopt.graph.nonfinite import Excluded
 from graphopt.hints import hints, opset_hint
 from graphopt.rewrites import declarations, interface
 from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection, topic_rules
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.language.syntax import OPT_IN
-from graphopt.rewrites.opsets import convert_opset, loadable_opset
+from graphopt.rewrites.opsets import convert_opset, loadable_opset, lower_ir_version
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.phases import SWEEPS, Phase
 from graphopt.rewrites.repair import change_meaning, idle_relus, idle_relus_note, repair_types
 from graphopt.rewrites.simplify import apply_rules, simplify
+
+if TYPE_CHECKING:
+    from graphopt.runtimes.targets.table import Target
 
 _IDLE_CAST = "cast-same-type"
 
@@ -38,11 +43,13 @@ class Request:
     precision: Callable[[Model, Log, Selection], list[str]] | None = None
     #: Whether that change is to a narrower type.
     narrows: bool = False
+    #: The runtime that the model is going to.
+    target: "Target | None" = None
 
     @property
     def needs_inlining(self) -> bool:
         """Whether something must reach every node, those in functions too."""
-        return bool(self.meaning.names() or self.ranges or self.opset or self.precision)
+        return bool(self.meaning.names() or self.ranges or self.opset or self.precision or self.target)
 
 
 @dataclass(slots=True)
@@ -52,6 +59,8 @@ class _Work:
     log: Log
     #: The outputs that some node of the original reads too.
     outputs_in_use: set[str]
+    #: The opset to move to: the user's, or the nearest that the target loads.
+    opset: int | None
     #: Whether the user asked for an older opset, and so wants no hint about a newer one.
     lowered: bool = False
 
@@ -59,19 +68,30 @@ class _Work:
 def transform(model: Model, request: Request) -> Log:
     """Rewrite `model` in place. In each phase its step runs, and then the chosen passes that belong to it."""
     log, selection = Log(), request.selection
-    work = _Work(model, request, log, declarations.outputs_in_use(model))
+    work = _Work(model, request, log, declarations.outputs_in_use(model), _wanted_opset(model, request))
     steps = _STEPS[format_named(model.format).operators]
     for phase in Phase:
         if step := steps.get(phase):
             step(work)
         if phase not in (Phase.PRUNE, *SWEEPS):  # `simplify` runs these
             for chosen in selection.model_passes(phase):
-                chosen.run(Editor(model, Target(), log))
+                chosen.run(Editor(model, Constraints(), log))
     took_liberties = any(rewrite.tags & OPT_IN and log.fired[rewrite.name] for rewrite in selection.chosen)
     stabilized = request.meaning.stabilize and any(log.fired[rule.name] for rule in topic_rules("stabilize"))
     record(model, replace(request.meaning, stabilize=stabilized) | Meaning(edge_values_change=took_liberties))
     log.notes += hints(log, selection)
     return log
+
+
+def _wanted_opset(model: Model, request: Request) -> int | None:
+    if request.target is None:
+        return request.opset
+    (first, last), opset = request.target.limits.opsets, request.opset or model.opset
+    if first <= opset <= last or not opset:
+        return request.opset
+    if request.opset:
+        raise UsageError(f"{request.target} loads the opsets {first} to {last}, so --opset cannot be {opset}")
+    return min(max(opset, first), last)
 
 
 def _set_interface(work: _Work) -> None:
@@ -89,8 +109,8 @@ def _inline(work: _Work) -> None:
 
 
 def _raise_opset(work: _Work) -> None:
-    if work.request.opset and work.request.opset >= work.model.opset:
-        opset, notes = loadable_opset(work.model, work.request.opset)
+    if work.opset and work.opset >= work.model.opset:
+        opset, notes = loadable_opset(work.model, work.opset)
         work.log.notes += notes
         convert_opset(work.model, opset, work.log)
 
@@ -132,16 +152,23 @@ def _remove_idle_guards(work: _Work) -> Excluded:
 
 
 def _lower_opset(work: _Work) -> None:
-    if work.request.opset and work.request.opset < work.model.opset:
-        convert_opset(work.model, work.request.opset, work.log)
+    if work.opset and work.opset < work.model.opset:
+        from graphopt.rewrites.lowering.older_opset import lower_opset
+
+        if not work.request.opset:
+            work.log.notes.append(
+                f"The opset went from {work.model.opset} to {work.opset}, the last that {work.request.target} loads."
+            )
+        lower_opset(work.model, work.opset, work.request.selection, work.log)
         work.lowered = True
 
 
 def _simplify(work: _Work) -> None:
-    with declarations.sharded_nodes_pinned(work.model):
-        simplify(work.model, work.request.selection, log=work.log)
-    if not (work.lowered or work.request.precision):
-        work.log.notes += opset_hint(work.model, work.log, work.request.selection)
+    model, request = work.model, work.request
+    with declarations.sharded_nodes_pinned(model):
+        simplify(model, request.selection, Constraints.for_target(request.target, model), work.log)
+    if not (work.lowered or request.precision or request.target):
+        work.log.notes += opset_hint(model, work.log, request.selection)
 
 
 def _change_precision(work: _Work) -> None:
@@ -149,11 +176,24 @@ def _change_precision(work: _Work) -> None:
         work.log.notes += work.request.precision(work.model, work.log, work.request.selection)
 
 
+def _fit_to_target(work: _Work) -> None:
+    if target := (request := work.request).target:
+        from graphopt.rewrites.lowering.fitting import Fitting
+
+        Fitting(target, request.selection, request.ranges, bool(request.opset)).fit(work.model, work.log)
+
+
 def _declare(work: _Work) -> None:
     if work.request.shape or work.request.dim:
         interface.declare_output_sizes(work.model)
     declarations.shield_outputs(work.model, work.outputs_in_use)
     declarations.drop_stale_shapes(work.model)
+    if work.lowered:
+        lower_ir_version(work.model)
+    if work.request.target:
+        from graphopt.rewrites.lowering.fitting import declare_for
+
+        declare_for(work.request.target, work.model)
 
 
 # The code for torch's operators is imported only for a model that has them.
@@ -204,6 +244,7 @@ _STEPS: dict[str, dict[Phase, Callable[[_Work], None]]] = {
         Phase.LOWER_OPSET: _lower_opset,
         Phase.SIMPLIFY: _simplify,
         Phase.PRECISION: _change_precision,
+        Phase.LOWER: _fit_to_target,
         Phase.DECLARE: _declare,
     },
     "aten": {

@@ -17,6 +17,7 @@ from graphopt.rewrites.passes import (
     control_flow,
     folding,
     inlining,
+    lowering,
     redundancy,
     shape_values,
     splitting,
@@ -49,6 +50,7 @@ PASSES = (
     control_flow.CONSTANT_IF,
     control_flow.CONSTANT_LOOP,
     splitting.SLICES_TO_SPLIT,
+    *lowering.LOWERING_PASSES,
 )
 #: Topics whose rules change meaning. Only the option of the same name applies them.
 OPTION_TOPICS = frozenset(topic for topic, phase in TOPICS.items() if phase is Phase.CHANGE_MEANING)
@@ -65,6 +67,13 @@ class Selection:
 
     def without(self, *names: str) -> "Selection":
         return replace(self, chosen=tuple(rewrite for rewrite in self.chosen if rewrite.name not in names))
+
+    def without_topics(self, *topics: str) -> "Selection":
+        return Selection(tuple(rewrite for rewrite in self.chosen if rewrite.topic not in topics))
+
+    def without_liberties(self) -> "Selection":
+        """Without the lowerings that may change the meaning."""
+        return self.without(*(r.name for r in self.chosen if phase_of(r) is Phase.LOWER and r.tags & OPT_IN))
 
     def model_passes(self, phase: Phase) -> list[ModelPass]:
         return [chosen for chosen in self.chosen if isinstance(chosen, ModelPass) and chosen.phase is phase]
@@ -131,7 +140,7 @@ def select(
         if labels & unwanted or rewrite.topic in OPTION_TOPICS:
             continue
         asking = {"all", rewrite.name, *rewrite.tags & OPT_IN} if _is_opt_in(rewrite) else labels
-        if asking & (wanted or {"default"}) or rewrite is PROMOTE_TYPES:
+        if asking & (wanted or {"default"}) or rewrite is PROMOTE_TYPES or phase_of(rewrite) is Phase.LOWER:
             chosen.append(rewrite)
         elif not wanted and isinstance(rewrite, Rule):
             offered.append(rewrite)
@@ -184,6 +193,8 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
             _promise(r),
             f"with --{r.topic}"
             if r.topic in OPTION_TOPICS
+            else f"where --target{'' if r.tags & OPT_IN else ' or --opset'} needs it; --ignore {r.name} turns it off"
+            if phase_of(r) is Phase.LOWER
             else f"with --select default,{r.name}"
             if _is_opt_in(r)
             else f"by default; --ignore {_switch(r).name} turns it off",

@@ -116,7 +116,12 @@ class Draft:
     def _place(
         self, op: str, inputs: list[Value | None], attrs: dict[str, Any], outputs: int, domain: str = ""
     ) -> Node:
-        node = self.root.graph.add(op, inputs, attrs, outputs=outputs, domain=domain, near=self.root)
+        return self.adopt(
+            self.root.graph.add(op, inputs, attrs, outputs=outputs, domain=domain, near=self.root)
+        )
+
+    def adopt(self, node: Node) -> Node:
+        """Take a new node of the root's graph into the draft."""
         self.nodes.append(node)
         infer_node(node, self.opset)
         return node

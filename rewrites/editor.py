@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from graphopt.graph.dims import Sym
 from graphopt.graph.ir import Model, Node, Value, constant
@@ -15,14 +16,17 @@ from graphopt.rewrites.bookkeeping import may_round
 from graphopt.rewrites.draft import Draft
 from graphopt.runtimes.support import ONNXRUNTIME
 
+if TYPE_CHECKING:
+    from graphopt.runtimes.targets.table import Target
+
 #: How much one rewrite, and how much all of them together, may add to the constants.
 MAX_GROWTH_EACH = 256 * 1024
 MAX_GROWTH = 768 * 1024
 
 
 @dataclass(frozen=True, slots=True)
-class Target:
-    """What a file format other than ONNX can hold."""
+class Constraints:
+    """What a rewrite may produce, where a file format, a target or a mend differs from the usual."""
 
     #: Whether a new node can be written. By default it must also keep the model loadable in onnxruntime.
     buildable: Callable[[Node], bool] | None = None
@@ -30,6 +34,18 @@ class Target:
     pure: Callable[[Node], bool] = lambda node: False
     #: Whether a rule may add nodes beside those that other readers keep alive. A mend is worth that.
     may_add_work: bool = False
+    #: Whether a rule may add constants of any size.
+    may_grow: bool = False
+    #: Whether the model's target may fail on a node.
+    avoids: Callable[[Node], bool] = lambda node: False
+
+    @staticmethod
+    def for_target(target: "Target | None", model: Model) -> "Constraints":
+        return (
+            Constraints(avoids=lambda node: bool(target.fault_of(node, model.opset)))
+            if target
+            else Constraints()
+        )
 
 
 @dataclass(slots=True)
@@ -60,8 +76,10 @@ class Log:
 
 
 class Editor:
-    def __init__(self, model: Model, target: Target, log: Log, share_constants: bool = False) -> None:
-        self.model, self.opset, self.target, self.log = model, model.opset, target, log
+    def __init__(
+        self, model: Model, constraints: Constraints, log: Log, share_constants: bool = False
+    ) -> None:
+        self.model, self.opset, self.constraints, self.log = model, model.opset, constraints, log
         #: Bytes that the file has grown by.
         self.growth = 0
         #: New nodes, which the caller takes and visits.
@@ -77,7 +95,7 @@ class Editor:
     def is_pure(self, node: Node) -> bool:
         """Whether running the node twice, or not at all, would go unnoticed."""
         if signature_of(node, self.opset) is None and not _is_only_recorded(node):
-            return not node.pinned and self.target.pure(node)
+            return not node.pinned and self.constraints.pure(node)
         inner = (n for graph in node.subgraphs() for n in graph.nodes)
         return not node.pinned and not is_random(node) and all(map(self.is_pure, inner))
 
@@ -120,7 +138,7 @@ class Editor:
         dead, news = _dying(matched, pairs), set(pairs.values())
         if not self.can_build(draft.nodes, matched):
             return False
-        if len(dead) < len(set(matched)) and not self.target.may_add_work:
+        if len(dead) < len(set(matched)) and not self.constraints.may_add_work:
             heavier = sum(n.op in HEAVY for n in draft.nodes) > sum(n.op in HEAVY for n in dead)
             if heavier or len(draft.nodes) > len(dead):
                 self.postponed = True
@@ -140,19 +158,26 @@ class Editor:
                 if all(user.op and all(v is None or v.const for v in user.inputs) for user in rest):
                     freed += value.const.nbytes / (1 + len(rest))
         growth = sum(tensor.nbytes for tensor in added) - freed
-        return growth <= 256 or (growth <= MAX_GROWTH_EACH and self.growth + growth <= MAX_GROWTH)
+        return (
+            self.constraints.may_grow
+            or growth <= 256
+            or (growth <= MAX_GROWTH_EACH and self.growth + growth <= MAX_GROWTH)
+        )
 
     def can_build(self, nodes: Iterable[Node], replaced: Sequence[Node]) -> bool:
         """Whether the model can still be written, and loaded wherever it could be, with these new nodes."""
         return all(self._buildable(node, replaced) for node in nodes)
 
     def _buildable(self, node: Node, matched: Sequence[Node]) -> bool:
+        avoids = self.constraints.avoids
+        if avoids(node) and not any(m.op == node.op and avoids(m) for m in matched):
+            return False
         if node.domain or not versions(node.op):
             # Nothing says which opset brought a standard operator that the signature table lacks.
             exists = node.domain or self.opset > NEWEST_OPSET or any(m.op == node.op for m in matched)
-            return bool(exists) and self.target.buildable is None and not lacks_vendor_kernel(node)
-        if self.target.buildable is not None:
-            return self.target.buildable(node)
+            return bool(exists) and self.constraints.buildable is None and not lacks_vendor_kernel(node)
+        if self.constraints.buildable is not None:
+            return self.constraints.buildable(node)
         types = [v and v.dtype for v in node.inputs[:1]], node.output.dtype
         return (
             ONNXRUNTIME.accepts(node, self.opset)

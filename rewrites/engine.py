@@ -10,7 +10,7 @@ from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.shapes.facts import UnknownError, at, numbers, require, shape_of
 from graphopt.graph.signatures import versions
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.language.interpreter import holds, value_of
 from graphopt.rewrites.language.syntax import Bindings, Constant, Literal, Operator, Pattern, Rule, roots
 from graphopt.rewrites.match import NODES, Matcher
@@ -151,5 +151,5 @@ def apply_once(model: Model, rules: Iterable[Rule], log: Log) -> None:
 
     This is for rules that change meaning, whose right side often holds their left.
     """
-    index, editor = RuleIndex(rules), Editor(model, Target(), log)
+    index, editor = RuleIndex(rules), Editor(model, Constraints(), log)
     infer(model, partial(try_rules, editor, index))

@@ -12,7 +12,7 @@ from graphopt.graph.properties import Special
 from graphopt.graph.ranges.analysis import Analysis
 from graphopt.graph.ranges.interval import Range
 from graphopt.rewrites.catalog import topic_rules
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.engine import RuleIndex, try_rules
 
 _UNGUARDED = Special.NAN | Special.POSINF
@@ -50,10 +50,12 @@ def ruled_out(model: Model, ranges: Ranges, sanitizes: bool = False) -> Excluded
     return found
 
 
-def remove_idle_guards(model: Model, excluded: Excluded, log: Log, target: Target | None = None) -> list[str]:
+def remove_idle_guards(
+    model: Model, excluded: Excluded, log: Log, constraints: Constraints | None = None
+) -> list[str]:
     """The rules keep every bit, so what is ruled out for a value stays so. Returns a note if one fired."""
-    target = target or Target()
-    editor = Editor(model, Target(target.buildable, target.pure, may_add_work=True), log)
+    constraints = constraints or Constraints()
+    editor = Editor(model, Constraints(constraints.buildable, constraints.pure, may_add_work=True), log)
     index, before = RuleIndex(topic_rules("range")), len(log.places)
 
     def at(ops: tuple[str, ...]) -> Callable[[Node], bool]:

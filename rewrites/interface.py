@@ -6,16 +6,26 @@ from dataclasses import replace
 from graphopt.errors import UsageError
 from graphopt.formats.onnx.write import inferred_port
 from graphopt.graph import dims
+from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.inference import declared_shape, infer
 from graphopt.graph.ir import Model, Node, Port, Value
 from graphopt.graph.shapes.types import infer_vendor_types
+from graphopt.graph.signatures import signature
 from graphopt.graph.vendors import ML, vendor_signature
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.language.vocabulary import suggestion
 
 #: In `--shape`, this leaves a dimension as the model declares it.
 FREE = -1
 _SAME_SHAPE = {"Binarizer", "CategoryMapper", "Imputer", "LabelEncoder", "Normalizer", "Scaler"}
+
+
+def apply_to_original(model: Model, outputs: Sequence[str], io_dtype: str | None) -> None:
+    """These options change what the result is compared with, too."""
+    if outputs:
+        cut_to_outputs(model, outputs)
+    if io_dtype:
+        set_io_type(model, DType[io_dtype.upper()])
 
 
 def pin_dimensions(model: Model, shapes: Mapping[str, Sequence[int]], sizes: Mapping[str, int]) -> list[str]:
@@ -96,7 +106,7 @@ def cut_to_outputs(model: Model, names: Sequence[str]) -> None:
         outputs.append((value, port))
     graph.set_outputs(outputs)
     # What was cut off goes, even if it is an unknown operator.
-    editor = Editor(model, Target(pure=lambda node: True), Log())
+    editor = Editor(model, Constraints(pure=lambda node: True), Log())
     editor.release([value for node in graph.nodes for value in node.outputs[:1]])
     used = [pair for pair in zip(graph.inputs, graph.input_ports, strict=True) if pair[0].uses]
     graph.inputs, graph.input_ports = [value for value, _ in used], [port for _, port in used]
@@ -119,6 +129,35 @@ def _infer_vendor(node: Node, model: Model) -> None:
         node.output.shape = rows, dims.fresh()
     elif node.op == "OneHotEncoder" and x.shape is not None:
         node.output.shape = (*x.shape, dims.fresh())
+
+
+def set_io_type(model: Model, dtype: DType) -> None:
+    """Put casts at the border. An input with a default is a weight, and keeps its type."""
+    graph, cast = model.graph, signature("Cast", model.opsets.setdefault("", 13))
+    if cast is None or dtype not in cast.types["T1"] or model.opset < 6:
+        raise UsageError(f"opset {model.opset} has no cast to {dtype}; move the model with --opset 13 first")
+    for k, (old, port) in enumerate(zip(graph.inputs, graph.input_ports, strict=True)):
+        if port.dtype in FLOATS - {dtype} and port.default is None:
+            new = graph.inputs[k] = Value(port.name)
+            new.dtype, graph.input_ports[k] = dtype, replace(port, dtype=dtype)
+            inner = _cast(model, new, port.dtype, f"{port.name}_{port.dtype}")
+            old.replace_with(inner)
+    outputs = []
+    for value, port in zip(graph.outputs, graph.output_ports, strict=True):
+        if port.dtype in FLOATS - {dtype}:
+            if value.producer and value.name == port.name:
+                value.name = f"{port.name}_{port.dtype}"
+            given = next((v for v in graph.inputs if v.name == port.name), None)
+            value, port = given or _cast(model, value, dtype, port.name), replace(port, dtype=dtype)
+        outputs.append((value, port))
+    graph.set_outputs(outputs)
+    graph.sort()
+
+
+def _cast(model: Model, value: Value, dtype: DType, name: str) -> Value:
+    node = model.graph.add("Cast", [value], {"to": int(dtype)})
+    node.name, node.output.name, node.output.dtype = f"{name}/Cast", name, dtype
+    return node.output
 
 
 def keep(model: Model, names: Iterable[str]) -> None:

@@ -26,6 +26,8 @@ class Phase(IntEnum):
     FOLD_WEIGHTS = auto()
     #: Ranges are measured on the graph that is written, and a fused operator needs fewer casts.
     PRECISION = auto()
+    #: What a target takes depends on the final nodes and their types. A move to an older opset lowers nodes too.
+    LOWER = auto()
     #: Declared shapes must hold for the final graph.
     DECLARE = auto()
     #: These passes leave false shapes behind, so nothing that reads shapes may follow them.
@@ -46,6 +48,9 @@ TOPICS = {
     "layout": Phase.SIMPLIFY,
     "linear": Phase.FOLD_WEIGHTS,
     "logic": Phase.SIMPLIFY,
+    "lower": Phase.LOWER,
+    "lower-layers": Phase.LOWER,
+    "lower-movement": Phase.LOWER,
     "nan": Phase.SIMPLIFY,
     "noop": Phase.SIMPLIFY,
     "propagate-nan": Phase.CHANGE_MEANING,

@@ -13,7 +13,7 @@ from graphopt.graph.properties import Trait
 from graphopt.graph.records import having
 from graphopt.graph.signatures import data_type, versions
 from graphopt.rewrites.catalog import PROMOTE_TYPES, topic_rules
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.engine import RuleIndex, apply_once, try_rules
 from graphopt.rewrites.helpers.nan import drops_nan, may_be_nan, may_be_posinf
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
@@ -57,7 +57,7 @@ def repair_types(model: Model, log: Log) -> list[str]:
 
 def _missing_kernels(model: Model) -> list[str]:
     """Name the nodes that no rule of the `kernels` topic can rewrite."""
-    index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), Log())
+    index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Constraints(), Log())
     missing: dict[str, list[Node]] = {}
     for node in [node for node in model.graph.walk() if ONNXRUNTIME.lacks_kernel(node, model.opset)]:
         if not try_rules(editor, index, node, fire=False):

@@ -8,7 +8,7 @@ from graphopt.graph.inference import infer, infer_node
 from graphopt.graph.ir import Model, Node
 from graphopt.rewrites.bookkeeping import bookkeeping
 from graphopt.rewrites.catalog import Rewrite, Selection, phase_of
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.engine import RuleIndex, try_rule, try_rules
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.passes import ModelPass, NodePass, Sweep, redundancy
@@ -20,10 +20,14 @@ MAX_SWEEPS = 24
 FIRING_BUDGET = 500
 
 
-def simplify(model: Model, selection: Selection, target: Target | None = None, log: Log | None = None) -> Log:
+def simplify(
+    model: Model, selection: Selection, constraints: Constraints | None = None, log: Log | None = None
+) -> Log:
     """Rewrite the model in place, and leave it inferred."""
     log = log or Log()
-    editor = Editor(model, target or Target(), log, share_constants=redundancy.DUPLICATE_WEIGHTS in selection)
+    editor = Editor(
+        model, constraints or Constraints(), log, share_constants=redundancy.DUPLICATE_WEIGHTS in selection
+    )
     for chosen in selection.model_passes(Phase.PRUNE):
         chosen.run(editor)
     phases = [(rewrite, phase) for rewrite in selection.chosen if (phase := phase_of(rewrite)) in SWEEPS]
@@ -59,7 +63,7 @@ def unsettled(limit: str, places: Sequence[tuple[str, object]]) -> str:
 def apply_rules(model: Model, rules: Sequence[Rewrite]) -> Log:
     """One sweep, which may leave more to do."""
     swept = [rule for rule in rules if phase_of(rule) in SWEEPS]
-    _sweep(editor := Editor(model, Target(), Log(), share_constants=True), swept, ())
+    _sweep(editor := Editor(model, Constraints(), Log(), share_constants=True), swept, ())
     return editor.log
 
 

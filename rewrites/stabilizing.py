@@ -9,7 +9,7 @@ from graphopt.graph.ir import Model, Node
 from graphopt.graph.ranges.analysis import Analysis
 from graphopt.rewrites.bounds import Lookup, consulting
 from graphopt.rewrites.catalog import Selection, topic_rules
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.engine import RuleIndex, try_rules
 from graphopt.rewrites.simplify import apply_rules
 
@@ -39,13 +39,15 @@ def assumed(model: Model, ranges: Ranges) -> Ranges:
     return {name: (-largest, largest) for name, largest in floats.items()} | {**ranges}
 
 
-def apply_stable_forms(model: Model, lookup: Lookup, log: Log, target: Target | None = None) -> bool:
+def apply_stable_forms(
+    model: Model, lookup: Lookup, log: Log, constraints: Constraints | None = None
+) -> bool:
     """One round on an inferred model, from the outputs back, so that the largest formula is met first.
 
     `lookup` gives the ranges of its values. Returns whether a rule fired.
     """
-    target = target or Target()
-    editor = Editor(model, Target(target.buildable, target.pure, may_add_work=True), log)
+    constraints = constraints or Constraints()
+    editor = Editor(model, Constraints(constraints.buildable, constraints.pure, may_add_work=True), log)
     index, before = RuleIndex(topic_rules("stabilize")), len(log.places)
     with consulting(lookup):
         for node in reversed([*model.graph.walk()]):

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Set
 from dataclasses import replace
 
-from graphopt.graph.dtypes import HALVES, DType
+from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.records import HEAVY
 from graphopt.graph.signatures import NEWEST_OPSET, signature, signature_of
@@ -31,14 +31,14 @@ def opset_for(model: Model, half: DType) -> int:
     return needed
 
 
-def widen_other_half(model: Model, half: DType) -> None:
-    """Bring what is in the other half-precision type to float32, from where it is converted like the rest."""
-    (other,) = HALVES - {half}
+def widen(model: Model, half: DType) -> int:
+    """Bring the nodes that work in a half-precision type to float32, and return how many."""
     nodes = [node for node in model.graph.walk() if not _only_rounds(node)]
-    plan = {n: slots for n in nodes if (slots := slots_of(n, model.opset, other, DType.FLOAT32))}
+    plan = {n: slots for n in nodes if (slots := slots_of(n, model.opset, half, DType.FLOAT32))}
     if plan:
-        retype(model, plan, other, DType.FLOAT32, grow=True)
+        retype(model, plan, half, DType.FLOAT32, grow=True)
         model.graph.sort()
+    return len(plan)
 
 
 def _only_rounds(node: Node) -> bool:

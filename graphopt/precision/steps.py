@@ -14,7 +14,7 @@ from graphopt.parity.verdict import Settings
 from graphopt.precision.calibration import Calibration, calibrate
 from graphopt.precision.formulas import formulas
 from graphopt.precision.hazards import Reason, hazards
-from graphopt.precision.narrow import narrow, opset_for, widen_other_half
+from graphopt.precision.narrow import narrow, opset_for, widen
 from graphopt.precision.operands import Slots, slots_of, standard_op
 from graphopt.precision.overflow import kept_finite, overflow_note
 from graphopt.precision.ranges import Ranges
@@ -47,7 +47,11 @@ class PrecisionChange:
 
     def apply(self, model: Model, log: Log, selection: Selection) -> list[str]:
         """Edit an inferred model in place, and return notes for the report."""
-        notes = _convert(model, DType[self.dtype.upper()], log, selection, self) if self.dtype else []
+        notes = []
+        if self.dtype == "float32":
+            notes = _widen(model, log, selection)
+        elif self.dtype:
+            notes = _convert(model, DType[self.dtype.upper()], log, selection, self)
         if self.compute_at_float and not compute_at_float(model, log) and not self.dtype:
             halves = any(value.dtype in HALVES for node in model.graph.walk() for value in node.outputs)
             why = "no activation or norm rounds more than once" if halves else "nothing is in half precision"
@@ -56,9 +60,28 @@ class PrecisionChange:
         return notes
 
 
+def _widen(model: Model, log: Log, selection: Selection) -> list[str]:
+    before = len([*model.graph.walk()])
+    if not sum(widen(model, half) for half in sorted(HALVES)):
+        return ["No node computes in half precision, so there was nothing to convert to float32."]
+    log.add("to-float32", saved=before - len([*model.graph.walk()]))
+    simplify(model, selection, log=log)  # some rules and folds leave halves alone
+    left = [n for n in model.graph.walk() if n.op != "Cast" and any(v.dtype in HALVES for v in n.outputs)]
+    notes = (
+        [
+            f"Nodes whose type is tied to a subgraph, an attribute or --keep stay in half precision: {len(left)}, first at {left[0].name!r}."
+        ]
+        if left
+        else []
+    )
+    if any(port.dtype in HALVES for port in (*model.graph.input_ports, *model.graph.output_ports)):
+        notes.append("The inputs and outputs keep their types; --io-dtype float32 widens them too.")
+    return notes
+
+
 def _convert(model: Model, half: DType, log: Log, selection: Selection, change: PrecisionChange) -> list[str]:
     notes = _raise_opset(model, half, log, selection, change)
-    widen_other_half(model, half)
+    widen(model, *HALVES - {half})  # from float32 it is converted like the rest
     change.settings.progress("Measuring ranges")
     measured = calibrate(model, change.settings, change.runtime)
     ranges = Ranges(half, measured.stats, HEADROOM_GIVEN if change.settings.inputs else HEADROOM_GENERATED)

@@ -11,7 +11,7 @@ from graphopt.graph.records import BROADCASTING, MOVING
 from graphopt.graph.shapes.facts import UnknownError, require
 from graphopt.graph.signatures import MOVED, signature_of, versions
 from graphopt.graph.tensor import Tensor
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.promotion.validity import well_typed
 
 #: A name is a dynamic size.
@@ -68,7 +68,7 @@ class Case:
         """Infer the model after a change. Raises `UnknownError` if it is plainly invalid."""
         graph = self.model.graph
         outputs = [value for node in graph.nodes for value in node.outputs]
-        Editor(self.model, Target(), Log()).release(outputs, [*graph.nodes])
+        Editor(self.model, Constraints(), Log()).release(outputs, [*graph.nodes])
         kept = [k for k, value in enumerate(graph.inputs) if value.uses]
         graph.inputs, graph.input_ports = (
             [graph.inputs[k] for k in kept],

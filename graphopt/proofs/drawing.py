@@ -13,7 +13,7 @@ from graphopt.proofs.cases import Case
 from graphopt.proofs.firing import USUAL_OPSET, promotes
 from graphopt.proofs.instances import Instance, Slot
 from graphopt.proofs.operands import ALL_DTYPES, DTYPES
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.language.syntax import Rule
 
 # The older opsets spell axes and bounds differently.
@@ -74,7 +74,9 @@ def _built(
         if "reader" in given:
             graph.add_output(instance.get("reader"), Port("reader"))
         left = Model(graph, {"": opset} | {node.domain: 1 for node in graph.nodes if node.domain})
-        Editor(left, Target(), Log()).release([v for n in graph.nodes for v in n.outputs], [*graph.nodes])
+        Editor(left, Constraints(), Log()).release(
+            [v for n in graph.nodes for v in n.outputs], [*graph.nodes]
+        )
     except UnknownError:
         return None
     return Case.of(left)

@@ -16,7 +16,7 @@ from graphopt.parity.releases import installed
 from graphopt.proofs.judging import Pair, foreign_refusal
 from graphopt.rewrites.catalog import phase_of, stabilizes
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.engine import try_rule
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.phases import Phase
@@ -60,7 +60,7 @@ def fire(rule: Rule, left: Model) -> Firing:
         return Firing(None)
     if promotes(rule):
         return Firing(right if rule.name in mend(right, rules_with(rule)).rules else None)
-    editor = _TorchEditor(right, Target(), Log())
+    editor = _TorchEditor(right, Constraints(), Log())
     return Firing(right if _fires(rule, editor) else None, editor.refused)
 
 

@@ -19,7 +19,7 @@ from graphopt.rewrites.aten.promotion import promote
 from graphopt.rewrites.aten.table import Row
 from graphopt.rewrites.aten.translate import Translation
 from graphopt.rewrites.catalog import Selection, topic_rules
-from graphopt.rewrites.editor import Log, Target
+from graphopt.rewrites.editor import Constraints, Log
 from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.passes.redundancy import DEAD_CODE, DUPLICATE_WEIGHTS
 from graphopt.rewrites.simplify import simplify, unsettled
@@ -97,7 +97,7 @@ def _simplify_graph(model: Model, graph: Graph, selection: Selection, log: Log) 
 
 
 @contextmanager
-def raised(model: Model, graph: Graph, more_rows: Sequence[Row] = ()) -> Iterator[Target]:
+def raised(model: Model, graph: Graph, more_rows: Sequence[Row] = ()) -> Iterator[Constraints]:
     """Within the block rules may edit the graph. After it the graph holds torch calls again."""
     program = program_of(model)
     before = layout.survey(graph, program)
@@ -106,7 +106,7 @@ def raised(model: Model, graph: Graph, more_rows: Sequence[Row] = ()) -> Iterato
     frozen = {n for n in graph.nodes if any(map(memory.is_volatile, (*n.inputs, *n.outputs)))}
     impure = frozen | _impure(graph)
     with translated(model, graph, memory, impure, more_rows) as translation:
-        yield Target(translation.is_buildable, lambda node: node not in impure)
+        yield Constraints(translation.is_buildable, lambda node: node not in impure)
     in_place.put_back_in_place(graph, program, undone)
     layout.mend(graph, program, before, frozen, translation.device)
 

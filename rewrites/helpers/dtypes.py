@@ -5,7 +5,7 @@ import numpy as np
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, LARGEST, PRECISION, SIGNED, DType
 from graphopt.graph.ir import Value
 from graphopt.graph.shapes.facts import require
-from graphopt.graph.tensor import Tensor
+from graphopt.graph.tensor import LARGE, Tensor
 from graphopt.rewrites.draft import Draft, all_finite
 
 
@@ -88,3 +88,15 @@ def widened(draft: Draft, x: Value) -> Value:
 def cast_like(draft: Draft, x: Value, to: DType) -> Value:
     """`x` in the type of another value, with no Cast if it has that already."""
     return x if x.dtype is to else draft.add("Cast", x, to=to)
+
+
+def cast_late(draft: Draft, x: Value, to: DType) -> Value:
+    """`x` in another type. A weight that would grow is cast when the model runs, and stays as narrow in the file."""
+    if x.const is not None and x.const.nbytes >= LARGE and to.bits > x.dtype.bits:
+        return draft.add_node("Cast", [x], {"to": to}).output
+    return draft.add("Cast", x, to=to)
+
+
+def bits(x: DType) -> int:
+    """How many bits an element takes."""
+    return x.bits

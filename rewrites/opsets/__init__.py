@@ -5,13 +5,15 @@ the target's attributes, inputs and types. Inference has already made inputs of 
 """
 
 from graphopt.errors import UsageError
+from graphopt.graph.dtypes import DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node
 from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.signatures import NEWEST_OPSET, data_type, schema
+from graphopt.graph.vendors import ML
 from graphopt.rewrites.catalog import topic_rules
 from graphopt.rewrites.draft import OLDEST_OPSET, Draft
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.engine import RuleIndex, try_rules
 from graphopt.rewrites.interface import declare_output_sizes
 from graphopt.rewrites.opsets.changes import steps_for
@@ -26,6 +28,16 @@ from graphopt.runtimes.support import ONNXRUNTIME
 
 #: The oldest IR version that may hold each opset, from the opset on which it is needed.
 _IR_VERSIONS = {9: 4, 10: 5, 11: 6, 12: 7, 15: 8, 19: 9, 21: 10, 23: 11, 24: 12, 25: 13, 28: 14}
+_ML_IR_VERSIONS = {2: 6, 3: 8, 4: 9, 5: 10}
+#: The same for element types, which ONNX numbers in the order in which they came.
+_TYPE_IR_VERSIONS = {
+    DType.FLOAT8_E4M3FN: 9,
+    DType.UINT4: 10,
+    DType.FLOAT4_E2M1FN: 11,
+    DType.FLOAT8_E8M0FNU: 12,
+    DType.UINT2: 13,
+    DType.FLOAT6_E2M3FN: 14,
+}
 #: ONNX has retired these operators, and a move replaces them with their successors.
 _REPLACED = {"Scatter", "Upsample"}
 
@@ -46,17 +58,49 @@ def convert_opset(model: Model, target: int, log: Log | None = None) -> None:
     if source != target:
         _convert_nodes(model, source, target, log or Log())
     model.opsets[""] = target
-    model.ir_version = max([model.ir_version, *(ir for first, ir in _IR_VERSIONS.items() if first <= target)])
+    model.ir_version = max(model.ir_version, _ir_version_for(target))
+
+
+def lower_ir_version(model: Model) -> None:
+    """To the oldest that holds the model's opset and all else that is in it."""
+    needed = [_ir_version_for(model.opset), 4]  # before IR 4, each weight has to be an input too
+    needed += [6] * bool(getattr(model.graph.source, "sparse_initializer", ()))
+    needed += [10] * bool(model.functions) + [11] * bool(getattr(model.source, "configuration", ()))
+    needed += [_ML_IR_VERSIONS.get(model.opsets.get(ML, 1), 0)]
+    # An operator of another domain may take a type that the standard ones gain only later.
+    values = (v for node in model.graph.walk() for v in (*node.inputs, *node.outputs) if v)
+    for dtype in {value.dtype for value in (*values, *model.graph.inputs)}:
+        needed += (ir for first, ir in _TYPE_IR_VERSIONS.items() if dtype >= first)
+    model.ir_version = min(model.ir_version, max(needed))
+
+
+def _ir_version_for(opset: int) -> int:
+    return max((ir for first, ir in _IR_VERSIONS.items() if first <= opset), default=0)
 
 
 def _convert_nodes(model: Model, source: int, target: int, log: Log) -> None:
-    names = {n: str(n) for n in model.graph.walk() if not n.domain and schema(n.op, source)}
-    # An ill-typed node is left to `promote-types`, which runs after a move up and before a move down.
-    typed = {node for node in names if target < source or well_typed(node, source)}
-    ran = [node for node in names if node in typed and _runs(node, source)]
+    names = {node: str(node) for node in model.graph.walk()}
     resized = source < 22 <= target and any(node.attrs.get("ceil_mode") for node in names)
-    constants, refusals = Constants(names, source), {}
-    for node in names:
+    if refusals := move_nodes(model, target, log):
+        (first, reason), more = next(iter(refusals.items())), len(refusals) - 1
+        others = f" ({more} more node{'s' * (more > 1)} cannot move either)" * bool(more)
+        raise UsageError(f"{names[first]} has no equivalent in opset {target}: {reason}{others}")
+    if target < source and (message := unwritable_output(model)):
+        raise UsageError(message)
+    if resized:  # the outputs' sizes may have been declared with a window that opset 22 does not count
+        infer(model)
+        declare_output_sizes(model)
+
+
+def move_nodes(model: Model, target: int, log: Log) -> dict[Node, str]:
+    """Move each node of an inferred model. Returns those that cannot move, each with the reason."""
+    source = model.opset
+    nodes = [node for node in model.graph.walk() if not node.domain and schema(node.op, source)]
+    # An ill-typed node is left to `promote-types`, which runs after a move up and before a move down.
+    typed = {node for node in nodes if target < source or well_typed(node, source)}
+    ran = [node for node in nodes if node in typed and _runs(node, source)]
+    constants, refusals = Constants(nodes, source), {}
+    for node in nodes:
         if target < source:
             declare_results(node)
         # A node in a subgraph is gone if the node that held the subgraph was folded away.
@@ -65,18 +109,10 @@ def _convert_nodes(model: Model, source: int, target: int, log: Log) -> None:
             if reason := _convert(move, node in typed):
                 refusals[node] = reason
     if refusals:  # a node that no output depends on does not stop the move
-        remove_dead_code(Editor(model, Target(), Log()))
+        remove_dead_code(Editor(model, Constraints(), Log()))
     model.opsets[""] = target
     refusals |= _keep_running(model, [node for node in ran if node.alive and node not in refusals], log)
-    if left := [node for node in refusals if node.alive]:
-        more = len(left) - 1
-        others = f" ({more} more node{'s' * (more > 1)} cannot move either)" * bool(more)
-        raise UsageError(f"{names[left[0]]} has no equivalent in opset {target}: {refusals[left[0]]}{others}")
-    if target < source and (message := unwritable_output(model)):
-        raise UsageError(message)
-    if resized:  # the outputs' sizes may have been declared with a window that opset 22 does not count
-        infer(model)
-        declare_output_sizes(model)
+    return {node: reason for node, reason in refusals.items() if node.alive}
 
 
 def _convert(move: Move, typed: bool) -> str | None:
@@ -116,7 +152,7 @@ def _keep_running(model: Model, nodes: list[Node], log: Log) -> dict[Node, str]:
     # An operator that runs in no type at all is for `loadable_opset` to avoid, if the caller wants that.
     lost = [n for n in nodes if not _runs(n, model.opset) and ONNXRUNTIME.forms(n.op, model.opset)]
     if lost:
-        index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Target(), log)
+        index, editor = RuleIndex(topic_rules("kernels")), Editor(model, Constraints(), log)
         for node in lost:
             if node.alive:
                 try_rules(editor, index, node)

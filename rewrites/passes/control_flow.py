@@ -13,7 +13,7 @@ MAX_TRIPS = 64
 MAX_UNROLLED_NODES = 2000
 
 
-def _splice(draft: Draft, body: Graph, inputs: Sequence[Value]) -> list[Value]:
+def splice(draft: Draft, body: Graph, inputs: Sequence[Value]) -> list[Value]:
     """Copy a subgraph's nodes beside the draft's root, and return its results."""
     copies = dict(zip(body.inputs, inputs, strict=True))
     body.sort()
@@ -49,10 +49,10 @@ def _take_branch(sweep: Sweep, node: Node) -> bool:
     except UnknownError:
         return False
     draft = Draft(node, sweep.editor.opset)
-    return _replace(sweep.editor, CONSTANT_IF.name, draft, _splice(draft, branch, ()))
+    return _replace(sweep.editor, CONSTANT_IF.name, draft, splice(draft, branch, ()))
 
 
-def _trips(node: Node) -> int | None:
+def trips_of(node: Node) -> int | None:
     """How often a Loop runs, if only its count decides that."""
     body, start = node.attrs["body"], node.input(1)
     carried = len(node.inputs[2:])
@@ -65,11 +65,26 @@ def _trips(node: Node) -> int | None:
     return max(only(ints_of(node.input(0))), 0) if going is body.inputs[1] or ints_of(going) == (1,) else None
 
 
+def unrolled_loop(draft: Draft, trips: int) -> list[Value]:
+    """The results of the draft's root, through so many copies of its body."""
+    node, body = draft.root, draft.root.attrs["body"]
+    state = [value for value in node.inputs[2:] if value is not None]
+    scans: list[list[Value]] = [[] for _ in node.outputs[len(state) :]]
+    require((trips or not scans) and not any(port.shape for port in body.input_ports[:2]))
+    for turn in range(trips):
+        counters = draft.constant(turn, DType.INT64), draft.constant(True, DType.BOOL)
+        results = splice(draft, body, [*counters, *state])[1:]
+        state = results[: len(state)]
+        for scan, value in zip(scans, results[len(state) :], strict=True):
+            scan.append(draft.add("Unsqueeze", value, (0,)))
+    return state + [draft.add("Concat", *scan, axis=0) for scan in scans]
+
+
 def _unroll(sweep: Sweep, node: Node) -> bool:
     editor, draft = sweep.editor, Draft(node, sweep.editor.opset)
     try:
         require(editor.opset > 0 and not node.malformed)
-        trips, body = _trips(node), node.attrs["body"]
+        trips, body = trips_of(node), node.attrs["body"]
         if trips is None or not _movable(node) or not editor.is_pure(node):
             return False
         constant = all(value.const is not None for value in node.reads())
@@ -77,17 +92,7 @@ def _unroll(sweep: Sweep, node: Node) -> bool:
             constant and trips <= MAX_TRIPS and trips * len([*body.walk()]) <= MAX_UNROLLED_NODES
         ):
             return False
-        state = [value for value in node.inputs[2:] if value is not None]
-        scans: list[list[Value]] = [[] for _ in node.outputs[len(state) :]]
-        if (scans and not trips) or any(port.shape for port in body.input_ports[:2]):
-            return False
-        for turn in range(trips):
-            counters = draft.constant(turn, DType.INT64), draft.constant(True, DType.BOOL)
-            results = _splice(draft, body, [*counters, *state])[1:]
-            state = results[: len(state)]
-            for scan, value in zip(scans, results[len(state) :], strict=True):
-                scan.append(draft.add("Unsqueeze", value, (0,)))
-        results = state + [draft.add("Concat", *scan, axis=0) for scan in scans]
+        results = unrolled_loop(draft, trips)
     except UnknownError:
         draft.discard()
         return False

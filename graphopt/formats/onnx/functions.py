@@ -35,7 +35,7 @@ def inline_functions(model: Model, required: bool = False) -> list[Node]:
             if required:
                 raise ModelError(f"{node} calls a function that cannot be inlined, which these options need")
             continue
-        pending += _inline(node, function)
+        pending += inline_call(node, function)
         model.opsets = model.opsets | {d: v for d, v in function.opsets.items() if d not in model.opsets}
         calls.append(node)
         if len(calls) > 2 * MAX_INLINED_NODES:  # an empty function adds no nodes, but takes time
@@ -68,7 +68,7 @@ def _fits(model: Model, call: Node, function: Function) -> bool:
     return True
 
 
-def _inline(call: Node, function: Function) -> list[Node]:
+def inline_call(call: Node, function: Function) -> list[Node]:
     """Returns the new nodes, those in their subgraphs too."""
     graph, body, given = call.graph, function.body, function.defaults | call.attrs
 

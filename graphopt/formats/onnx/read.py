@@ -50,6 +50,10 @@ def from_proto(
         raise ModelError(f"{error}{_way_around(proto, weights, defined)}") from None
 
 
+def function_from_proto(proto: pb.FunctionProto) -> Function:
+    return _Reader(WeightReader(), pb.IR_VERSION).function(proto)
+
+
 def _way_around(proto: pb.ModelProto, weights: WeightReader, defined: set[str]) -> str:
     """Advice for a model that can be read without the outputs that nothing produces."""
     produced = [info.name for info in proto.graph.output if info.name in defined]

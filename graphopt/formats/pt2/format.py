@@ -29,6 +29,8 @@ FORMAT = Format(
     contents=_contents,
     unfit_options=(
         "dtype",
+        "io_dtype",
+        "target",
         "compute_at_float",
         "opset",
         "shape",

@@ -7,7 +7,7 @@ from graphopt.graph.ir import Graph, Model, Node, Value
 from graphopt.graph.signatures import signature, versions
 from graphopt.proofs.solver.calls import Call, Case
 from graphopt.proofs.solver.tensors import Tensor
-from graphopt.rewrites.editor import Editor, Log, Target
+from graphopt.rewrites.editor import Constraints, Editor, Log
 
 
 def stub_of(call: Call, types: Mapping[str, Any]) -> Node:
@@ -35,7 +35,7 @@ def firing_opsets(case: Case, types: Mapping[str, Any], is_whole: bool) -> list[
         opset
         for opset in case.opset.own.options
         if all(_is_valid(node, opset) for node in (right + left if is_whole else right))
-        and (not is_whole or Editor(Model(Graph(), {"": opset}), Target(), Log()).can_build(right, left))
+        and (not is_whole or Editor(Model(Graph(), {"": opset}), Constraints(), Log()).can_build(right, left))
     ]
 
 

@@ -1,0 +1,112 @@
+"""Helpers that compute sizes and positions in the graph, as constants wherever shapes allow that."""
+
+import numpy as np
+
+from graphopt.graph import dims
+from graphopt.graph.dtypes import DType
+from graphopt.graph.ir import Value
+from graphopt.graph.shapes.facts import at, normal_axis, numbers, paired, rank_of, require, shape_of
+from graphopt.graph.tensor import Tensor
+from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.language.values import Ints
+
+#: The longest list of positions that is stored.
+_MAX_STORED = 1 << 16
+
+
+def size_of(draft: Draft, x: Value, axis: int) -> Value:
+    """The size of an axis of `x`, as an int64 scalar."""
+    if x.shape is not None and isinstance(size := at(x.shape, axis), int):
+        return draft.constant(size, DType.INT64)
+    return draft.add(
+        "Gather", draft.add("Shape", x), axis if x.shape is None else normal_axis(axis, len(x.shape))
+    )
+
+
+def positions(draft: Draft, x: Value, axis: int) -> Value:
+    """The int64 numbers from 0 up to the size of an axis of `x`."""
+    size = size_of(draft, x, axis)
+    if size.const is not None and (count := size.const.array().item()) <= _MAX_STORED:
+        return draft.constant(Tensor.of(np.arange(count), DType.INT64))
+    return draft.add_node("Range", [0, size, 1], {}).output
+
+
+def along(draft: Draft, vector: Value, x: Value, axis: int) -> Value:
+    """A vector in the shape with which it broadcasts along one axis of `x`. One number becomes a scalar."""
+    if dims.product(shape_of(vector)) == 1:
+        return draft.add("Squeeze", vector, (0,)) if rank_of(vector) else vector
+    require(rank_of(vector) == 1)
+    after = rank_of(x) - 1 - normal_axis(axis, rank_of(x))
+    return draft.add("Unsqueeze", vector, tuple(range(1, after + 1))) if after else vector
+
+
+def cropped(draft: Draft, x: Value, pads: Ints) -> Value:
+    """`x` without what a Pad's negative amounts take away."""
+    rank = len(pads) // 2
+    starts = tuple(max(-pad, 0) for pad in pads[:rank])
+    ends = tuple(pad if pad < 0 else 2**63 - 1 for pad in pads[rank:])
+    return draft.add("Slice", x, starts, ends, tuple(range(rank)))
+
+
+def padded_from_itself(draft: Draft, x: Value, pads: Ints, mode: str) -> Value:
+    """A Pad in the mode `wrap`, `reflect` or `edge`, as a Gather along each axis. Only `wrap` takes dynamic sizes."""
+    require(mode in ("wrap", "reflect", "edge") and min(pads, default=-1) >= 0 and any(pads))
+    rank = len(pads) // 2
+    for axis, (size, before, after) in enumerate(paired(shape_of(x), pads[:rank], pads[rank:])):
+        if not (before or after):
+            continue
+        if isinstance(size, int):
+            require(0 < size <= _MAX_STORED and before + after <= _MAX_STORED)
+            places = draft.constant(Tensor.of(np.pad(np.arange(size), (before, after), mode), DType.INT64))  # type: ignore[call-overload]
+        else:
+            require(mode == "wrap")
+            length = size_of(draft, x, axis)
+            # They start a whole number of turns above 0, since runtimes differ on a negative remainder.
+            start = draft.add("Sub", draft.add("Mul", length, before), before)
+            end = draft.add("Add", draft.add("Mul", length, before + 1), after)
+            places = draft.add("Mod", draft.add("Range", start, end, 1), length)
+        x = draft.add("Gather", x, places, axis=axis)
+    return x
+
+
+def _from_front(draft: Draft, picks: Value, size: Value) -> Value:
+    picks = picks if picks.dtype is DType.INT64 else draft.add("Cast", picks, to=DType.INT64)
+    return draft.add(
+        "Add", picks, draft.add("Mul", draft.add("Cast", draft.add("Less", picks, 0), to=DType.INT64), size)
+    )
+
+
+def flat_places(draft: Draft, x: Value, picks: Value, axis: int) -> Value:
+    """Where in the flattened `x` a GatherElements finds each element."""
+    require(rank_of(x) == rank_of(picks))
+    axis, place = normal_axis(axis, rank_of(x)), None
+    for k in range(rank_of(x)):
+        size = size_of(draft, x, k)
+        own = (
+            _from_front(draft, picks, size)
+            if k == axis
+            else along(draft, positions(draft, picks, k), picks, k)
+        )
+        place = own if place is None else draft.add("Add", draft.add("Mul", place, size), own)
+    assert place is not None
+    return place
+
+
+def gathered_rows(draft: Draft, x: Value, picks: Value) -> Value:
+    """A GatherND without batch axes, as a Gather from `x` with the indexed axes as one."""
+    depth, place = numbers([at(shape_of(picks), -1)])[0], None
+    require(0 < depth <= rank_of(x))
+    for k in range(depth):
+        size = size_of(draft, x, k)
+        own = _from_front(draft, draft.add("Gather", picks, k, axis=-1), size)
+        place = own if place is None else draft.add("Add", draft.add("Mul", place, size), own)
+    if depth > 1:
+        rest = dims.static(shape_of(x)[depth:])
+        require(rest is None or all(rest))
+        tail = (
+            draft.constant(rest, DType.INT64)
+            if rest
+            else draft.add("Slice", draft.add("Shape", x), (depth,), (2**31 - 1,))
+        )
+        x = draft.add("Reshape", x, (-1,) if rest == () else draft.add("Concat", (-1,), tail, axis=0))
+    return draft.add("Gather", x, place)

@@ -1,0 +1,1 @@
+"""Replace the nodes that a target runtime, or an older opset, will not take."""

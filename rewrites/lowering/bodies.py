@@ -1,0 +1,89 @@
+"""Replace an operator with the function that ONNX defines it by."""
+
+from dataclasses import replace
+
+from graphopt.errors import ModelError
+from graphopt.formats.onnx.functions import inline_call
+from graphopt.formats.onnx.read import function_from_proto
+from graphopt.graph.dtypes import DType
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Function, Node, Port, Value
+from graphopt.graph.shapes.facts import require
+from graphopt.graph.signatures import signature_of
+from graphopt.rewrites.catalog import Selection
+from graphopt.rewrites.editor import Constraints
+from graphopt.rewrites.lowering.trial import Trial
+from graphopt.rewrites.opsets import convert_opset
+from graphopt.rewrites.passes.lowering import FUNCTION_BODY
+from graphopt.rewrites.simplify import simplify
+
+
+def expand_function(selection: Selection, trial: Trial) -> bool:
+    """A body computes its sizes at run time, and may be written for another opset than the model's."""
+    node, model, opset = trial.node, trial.model, trial.model.opset
+    if node.malformed or node.subgraphs() or (function := _function_of(node, opset)) is None:
+        return False
+    try:
+        inline_call(node, function)
+    except ModelError:
+        return False
+    trial.log.add(FUNCTION_BODY.name, [node], 1 - len(model.graph.nodes))
+    model.opsets[""] = function.opsets[""]
+    infer(model)
+    # Fusions would put the operator together again, or another that is just as new.
+    simplify(model, selection.without_topics("fusion", "attention"), Constraints(), trial.log)
+    convert_opset(model, opset, trial.log)
+    for graph in [*model.graph.graphs()][1:]:  # a body serves every type, so its subgraphs declare none
+        graph.input_ports = [*map(_typed, graph.input_ports, graph.inputs)]
+        graph.output_ports = [*map(_typed, graph.output_ports, graph.outputs)]
+    return True
+
+
+def _typed(port: Port, value: Value) -> Port:
+    return replace(port, dtype=port.dtype or value.dtype)
+
+
+def _function_of(node: Node, opset: int) -> Function | None:
+    if (signature := signature_of(node, opset)) is None:
+        return None
+    import onnx  # takes a second, so only a model with such a node pays for it
+
+    try:
+        schema = onnx.defs.get_schema(node.op, opset)
+    except onnx.defs.SchemaError:
+        return None
+    written_for = schema.context_dependent_function_opset_versions or schema.function_opset_versions
+    if schema.since_version != signature.since or not written_for:
+        return None
+    version = max((v for v in written_for if v <= opset), default=min(written_for))
+    defaults = {name: a.default for name, a in signature.attrs.items() if a.default is not None}
+    if schema.has_context_dependent_function:
+        inputs = [f"x{k}" if value else "" for k, value in enumerate(node.inputs)]
+        outputs = ["" if k in node.omitted else f"y{k}" for k in range(len(node.outputs))]
+        call = onnx.helper.make_node(
+            node.op, inputs, outputs, **{k: v for k, v in node.attrs.items() if v != ()}
+        )
+        types = [
+            onnx.helper.make_tensor_type_proto(
+                value.dtype if value else DType.UNKNOWN,
+                None
+                if not value or value.shape is None
+                else [d if isinstance(d, int) else None for d in value.shape],
+            ).SerializeToString()
+            for value in node.inputs
+        ]
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, call.SerializeToString(), types
+        )
+    else:
+        body = schema.get_function_with_opset_version(version)
+    if not (proto := onnx.FunctionProto.FromString(body)).node:
+        return None
+    # A body declares every output that the operator has, and computes only those that the node asks for.
+    computed = {name for step in proto.node for name in step.output}
+    for k, name in enumerate(proto.output):
+        if name not in computed:
+            require(k >= len(node.outputs) or not node.outputs[k].uses)
+            proto.output[k] = proto.input[0]
+    found = function_from_proto(proto)
+    return Function(found.body, {"": found.opsets.get("", version)}, defaults | found.defaults)
