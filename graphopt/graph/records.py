@@ -143,7 +143,7 @@ RECORDS: dict[str, Operator] = {
     ),
     "DequantizeLinear": Operator(
         K.QUANTIZER, P.ARGUMENTS, shape=compute.same_shape, dtype=TypeAttribute("output_dtype", like=1),
-        range=arithmetic.dequantize,
+        meaning=each.DEQUANTIZE, range=arithmetic.dequantize,
     ),
     "DequantizePacked": Operator(K.QUANTIZER, P.ARGUMENTS),
     "Det": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, shape=compute.det_shape),
@@ -219,7 +219,9 @@ RECORDS: dict[str, Operator] = {
         K.POOL, P.INT_TO_FLOAT, T.ADDITIVE | T.FOLDS, shape=compute.global_pool_shape,
         meaning=sums.GLOBAL_AVERAGE_POOL, range=folded.GLOBAL_AVERAGE_POOL,
     ),
-    "GlobalLpPool": Operator(K.POOL, P.INT_TO_FLOAT, shape=compute.global_pool_shape),
+    "GlobalLpPool": Operator(
+        K.POOL, P.INT_TO_FLOAT, shape=compute.global_pool_shape, meaning=sums.GLOBAL_LP_POOL,
+    ),
     "GlobalMaxPool": Operator(
         K.POOL, P.DEFAULT, T.DROPS_NAN, shape=compute.global_pool_shape, meaning=sums.GLOBAL_MAX_POOL,
         range=folded.GLOBAL_MAX_POOL,
@@ -390,7 +392,7 @@ RECORDS: dict[str, Operator] = {
     "QuantizeLinear": Operator(
         K.QUANTIZER, P.ARGUMENTS, shape=compute.same_shape,
         dtype=TypeAttribute("output_dtype", like=2, default=DType.UINT8), uses={1: U.POSITIVE},
-        range=arithmetic.quantize,
+        meaning=each.QUANTIZE, range=arithmetic.quantize,
     ),
     "RMSNormalization": Operator(
         K.NORMALIZATION, P.INT_TO_FLOAT, T.WEIGHTED | T.PROMOTES_ALL, meaning=sums.RMS_NORM,
@@ -467,7 +469,8 @@ RECORDS: dict[str, Operator] = {
         range=moved.resize,
     ),
     "ReverseSequence": Operator(
-        K.SELECTION, P.DEFAULT, shape=compute.same_shape, uses={1: U.LENGTH}, range=moved.any_element,
+        K.SELECTION, P.DEFAULT, shape=compute.same_shape, uses={1: U.LENGTH},
+        meaning=movement.reverse_sequence, range=moved.any_element,
     ),
     "RoiAlign": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, shape=compute.roi_align_shape),
     "RotaryEmbedding": Operator(

@@ -23,6 +23,7 @@ from graphopt.rewrites.phases import Phase
 from graphopt.rewrites.promotion.mend import mend
 from graphopt.rewrites.promotion.plan import rules_with
 from graphopt.runtimes.session import LoadError, RunError
+from graphopt.runtimes.support import ONNXRUNTIME
 
 #: The newest opset that a built-in rule needs.
 USUAL_OPSET = 24
@@ -43,6 +44,11 @@ def promotes(rule: Rule) -> bool:
     return phase_of(rule) is Phase.PROMOTE_TYPES
 
 
+def lowers(rule: Rule) -> bool:
+    """Whether the rule replaces what a target will not take, so that its left side may lack a kernel."""
+    return phase_of(rule) is Phase.LOWER
+
+
 @dataclass(frozen=True, slots=True)
 class Firing:
     #: A copy of the model in which the rule has fired; None if it has not.
@@ -60,7 +66,7 @@ def fire(rule: Rule, left: Model) -> Firing:
         return Firing(None)
     if promotes(rule):
         return Firing(right if rule.name in mend(right, rules_with(rule)).rules else None)
-    editor = _TorchEditor(right, Constraints(), Log())
+    editor = _TorchEditor(right, Constraints(may_add_work=lowers(rule), may_grow=lowers(rule)), Log())
     return Firing(right if _fires(rule, editor) else None, editor.refused)
 
 
@@ -70,13 +76,18 @@ def pair_of(rule: Rule, left: Model, right: Model, custom_ops: tuple[Path, ...] 
     if fault := next((fault for fault in release.faults(nodes, {}) if fault.invalid), None):
         raise UntestedError(release.phrase(fault))
     try:
-        meaning = Meaning() if promotes(rule) else _MEANINGS.get(rule.topic)
+        meaning = Meaning() if promotes(rule) or _gains_kernels(rule, right) else _MEANINGS.get(rule.topic)
         reference = reference_model(left, meaning) if meaning else left
         return _loaded(rule, left, reference, right, custom_ops)
     except RunError as error:
         if phrase := release.explain_error(str(error), nodes, left.opset, {}) or foreign_refusal(error, left):
             raise UntestedError(phrase) from None
         return None
+
+
+def _gains_kernels(rule: Rule, right: Model) -> bool:
+    """A lowering may keep an operator that has no kernel, and then there is nothing to compare."""
+    return lowers(rule) and not any(ONNXRUNTIME.lacks_kernel(node, right.opset) for node in right.graph.nodes)
 
 
 class _TorchEditor(Editor):

@@ -44,6 +44,8 @@ _GATED = frozenset({"Gelu", "HardSwish", "Mish", "Swish"})
 _SUMS = having(Trait.ADDITIVE) | {"AveragePool", "CumSum", "ReduceL1"}
 _SHIFTED_EXPONENTIALS = frozenset({"LogSoftmax", "ReduceLogSumExp", "Softmax"})
 _CENTRING = frozenset({"GroupNormalization", "InstanceNormalization", "LayerNormalization"})
+#: Their sines and cosines are rounded, so each frequency is accurate to a few ULP of the whole signal.
+_FOURIER = frozenset({"DFT", "STFT"})
 _FACTORS = ("alpha", "beta", "scale")
 
 
@@ -172,11 +174,21 @@ def _error_scale(node: Node, operands: list[Array], result: Array) -> Array:
         return np.asarray(
             scale + _centring_error(node, operands) / (2**13 if DType.of(result) in HALVES else 1)
         )
+    if node.qualified in _FOURIER:
+        return np.asarray(scale + _signal_size(node, operands))
     if node.qualified in _ELEMENTWISE or DType.of(result) in HALVES or not operands:
         return np.asarray(scale)
     # The error of a sum grows with its length. Halves are summed in float32.
     terms = max(operands[0].size // max(result.size, 1), *operands[0].shape, 1)
     return np.asarray(scale * max(math.sqrt(terms) / 2, terms / 32, 1))
+
+
+def _signal_size(node: Node, operands: list[Array]) -> float:
+    """The most that the terms of one frequency can add up to, if their errors are independent."""
+    signal, *window = operands
+    length = window[0].size if window else max(signal.shape[1:], default=1)
+    terms = 1 / length if node.attrs.get("inverse") else length
+    return math.sqrt(terms) * math.prod(float(_sizes(array).max(initial=0)) for array in operands)
 
 
 def _centring_error(node: Node, operands: list[Array]) -> Array:

@@ -6,13 +6,16 @@ from collections import Counter
 from graphopt.graph.ir import Value
 from graphopt.graph.shapes.facts import rank_of, require, shape_of
 from graphopt.rewrites.draft import Draft
+from graphopt.rewrites.helpers.places import size_of
 
 #: A tensor, with a letter for each of its axes.
 _Term = tuple[Value, str]
+_MAX_OPERANDS = 64
 
 
 def contraction(draft: Draft, equation: str, xs: tuple[Value, ...]) -> Value:
     """What an Einsum gives. No operand may name an axis twice."""
+    require(len(xs) <= _MAX_OPERANDS)
     terms, result = _parsed(equation, xs)
     done = _summed(draft, terms[0], result + "".join(letters for _, letters in terms[1:]))
     for k, term in enumerate(terms[1:], 2):
@@ -56,14 +59,18 @@ def _arranged(draft: Draft, term: _Term, wanted: str) -> Value:
 
 
 def _product(draft: Draft, a: _Term, b: _Term, needed: str) -> _Term:
-    """One axis of each operand is the matrix's, and the others broadcast, so no dynamic sizes are multiplied."""
+    """One axis of each operand is the matrix's and the others broadcast, so no sizes are multiplied."""
     kept = "".join(c for c in dict.fromkeys(a[1] + b[1]) if c in needed)
     if not (inner := "".join(c for c in a[1] if c not in needed)):
         return draft.add("Mul", _arranged(draft, a, kept), _arranged(draft, b, kept)), kept
-    require(all(shape_of(a[0])[a[1].index(c)] == shape_of(b[0])[b[1].index(c)] for c in inner))
     row, column = ("".join(c for c in one[1] if c not in other[1])[-1:] for one, other in ((a, b), (b, a)))
     batch, row, column = "".join(c for c in kept if c not in row + column), row or "<", column or ">"
     # All but the last of the inner axes are summed after the product.
     lead = batch + inner[:-1]
     left, right = _arranged(draft, a, lead + row + inner[-1]), _arranged(draft, b, lead + inner[-1] + column)
+    # An Einsum broadcasts an inner size of 1, and a MatMul does not.
+    if shape_of(left)[-1] != shape_of(right)[-2]:
+        left = draft.add("Expand", left, draft.add("Unsqueeze", size_of(draft, right, -2), (0,)))
+        depth = draft.add("Unsqueeze", size_of(draft, left, -1), (0,))
+        right = draft.add("Expand", right, draft.add("Concat", depth, (1,), axis=0))
     return _summed(draft, (draft.add("MatMul", left, right), lead + row + column), kept)

@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 
 from graphopt.graph.attributes import default_of
-from graphopt.graph.dtypes import Array, DType
+from graphopt.graph.dtypes import FLOATS, Array, DType
 from graphopt.graph.ir import Value
-from graphopt.graph.shapes.facts import UnknownError, normal_axes, numbers, paired, rank_of, require, shape_of
+from graphopt.graph.shapes.facts import (
+    UnknownError,
+    elements_of,
+    normal_axes,
+    numbers,
+    paired,
+    rank_of,
+    require,
+    shape_of,
+)
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.helpers.places import along
+from graphopt.rewrites.helpers.places import MAX_AXES, along
 from graphopt.rewrites.language import values
 
 #: The longest axis, and the most elements that may make one result along it.
@@ -44,7 +53,12 @@ def with_one(draft: Draft, x: Value | None) -> Value | None:
 
 def resampled(draft: Draft, x: Value) -> Value:
     """What the Resize at the rule's root makes of `x`."""
-    require(draft.opset >= 11)
+    require(draft.opset >= 11 and draft.root.qualified == "Resize" and rank_of(x) <= MAX_AXES)
+    with np.errstate(all="ignore"):  # what odd settings make infinite is refused afterwards
+        return _resampled(draft, x)
+
+
+def _resampled(draft: Draft, x: Value) -> Value:
     schema, original = draft.schema("Resize"), x
     attrs = {
         name: default_of(schema, name) for name in ("antialias", "keep_aspect_ratio_policy", *schema.attrs)
@@ -56,6 +70,7 @@ def resampled(draft: Draft, x: Value) -> Value:
     outside = []
     for axis in axes:
         source = _coordinates(axis, attrs["coordinate_transformation_mode"])
+        require(np.isfinite(source).all())
         taps = (
             [(_nearest(source, attrs["nearest_mode"]), None)]
             if attrs["mode"] == "nearest"
@@ -77,26 +92,37 @@ def _axes(draft: Draft, x: Value, attrs: dict[str, Any]) -> list[_Axis]:
     chosen = normal_axes(attrs.get("axes") or range(rank_of(x)), rank_of(x))
     roi, scales, sizes = (() if not (v := node.input(k)) or v.shape == (0,) else v for k in (1, 2, 3))
     is_cropped = attrs["coordinate_transformation_mode"] == "tf_crop_and_resize"
-    ends = [*map(_F, values.items(roi))] if is_cropped else [_F(0)] * len(chosen) + [_F(1)] * len(chosen)
+    require(chosen and len({*chosen}) == len(chosen) and bool(scales) != bool(sizes))
+    ends = _floats(roi) if is_cropped else [_F(0)] * len(chosen) + [_F(1)] * len(chosen)
     regions = dict(paired(chosen, paired(ends[: len(chosen)], ends[len(chosen) :])))
     if not sizes:
-        factors = {k: _F(scale) for k, scale in paired(chosen, values.items(scales)) if scale != 1}
-        wanted = {k: math.floor(scale * _F(numbers([shape[k]])[0])) for k, scale in factors.items()}
+        factors = {k: scale for k, scale in paired(chosen, _floats(scales)) if scale != 1}
+        wanted = {k: _whole(scale * _F(numbers([shape[k]])[0])) for k, scale in factors.items()}
     else:
-        wanted = {k: size for k, size in paired(chosen, values.items(sizes))}
-        policy = attrs["keep_aspect_ratio_policy"]
+        wanted, policy = dict(paired(chosen, elements_of(sizes))), attrs["keep_aspect_ratio_policy"]
+        require(policy in ("stretch", "not_larger", "not_smaller"))
         wanted = {k: size for k, size in wanted.items() if size != shape[k] or policy != "stretch"}
-        require(all(numbers([shape[k], size])[0] for k, size in wanted.items()))
+        require(all(min(numbers([shape[k], size])) > 0 for k, size in wanted.items()))
         factors = {k: _F(size) / _F(numbers([shape[k]])[0]) for k, size in wanted.items()}
         if policy != "stretch":
             scale = (min if policy == "not_larger" else max)(factors.values())
             factors = dict.fromkeys(factors, scale)
-            wanted = {k: math.floor(scale * _F(numbers([shape[k]])[0]) + 0.5) for k in factors}
+            wanted = {k: _whole(scale * _F(numbers([shape[k]])[0]) + 0.5) for k in factors}
     # Runtimes disagree on a region of an axis whose scale is 1.
     require(all(region == (0, 1) for k, region in regions.items() if factors.get(k, 1) == 1))
     found = [_Axis(k, numbers([shape[k]])[0], wanted[k], s, regions[k]) for k, s in factors.items() if s != 1]
     require(all(0 < size <= _MAX_SIZE for axis in found for size in (axis.before, axis.after)))
     return found
+
+
+def _floats(given: Any) -> list[np.float32]:
+    require(isinstance(given, Value) and given.dtype in FLOATS)
+    return [*map(_F, values.items(given))]
+
+
+def _whole(size: float | np.float32) -> int:
+    require(math.isfinite(size))
+    return math.floor(size)
 
 
 def _coordinates(axis: _Axis, mode: str) -> Array:
@@ -129,7 +155,9 @@ def _coordinates(axis: _Axis, mode: str) -> Array:
 def _nearest(source: Array, rounding: str) -> Array:
     wide = source.astype(np.float64)
     ways = {"floor": np.floor(wide), "ceil": np.ceil(wide), "round_prefer_ceil": np.floor(wide + 0.5)}
-    found: Array = ways.get(rounding, np.ceil(wide - 0.5))
+    ways["round_prefer_floor"] = np.ceil(wide - 0.5)
+    require(rounding in ways)
+    found: Array = ways[rounding]
     return found
 
 
@@ -149,6 +177,7 @@ def _taps(source: Array, axis: _Axis, attrs: dict[str, Any]) -> list[tuple[Array
         weights = weights * ((places >= 0) & (places < axis.before))
     totals = weights.sum(0)
     weights = weights / np.where(totals == 0, 1, totals)
+    require(np.isfinite(weights).all())
     return [(row, weight) for row, weight in zip(places, weights, strict=True) if weight.any()] or [
         (places[0], weights[0])
     ]

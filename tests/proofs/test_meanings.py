@@ -11,7 +11,7 @@ import pytest
 z3 = pytest.importorskip("z3")
 
 from concrete import FUNCTIONS, Bits, computed, element, rational  # noqa: E402
-from drawn_nodes import DRAWS, WITH_MEANING, Node, drawn, edges, ints  # noqa: E402
+from drawn_nodes import MEANING_DRAWS, WITH_MEANING, Node, drawn, edges, ints  # noqa: E402
 from meanings import compare, outcome  # noqa: E402
 from models import f32  # noqa: E402
 from needs import needs_onnxruntime  # noqa: E402
@@ -41,7 +41,7 @@ WITHOUT_EFFECT = {
 
 
 def test_every_meaning_has_nodes_to_be_tested_on():
-    assert set(WITH_MEANING) <= DRAWS.keys()
+    assert set(WITH_MEANING) <= MEANING_DRAWS.keys()
 
 
 @current

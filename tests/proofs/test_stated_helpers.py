@@ -11,16 +11,18 @@ import pytest
 z3 = pytest.importorskip("z3")
 
 from checks import model  # noqa: E402
-from concrete import BITS, tensor  # noqa: E402
+from concrete import BITS, element, tensor  # noqa: E402
 from drawn_nodes import Node, edges, ints  # noqa: E402
 from meanings import result_of  # noqa: E402
 from models import f32, parse, session  # noqa: E402
 from needs import needs_onnxruntime  # noqa: E402
 
+from graphopt.formats.onnx.write import to_proto  # noqa: E402
 from graphopt.graph import dims  # noqa: E402
 from graphopt.graph.dtypes import FLOATS, DType  # noqa: E402
 from graphopt.graph.inference import infer  # noqa: E402
-from graphopt.graph.ir import Value, constant  # noqa: E402
+from graphopt.graph.ir import Port, Value, constant  # noqa: E402
+from graphopt.graph.meanings.elements import apply  # noqa: E402
 from graphopt.graph.meanings.sizes import equal  # noqa: E402
 from graphopt.graph.shapes.facts import UnknownError  # noqa: E402
 from graphopt.graph.tensor import Tensor  # noqa: E402
@@ -156,6 +158,45 @@ def test_a_view_that_replaces_a_reshape_runs_wherever_that_did():
             answers += 1
             assert is_view("view", x, y.shape, built(draft, x)), (text, target, run)
     assert answers > 100
+
+
+def matches(name, own, *rest, vector=None):
+    """Whether the helper answers. Its nodes must then give what its statement allows, on every run."""
+    ports = [("x", own), *[("v", vector)] * (vector is not None)]
+    listed = ", ".join(
+        f"float{str([*shape]).replace(chr(39), '') if shape else ''} {n}" for n, shape in ports
+    )
+    infer(whole := model(f"({listed}) => (float[] y) {{y = Relu(x)}}"))
+    draft = Draft(whole.graph.outputs[0].producer, 18)
+    if (found := real(name, *whole.graph.inputs[::-1], *rest, draft=draft)) is None:
+        return False
+    whole.graph.set_outputs([(whole.graph.add("Identity", [found]).output, Port("found", found.dtype))])
+    whole.graph.sort()
+    runner = session(to_proto(whole))
+    for run in RUNS:
+        feed = {port: counting(actual(shape, run)) for port, shape in ports}
+        (y,) = runner.run(None, feed)
+
+        def accepts(answer, *_, y=y):
+            same = (
+                apply("Same", a, element(b, found.dtype))
+                for a, b in zip(answer.items(y.size), y.flat, strict=True)
+            )
+            return (answer.type, answer.shape) == (found.dtype, y.shape) and BITS.allows([*same])
+
+        assert allows(name, [*[*feed.values()][::-1], *rest], accepts), (name, own, rest, vector, run)
+    return True
+
+
+@current
+def test_what_the_helpers_of_lowerings_build_is_what_is_stated():
+    for own in [("a", 3), (2, "b"), (2, 1, 3)]:
+        assert matches("diagonals", own) and matches("cast_late", own, DType.FLOAT64)
+        assert all(matches("positions", own, axis) for axis in (0, -1))
+        assert all(
+            matches("along", own, axis, vector=v) for axis in (0, -1) for v in [(), (1,), (3,), ("a",)]
+        )
+    assert not matches("diagonals", (3,)) and not matches("along", (2, 3), 2, vector=(3,))
 
 
 def test_growth_is_the_wanted_size_or_1():

@@ -332,7 +332,23 @@ def _clip(d):
 
 def _dropout(d):
     extra = [np.array(0.5, np.float32), d.maybe(np.array(d.chance(0.3)))] * (d.opset >= 12)
-    return d.node(d.array(d.shape()), *extra, seed=d.maybe(1))
+    has_mask = d.opset >= 12 and not extra[1] and d.chance()  # in training it is random
+    return d.node(d.array(d.shape()), *extra, count=1 + has_mask, seed=d.maybe(1))
+
+
+def _quantizer(d):
+    axis = d.axis(len(shape := d.shape(1)))
+    sizes = [shape[axis]] if d.opset >= 13 and d.chance() else d.choice(([], [1]))
+    small = d.choice((DType.INT8, DType.UINT8))
+    x = d.array(shape, small if d.op == "DequantizeLinear" else DType.FLOAT32)
+    scale = np.array(d.choices((0.03125, 0.5, 2), k=math.prod(sizes)), np.float32).reshape(sizes)
+    return d.node(x, scale, d.maybe(d.array(sizes, small), 0.8), axis=axis)
+
+
+def _reverse_sequence(d):
+    shape, time = d.shape(2), d.randrange(2)
+    lengths = ints([d.randint(0, shape[time]) for _ in range(shape[1 - time])])
+    return d.node(d.array(shape), lengths, time_axis=time, batch_axis=1 - time)
 
 
 def _shaped(make, low=0, high=3):
@@ -384,6 +400,12 @@ DRAWS = {
     "Trilu": _shaped(lambda d, s: [d.maybe(ints(d.randint(-4, 4))), d.flags("upper")], 2),
     "Unsqueeze": _unsqueeze,
 }  # fmt: skip
+#: These serve only the tests of meanings. The probes of targets have their own, or use ONNX's node tests.
+MEANING_DRAWS = DRAWS | {
+    **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _quantizer),
+    "GlobalLpPool": _shaped(lambda d, s: [{"p": d.choice((None, 1, 3))}], 3, 4),
+    "ReverseSequence": _reverse_sequence,
+}
 WITH_MEANING = sorted(op for op, record in RECORDS.items() if record.meaning)
 
 
@@ -425,6 +447,8 @@ def _is_fatal(node):
     x, pads = node.inputs[0], node.attrs.get("pads")
     if node.op == "InstanceNormalization":
         return x.size == 0 and x.dtype == np.float16
+    if node.op == "ReverseSequence":
+        return x.ndim < 2
     if node.op in ("Div", "Mod") and x.dtype.kind in "iu":
         return not node.inputs[1].all()
     if node.op in ("Conv", "ConvTranspose") and 0 in node.inputs[1].shape:
@@ -434,7 +458,7 @@ def _is_fatal(node):
 
 def drawn(op, seed):
     """Every third node is spoiled, which often makes it invalid."""
-    node = DRAWS[op](d := Draw(op, seed))
+    node = MEANING_DRAWS[op](d := Draw(op, seed))
     node = _spoiled(d, node) if seed % 3 == 2 else node
     return drawn(op, seed + 3_000_000) if _is_fatal(node) else node
 

@@ -51,6 +51,7 @@ INVALID_BUT_RUN = (
     Gap({"Concat"}, "strict", "even an empty operand must fit the others", _has_empty_misfit),
     Gap({"Conv", "ConvTranspose"}, "strict", "each spatial axis has one stride", lambda n: len(n.attrs.get("strides", ())) > n.inputs[0].ndim - 2),
     Gap({"Reshape"}, "strict", "with allowzero, a 0 cannot stand beside a -1", lambda n: n.attrs.get("allowzero") and {0, -1} <= {*n.inputs[1].flat}),
+    Gap({"GlobalLpPool"}, "strict", "a norm needs a positive p", lambda n: n.attrs.get("p", 2) < 1),
     Gap({"Gemm"}, "strict", "an operand must be a matrix", lambda n: n.inputs[0].ndim == 1),
     Gap({"Pad"}, "strict", "an axis may be named once", lambda n: n.input(3) is not None and len({*(n.input(3) % n.inputs[0].ndim).flat}) < n.input(3).size),
     Gap({"PRelu"}, "strict", "the slope may not make the result larger", lambda n: np.broadcast(*n.inputs).shape != n.inputs[0].shape),

@@ -88,6 +88,9 @@ class Call(Protocol):
 
     def integer(self, name: str) -> Dim: ...
 
+    def pinned(self, name: str) -> int:
+        """An integer attribute, with a case for each of a few values."""
+
     def optional_integer(self, name: str) -> Dim | None: ...
 
     def integers(self, name: str, count: int, usual: int | None = None) -> Index | None:
@@ -112,6 +115,9 @@ class Call(Protocol):
         """`a / b`. The caller requires that there is no remainder."""
 
     def select(self, condition: Truth, a: Callable[[], Element], b: Callable[[], Element]) -> Element: ...
+
+    def decided(self, test: Element) -> Element:
+        """The same truth value. Where it compares sizes or indices, each answer becomes a case."""
 
     def anything(self, type: Type) -> Element:
         """An element that is up to the kernel, and may differ each time."""

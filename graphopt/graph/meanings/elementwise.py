@@ -4,7 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 
-from graphopt.graph.dtypes import FLOATS, HALVES, DType
+import numpy as np
+
+from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, DType
 from graphopt.graph.meanings.call import Call, Input, Meaning, Output
 from graphopt.graph.meanings.elements import (
     Element,
@@ -21,11 +23,13 @@ from graphopt.graph.meanings.elements import (
 from graphopt.graph.meanings.sizes import (
     Dim,
     Index,
+    NoMeaningError,
     both,
     either,
     equal,
     larger,
     pick,
+    product,
     widened,
 )
 
@@ -249,7 +253,12 @@ def _dropout(call: Call) -> list[Output]:
     def kept(element: Element) -> Element:
         return choose(training.at(()), call.anything(x.type), element) if training else element
 
-    return [mapped([x], x.dims, x.rank, kept)]
+    def mask(_: Index) -> Element:
+        """Before opset 12, ONNX does not say what it holds outside training."""
+        unknown, true = call.anything(DType.BOOL), constant(True, DType.BOOL)
+        return unknown if call.before(12) else choose(training.at(()), unknown, true) if training else true
+
+    return [mapped([x], x.dims, x.rank, kept), Output(x.dims, mask, x.rank)]
 
 
 def _prelu(call: Call) -> Output:
@@ -258,8 +267,53 @@ def _prelu(call: Call) -> Output:
     return Output(x.dims, lambda i: choose(x.at(i) < 0, x.at(i) * slope.spread(i), x.at(i)), x.rank)
 
 
-def _where(condition: Element, a: Element, b: Element) -> Element:
-    return choose(condition, Element.of("Unsigned", a.type, (a, WHERE_DROPS_SIGN)), b)
+def _where(call: Call) -> Callable[[Element, Element, Element], Element]:
+    return lambda test, a, b: choose(
+        call.decided(test), Element.of("Unsigned", a.type, (a, WHERE_DROPS_SIGN)), b
+    )
+
+
+def _per_channel(call: Call) -> Callable[[Input, Index], Element]:
+    """Reads a quantizer's scale or zero point at an index of its data."""
+    x, scale, zero = call[0], call[1], call.optional(2)
+    if call.integer("block_size") != 0:
+        raise NoMeaningError(f"{call.op} has no meaning in blocks")
+    call.require(both(*(operand.rank <= 1 for operand in call.inputs[1:])))
+    length, axis = product(scale.dims), call.integer("axis")
+    if zero:
+        call.require(product(zero.dims) == length)
+    if length == 1:
+        return lambda operand, _: operand.at(())
+    call.require(both(axis >= -len(x.shape), axis < len(x.shape)))
+    place = int(axis)
+    call.require(x.shape[place] == length)
+    return lambda operand, index: operand.at([index[place]])
+
+
+def _dequantize(call: Call) -> Output:
+    x, zero, read = call[0], call.optional(2), _per_channel(call)
+
+    def at(index: Index) -> Element:
+        whole = cast(x.at(index), call.type)
+        return (whole - cast(read(zero, index), call.type) if zero else whole) * read(call[1], index)
+
+    return Output(x.shape, at)
+
+
+def _quantize(call: Call) -> Output:
+    """Only from float32 to integers of 8 or 16 bits is anything said of the elements."""
+    x, zero, read = call[0], call.optional(2), _per_channel(call)
+    is_single = all(call.is_among(operand, {DType.FLOAT32}) for operand in call.inputs[:2])
+    if call.integer("precision") != 0 or not is_single or not call.gives(INTEGERS):
+        return Output(x.shape, lambda _: call.anything(call.type))
+    limits = next(np.iinfo(dtype.numpy) for dtype in sorted(INTEGERS) if call.gives({dtype}))
+
+    def at(index: Index) -> Element:
+        steps = apply("Round", x.at(index) / read(call[1], index))
+        moved = steps + cast(read(zero, index), x.type) if zero else steps
+        return cast(clipped(moved, limits.min, limits.max), call.type)
+
+    return Output(x.shape, at)
 
 
 ABS = plain(abs)
@@ -269,6 +323,7 @@ BIT_SHIFT = elementwise(_bit_shift)
 CAST = _same_shape(_cast)
 CELU = activation(_celu, "alpha")
 CLIP = _same_shape(_clip)
+DEQUANTIZE = Meaning(_dequantize, exact=False)
 DIV = primitive("Div")
 DROPOUT = Meaning(_dropout)
 ELU = activation(_elu, "alpha")
@@ -291,6 +346,7 @@ NAN_TO_NUM = plain(_nan_to_num)
 OR = plain(Element.__or__)
 POW = plain(lambda x, exponent: apply("Pow", x, _wide(exponent)), exact=False)
 PRELU = Meaning(_prelu, exact=False)
+QUANTIZE = Meaning(_quantize)
 RECIPROCAL = plain(lambda x: 1 / x)
 RELU = elementwise(_relu)
 SELU = activation(lambda x, alpha, gamma: _elu(x, alpha) * gamma, "alpha", "gamma")
@@ -303,5 +359,5 @@ SUB = plain(Element.__sub__)
 SUM = variadic(plain(lambda *xs: reduce(Element.__add__, xs), exact=False))
 SWISH = activation(lambda x, alpha: x * _sigmoid(x * alpha), "alpha")
 THRESHOLDED_RELU = activation(lambda x, alpha: choose(_wide(x) > _wide(alpha), x, 0), "alpha")
-WHERE = plain(_where)
+WHERE = elementwise(_where)
 XOR = plain(lambda a, b: ~equals(a, b))

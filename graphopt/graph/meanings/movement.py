@@ -329,6 +329,21 @@ def trilu(call: Call) -> Output:
     return Output(x.dims, at, x.rank)
 
 
+@Meaning
+def reverse_sequence(call: Call) -> Output:
+    x, lengths, batch, time = call[0], call[1], call.integer("batch_axis"), call.integer("time_axis")
+    call.require(both(x.rank >= 2, lengths.rank == 1, inside((batch, time), (2, 2)), batch != time))
+    across, axis = int(batch), int(time)
+    call.require(lengths.shape[0] == x.shape[across])
+    call.require_everywhere(lengths, lambda length: both(length >= 0, length <= x.shape[axis]))
+
+    def at(index: Index) -> Element:
+        step, length = index[axis], call.as_size(lengths.at([index[across]]))
+        return x.at(replaced(index, axis, pick(step < length, length - 1 - step, step)))
+
+    return Output(x.shape, at)
+
+
 def _blocks(call: Call) -> tuple[Dim, bool]:
     """The size of a block, and whether the channel comes before the place in the block."""
     block = call.integer("blocksize")

@@ -138,6 +138,18 @@ def _global_pool(reducer: Reducer, exact: bool = False) -> Meaning:
     return Meaning(compute, exact)
 
 
+def _global_lp_pool(call: Call) -> Output:
+    call.require(call.integer("p") >= 1)
+    power = call.pinned("p")
+
+    def norm(sizes: Index, body: Body) -> Element:
+        whole = total(call, sizes, lambda k: apply("Pow", abs(body(k)), constant(power, DType.FLOAT64)))
+        return apply("Pow", whole, constant(1 / power, DType.FLOAT64))
+
+    require_poolable(call)
+    return _reduced(call[0], range(2, len(call[0].shape)), True, norm)
+
+
 def _cumulative_sum(call: Call) -> Output:
     x, shift, backwards = call[0], call.flag("exclusive"), call.flag("reverse")
     require_single(call, call[1])
@@ -330,6 +342,7 @@ BATCH_NORM = Meaning(_batch_norm, exact=False)
 CUMULATIVE_SUM = Meaning(_cumulative_sum, exact=False)
 GEMM = Meaning(_gemm, exact=False)
 GLOBAL_AVERAGE_POOL = _global_pool(mean)
+GLOBAL_LP_POOL = Meaning(_global_lp_pool, exact=False)
 GLOBAL_MAX_POOL = _global_pool(pooled_maximum, exact=True)
 HARDMAX = Meaning(_hardmax)
 INSTANCE_NORM = Meaning(_instance_norm, exact=False)

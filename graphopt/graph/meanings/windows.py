@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from graphopt.graph.dtypes import DType
-from graphopt.graph.meanings.call import Call, Meaning, Output
+from graphopt.graph.meanings.call import Body, Call, Meaning, Output
 from graphopt.graph.meanings.elements import Element, choose, constant, variable
 from graphopt.graph.meanings.sizes import (
     Dim,
@@ -16,7 +16,7 @@ from graphopt.graph.meanings.sizes import (
     pick,
     quotient,
 )
-from graphopt.graph.meanings.sums import pooled_maximum, require_poolable, total
+from graphopt.graph.meanings.sums import Reducer, pooled_maximum, require_poolable, total
 
 #: Where a window is larger than the padded input, only some of onnxruntime's kernels divide by all of it.
 COUNTS_OVERHANG = variable("AveragePool counts what overhangs", DType.BOOL)
@@ -197,6 +197,13 @@ def _pool(call: Call) -> tuple[Index, list[_Axis], Index]:
     return kernel, axes, (*x.shape[:2], *counts)
 
 
+def _over(reducer: Reducer, call: Call, kernel: Index, body: Body) -> Element:
+    """A window whose last size is stated as 1 has the very terms of one without that axis."""
+    if len(kernel) > 1 and (kernel[-1] == 1) is True:
+        return reducer(call, kernel[:-1], lambda k: body((*k, 0)))
+    return reducer(call, kernel, body)
+
+
 def _average_pool(call: Call) -> Output:
     (kernel, axes, sizes), counts_padding = _pool(call), call.flag("count_include_pad")
     zero, one = (constant(number, call[0].type) for number in (0, 1))
@@ -211,7 +218,7 @@ def _average_pool(call: Call) -> Output:
             return call.select(inside(place, call[0].shape[2:]), lambda: one, lambda: zero)
 
         read = _window(call, axes, index, zero)
-        return total(call, kernel, lambda k: read(index[1], k)) / total(call, kernel, counted)
+        return _over(total, call, kernel, lambda k: read(index[1], k)) / _over(total, call, kernel, counted)
 
     return Output(sizes, at)
 
@@ -221,7 +228,7 @@ def _max_pool(call: Call) -> list[Output]:
 
     def largest(index: Index) -> Element:
         read = _window(call, axes, index, constant("bottom", x.type))
-        return pooled_maximum(call, kernel, lambda k: read(index[1], k))
+        return _over(pooled_maximum, call, kernel, lambda k: read(index[1], k))
 
     return [Output(sizes, largest)]
 

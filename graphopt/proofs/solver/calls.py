@@ -187,6 +187,11 @@ class Call:
         elif stated and self.op == "Cast":
             to = self._attribute(stated.name, lambda: self.path.choice(TYPES))
             self.types[name] = to if isinstance(to, Choice) else self.case.fixed(DType.from_code(int(to)))
+        elif stated and stated.like and RECORDS[self.op].kind is Kind.QUANTIZER:
+            if self._attribute(stated.name, Unread):
+                raise NoMeaningError(f"{self.op} has no meaning with {stated.name}")
+            like = self.optional(stated.like)
+            self.types[name] = like.choice if like else self.case.fixed(stated.default)
         elif name not in self.types:
             self.types[name] = self.path.choice(t for t in TYPES if t in allowed)
         self._keep(self.types[name], allowed)
@@ -278,6 +283,10 @@ class Call:
     def integer(self, name: str) -> Dim:
         return self._whole(self._attribute(name, lambda: self.path.size(name)))
 
+    def pinned(self, name: str) -> int:
+        self.attrs[name] = number = self.path.pin(self.integer(name))
+        return number
+
     def optional_integer(self, name: str) -> Dim | None:
         found = self._attribute(name, lambda: self.path.choose((None, self.path.size(name))))
         return None if found is None else self._whole(found)
@@ -353,6 +362,9 @@ class Call:
 
     def select(self, condition: Truth, a: Callable[[], Element], b: Callable[[], Element]) -> Element:
         return self.store.select(condition, a, b)
+
+    def decided(self, test: Element) -> Element:
+        return self.store.decided(test)
 
     def anything(self, type: Type) -> Element:
         return variable(self.path.name("anything"), type)

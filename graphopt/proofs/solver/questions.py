@@ -89,6 +89,11 @@ def _meets_range(elements: Sequence[Element]) -> bool:
     return any(_LARGE <= abs(number) < float("inf") for number in numbers)
 
 
+def _has_two_logs(theory: Theory) -> bool:
+    """The laws between logarithms grow with the cube of their number, so only the least case gets them."""
+    return len(theory.uses.get("Log", ())) == 2 and "Exp" in theory.uses
+
+
 class Questions:
     def __init__(self, explorer: Explorer, is_exact: bool) -> None:
         self.explorer, self.is_exact = explorer, is_exact
@@ -132,6 +137,8 @@ class Questions:
 
     def _solver(self, theory: Theory, conditions: Sequence[Element], seconds: float) -> Any:
         formulas = [*map(theory, conditions)]
+        if isinstance(theory, Reals) and theory.knows_laws and _has_two_logs(theory):
+            theory.state_factors()
         solver = z3.Solver() if isinstance(theory, Ieee) else z3.SimpleSolver()
         if isinstance(theory, Ieee) and any(part.type in FLOATS for part in parts(*conditions)):
             solver = _BIT_BY_BIT.solver()

@@ -271,6 +271,19 @@ class Reals(Theory):
         in_domain = [number > _ZERO for number in numbers if name == "Log"]
         self.facts.append(z3.Implies(z3.And(combine(*numbers), *in_domain), law(whole, *results)))
 
+    def state_factors(self) -> None:
+        """The laws of exponentials and logarithms, however their operands are spelled."""
+        powers, logs = self.uses["Exp"], self.uses["Log"]
+        for ((a,), first), ((b,), second) in itertools.combinations(powers, 2):
+            self.facts.append(z3.Implies(a == -b, first * second == 1))
+            self.facts += [z3.Implies(c == a + b, third == first * second) for (c,), third in powers]
+        for ((whole,), large), ((part,), small) in itertools.permutations(logs, 2):
+            self.facts.append(z3.Implies(z3.And(part > 0, whole * part == 1), large == -small))
+            self.facts += [
+                z3.Implies(z3.And(part > 0, whole == part * power), large == small + exponent)
+                for (exponent,), power in powers
+            ]
+
     def _rising(self, name: str, x: Real) -> Real:
         at = x.number
         result = self._real_function(name, at)

@@ -11,6 +11,7 @@ from itertools import accumulate
 from typing import Any, Protocol
 
 from graphopt.graph.dtypes import FLOATS, INTEGERS, DType
+from graphopt.graph.meanings.call import Output
 from graphopt.graph.meanings.elements import Element, apply, equals, is_finite, is_nan
 from graphopt.graph.meanings.movement import reshaped
 from graphopt.graph.meanings.sizes import (
@@ -167,6 +168,32 @@ def _view(rule: Evaluation, x: Any, sizes: Any) -> Any:
     return made
 
 
+def _along(rule: Evaluation, vector: Any, x: Any, axis: Any) -> Any:
+    """The engine may or may not know that a vector has one element."""
+    require(len(_shape(rule, vector)) <= 1)
+    if not vector.shape or (_any_answer(rule) and vector.size == 1):
+        return _view(rule, vector, ())
+    after = len(_shape(rule, x)) - 1 - int(rule.run_helper("axis", x, axis))
+    return _view(rule, vector, (vector.size, *(1,) * after))
+
+
+def _positions(rule: Evaluation, x: Any, axis: Any) -> Tensor:
+    store, size = rule.case.store, at(_tensor(x).shape, int(rule.number(axis)))
+    counting = Output([size], lambda index: store.as_element(index[0], DType.INT64))
+    return Tensor(store, rule.case.fixed(DType.INT64), counting)
+
+
+def _diagonals(rule: Evaluation, x: Any) -> Tensor:
+    store, sizes = rule.case.store, [at(_tensor(x).shape, axis) for axis in (-2, -1)]
+    offsets = Output(sizes, lambda index: store.as_element(index[1] - index[0], DType.INT64))
+    return Tensor(store, rule.case.fixed(DType.INT64), offsets)
+
+
+def _cast_late(rule: Evaluation, x: Any, to: Any) -> Tensor:
+    """When the cast is computed does not change its result."""
+    return Call(rule.case, "Cast", [_tensor(x)], {"to": _type(rule, to)}, False).run()[0]
+
+
 def _with_unit_axes(rule: Evaluation, x: Any, sizes: Any) -> Any:
     require(product(map(rule.number, values.items(rule.plain(sizes)))) == _tensor(x).size)
     return _view(rule, x, sizes)
@@ -266,11 +293,15 @@ STATED: dict[str, Callable[..., Any]] = {
         name: _missing(name)
         for name in ("allowzero_for", "constant_target", "piece_bounds", "slice_of_slice")
     },
+    **{name: _missing(name) for name in ("flat_places", "gathered_rows", "padded_from_itself", "size_of")},
     "all_equal": lambda rule, x, item: all(rule.equal(element, item) for element in rule.plain(x) or ()),
+    "along": _along,
     "available": _available,
     "axes": _axes,
+    "cast_late": _cast_late,
     "cost": lambda rule, condition: bool(condition),
     "default": lambda rule, given, fallback: fallback if given is None else given,
+    "diagonals": _diagonals,
     "dtype": _type,
     "filler": _filler,
     "fills_window": _fills_window,
@@ -289,6 +320,7 @@ STATED: dict[str, Callable[..., Any]] = {
     "opset": lambda rule: rule.case.opset,
     "ordinary": _all(lambda x: is_finite(x) & ~equals(x, 0), FLOATS),
     "piece": _piece,
+    "positions": _positions,
     "rank": _rank,
     "root": lambda rule: rule.root_call.outputs[0],
     "same": _same,

@@ -11,7 +11,7 @@ from typing import Any
 from graphopt.graph.dims import HUGE
 from graphopt.graph.dtypes import DType
 from graphopt.graph.meanings.call import Body, Output
-from graphopt.graph.meanings.elements import Element, Type, choose, constant, variable, within
+from graphopt.graph.meanings.elements import Element, Type, choose, constant, parts, variable, within
 from graphopt.graph.meanings.sizes import (
     Condition,
     Dim,
@@ -36,6 +36,7 @@ from graphopt.proofs.solver.paths import Choice, Path
 #: What the places of the sizes that are used as elements are listed under.
 SIZES = "size"
 _ON_SIZES: dict[str, Callable[..., Dim]] = {"Add": operator.add, "Mul": operator.mul, "Neg": operator.neg}
+_TESTS_OF_SIZES: dict[str, Callable[..., Truth]] = {"Equal": operator.eq, "Less": operator.lt}
 
 
 @dataclass(eq=False)
@@ -102,6 +103,8 @@ class Store:
             return int(element.label)
         if element.op == "Choose" and element.args[0] in self.conditions:
             return pick(self.conditions[element.args[0]], *map(self.as_size, element.args[1:]))
+        if element.op == "Unsigned":
+            return self.as_size(element.args[0])
         if element.op in _ON_SIZES and not element.kernel:
             dtype = (
                 self.path.fix(self.path.choices[element.type])
@@ -113,6 +116,17 @@ class Store:
                 span: int = 2**dtype.bits
                 return exact - quotient(exact + span // 2, span) * span
         raise NoMeaningError("a size or an index that is computed from elements has no meaning")
+
+    def decided(self, test: Element) -> Element:
+        """A comparison of sizes or indices, as a constant in each of its two cases. Any other test stays."""
+        known = {element.label for element, _ in self.places.get(SIZES, ())}
+        if test.op not in _TESTS_OF_SIZES or not any(part.label in known for part in parts(test)):
+            return test
+        try:
+            holds = _TESTS_OF_SIZES[test.op](*map(self.as_size, test.args))
+        except NoMeaningError:
+            return test
+        return self.select(holds, lambda: constant(True, DType.BOOL), lambda: constant(False, DType.BOOL))
 
     def truth(self, condition: Truth) -> Element:
         if self.path.proves(condition) or self.path.proves(negated(condition)):

@@ -104,7 +104,13 @@ class Theory:
                 return args[0] <= args[1] if signed else z3.ULE(*args)
             case "Div" | "Mod":
                 divide = {"Div": (z3.UDiv, lambda a, b: a / b), "Mod": (z3.URem, z3.SRem)}[op][signed]
-                return z3.If(args[1] == 0, self.unknown(element, args), divide(*args))
+                found = z3.If(args[1] == 0, self.unknown(element, args), divide(*args))
+                self._relate_division(element, args, found)
+                return found
+            case "Function" if element.label == "Shift LEFT":
+                return args[0] << args[1]
+            case "Function" if element.label == "Shift RIGHT":
+                return args[0] >> args[1] if signed else z3.LShR(*args)
             case "Cast" if element.type is DType.BOOL:
                 return args[0] != 0
             case "Cast" if is_whole(target := type_of(element)):
@@ -112,6 +118,14 @@ class Theory:
                     return z3.Extract(bits_of(target) - 1, 0, args[0])
                 return (z3.SignExt if signed else z3.ZeroExt)(more, args[0])
         return _BITWISE[op](*args) if op in _BITWISE else None
+
+    def _relate_division(self, element: Element, args: list[Any], found: Any) -> None:
+        """A quotient and its remainder make up the dividend, which z3 cannot find bit by bit."""
+        op = "Mod" if element.op == "Div" else "Div"
+        other = self._done.get(Element.of(op, element.type, element.args, element.label, element.kernel))
+        if other is not None:
+            whole, rest = (found, other) if op == "Mod" else (other, found)
+            self.facts.append(z3.Or(args[1] == 0, args[0] - whole * args[1] == rest))
 
     def unknown(self, element: Element, args: Sequence[Any]) -> Any:
         """The result of a function of which nothing is known."""
