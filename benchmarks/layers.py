@@ -1,8 +1,9 @@
-"""Export PyTorch layers and small networks with both exporters, as cases for `targets.py`.
+"""Export PyTorch layers and small networks with both exporters, as cases for `deploy.py`.
 
-    python benchmarks/layers.py DIR
+    python benchmarks/layers.py DIR [START_OF_NAME]
 
-A case is NAME.onnx with input sets NAME.0.npz and NAME.1.npz. The batch is dynamic wherever the exporter allows it.
+A case is NAME.onnx with input sets NAME.0.npz and NAME.1.npz. The batch is dynamic wherever the exporter
+allows it.
 """
 
 import contextlib
@@ -179,9 +180,60 @@ def cases():
     return {name: (layer, shape) for layers, shape in groups for name, layer in layers.items()}
 
 
+def networks():
+    """Small random configurations of real architectures.
+
+    Those for text get their tokens and mask from the input.
+    """
+    import transformers
+
+    small = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
+    text = small | {"vocab_size": 50, "pad_token_id": 0}
+    patches = small | {"image_size": 32, "patch_size": 8}
+    on_text = {
+        "Bert": text,
+        "DebertaV2": text | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]},
+        "Llama": text | {"num_key_value_heads": 2, "use_cache": False},
+        "GPT2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "vocab_size": 50, "use_cache": False},
+        "Bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4, "vocab_size": 50, "use_cache": False},
+        "MPNet": text,
+    }
+    on_images = {
+        "Dinov2": patches | {"image_size": 56},
+        "Swin": {"image_size": 32, "embed_dim": 8, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4},
+        "ConvNext": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
+        "MobileNetV2": {"depth_multiplier": 0.25, "initializer_range": 0.3},
+        "Segformer": {"hidden_sizes": [8, 8, 16, 16], "num_attention_heads": [1, 1, 2, 2], "depths": [1] * 4},
+    }
+    convolutions = {
+        "conv_dim": [32] * 2,
+        "conv_stride": [5, 2],
+        "conv_kernel": [10, 3],
+        "num_conv_pos_embeddings": 8,
+    }
+
+    def on_tokens(x, model):
+        return model(input_ids=(x.abs() * 9).long().clamp(2, 49), attention_mask=(x > -1).long())[0]
+
+    found = {}
+    for configs, call, shape in (
+        (on_text, on_tokens, (12,)),
+        (on_images, lambda x, model: model(x)[0], (3, 32, 32)),
+        ({"Wav2Vec2": small | convolutions}, lambda x, model: model(x)[0], (200,)),
+    ):
+        for name, config in configs.items():
+            model = getattr(transformers, f"{name}Model")(getattr(transformers, f"{name}Config")(**config))
+            found[f"network-{name.lower()}"] = Call(call, model), shape
+    return found
+
+
 def export(layer, inputs, path, dynamo):
     """Whether the exporter gives a model that onnxruntime runs on both batch sizes."""
-    sizes = {"dynamic_shapes": ({0: "batch"},)} if dynamo else {"dynamic_axes": {"x": {0: "batch"}}, "opset_version": 18}  # fmt: skip
+    sizes = (
+        {"dynamic_shapes": ({0: "batch"},)}
+        if dynamo
+        else {"dynamic_axes": {"x": {0: "batch"}}, "opset_version": 18}
+    )
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             torch.onnx.export(
@@ -194,15 +246,15 @@ def export(layer, inputs, path, dynamo):
         return False
 
 
-def main(folder):
+def main(folder, start=""):
     folder.mkdir(parents=True, exist_ok=True)
     warnings.simplefilter("ignore")
     logging.disable()
     onnxruntime.set_default_logger_severity(4)
     torch.manual_seed(0)
-    for name, (layer, shape) in cases().items():
+    for name, (layer, shape) in (cases() | networks()).items():
         inputs = [torch.randn(batch, *shape) for batch in (2, 3)]
-        for exporter in ("script", "dynamo"):
+        for exporter in ("script", "dynamo") * name.startswith(start):
             path = folder / f"{name}-{exporter}.onnx"
             if export(layer.eval(), inputs, path, exporter == "dynamo"):
                 for k, x in enumerate(inputs):
@@ -212,4 +264,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), *sys.argv[2:3])

@@ -12,6 +12,7 @@ from graphopt.cli.summary import (
     proofs_text,
     size_text,
     standing_rows,
+    target_text,
 )
 from graphopt.cli.terminal import printable
 from graphopt.formats.files import publish, staging
@@ -60,6 +61,7 @@ def render_html(report: Report) -> str:
     parts += [f'<p id="covered">Covered: {_text(coverage_text(report))}.</p>'] if report.regions else []
     parts += [f'<p id="finite">Finite: {_text(finite_text(report))}.</p>'] if report.finite else []
     parts += [f'<p class="unverified">Unchecked: {_text(place)}.</p>' for place in report.unchecked]
+    parts += [f'<p id="target">Target: {_text(text)}.</p>'] if (text := target_text(report)) else []
     parts += [f'<p id="proofs">Proofs: {_text(text)}.</p>'] if (text := proofs_text(report)) else []
     facts = (f"<div><dt>{label}</dt><dd>{_text(fact)}</dd></div>" for label, fact in _facts(report))
     parts.append(f"<dl>{''.join(facts)}</dl>")

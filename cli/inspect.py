@@ -10,24 +10,61 @@ import click
 from graphopt.cli import flags, terminal
 
 if TYPE_CHECKING:
-    from graphopt.inspection import Declared, Inspection
+    from graphopt.inspection import Declared, Inspection, InTarget
 
 _ROWS = 20
 
 
 @click.command()
 @click.argument("model", type=flags.FILE)
+@flags.target("List what this runtime would refuse or get wrong.")
 @flags.as_json
 @click.option("-v", "--verbose", is_flag=True, help="List every input, output and operator.")
-def inspect(model: str, as_json: bool, verbose: bool) -> None:
+def inspect(model: str, target: str | None, as_json: bool, verbose: bool) -> None:
     """Describe a model: its interface, operators, weights and type faults."""
     from graphopt.inspection import inspect_file
 
-    found = inspect_file(model)
+    found = inspect_file(model, target)
     if as_json:
         click.echo(json.dumps(found.to_dict()))
     else:
-        _show(found, None if verbose else _ROWS)
+        _show(found, limit := None if verbose else _ROWS)
+        if found.target:
+            _show_target(found.target, limit)
+
+
+def _line(text: str, style: str = "") -> None:
+    from rich.text import Text
+
+    terminal.console(stderr=False).print(Text(terminal.printable(text), style), soft_wrap=True)
+
+
+def _show_target(found: InTarget, limit: int | None) -> None:
+    """Nodes with the same obstacle share a line."""
+    from graphopt.cli.summary import counted
+
+    name = f"{found.name.partition(':')[0]} {found.table}"
+    if not found.obstacles:
+        return _line(f"{name}: its table has nothing against this model", "green")
+    mendable = sum(obstacle.mendable for obstacle in found.obstacles)
+    _line(
+        f"{name}: {counted(len(found.obstacles), 'obstacle')}; `graphopt rewrite --target {found.name}` "
+        f"can mend {mendable:,}",
+        "bold red",
+    )
+    groups: dict[tuple[bool, str], list[str]] = {}
+    for obstacle in found.obstacles:
+        groups.setdefault((obstacle.mendable, obstacle.reason), []).extend(
+            [repr(obstacle.node)] * bool(obstacle.node)
+        )
+    for (is_mendable, reason), nodes in sorted(groups.items(), key=lambda group: group[0][0]):
+        shown = nodes[: limit and 3]
+        where = f"; at {', '.join(shown)}" * bool(nodes) + f" and {len(nodes) - len(shown):,} more (-v)" * (
+            nodes != shown
+        )
+        _line(f"  {reason}")
+        _line(f"    {'can' if is_mendable else 'cannot'} be mended{where}", "dim")
+    return _line(found.advice) if found.advice else None
 
 
 def _show(found: Inspection, limit: int | None) -> None:
@@ -37,18 +74,15 @@ def _show(found: Inspection, limit: int | None) -> None:
 
     out = terminal.console(stderr=False)
 
-    def line(text: str, style: str = "") -> None:
-        out.print(Text(terminal.printable(text), style), soft_wrap=True)
-
     facts = [counted(found.nodes, "node"), size_text(found.bytes)]
     facts += [counted(found.functions, "function")] * bool(found.functions)
-    line(f"{found.model}: {', '.join(facts)}", "bold")
+    _line(f"{found.model}: {', '.join(facts)}", "bold")
     kind = "exported program" if found.ir_version is None else f"ONNX, IR version {found.ir_version}"
-    line(f"{kind}; opsets: {', '.join(f'{domain} {version}' for domain, version in found.opsets.items())}")
+    _line(f"{kind}; opsets: {', '.join(f'{domain} {version}' for domain, version in found.opsets.items())}")
     if found.rewritten_with:
-        line(f"rewritten with: {', '.join(found.rewritten_with)}")
+        _line(f"rewritten with: {', '.join(found.rewritten_with)}")
     for name, (low, high) in found.ranges.items():
-        line(
+        _line(
             f"written for: --range {name}={'-inf' if low is None else low},{'inf' if high is None else high}"
         )
     weights = [(name, w.tensors, w.elements, size_text(w.bytes)) for name, w in found.weights.items()]
@@ -67,12 +101,12 @@ def _show(found: Inspection, limit: int | None) -> None:
     out.print()
     faults = found.type_faults
     if not faults:
-        return line("no type faults", "green")
+        return _line("no type faults", "green")
     mendable = sum(fault.remedy is not None for fault in faults)
-    line(f"{counted(len(faults), 'type fault')}; `graphopt rewrite` can mend {mendable:,}", "bold red")
+    _line(f"{counted(len(faults), 'type fault')}; `graphopt rewrite` can mend {mendable:,}", "bold red")
     for fault in faults:
-        line(f"  {fault}")
-        line(f"    {fault.remedy or 'no cast mends it'}", "dim")
+        _line(f"  {fault}")
+        _line(f"    {fault.remedy or 'no cast mends it'}", "dim")
     return None
 
 

@@ -96,7 +96,8 @@ def target_text(report: Report) -> str:
     if not target["ran"]:
         return f"{name} {target['table']}, not run"
     error = f", largest error {target['max_error']:.2g}" if "max_error" in target else ""
-    return f"{name} {target['release']}, {target['status']} on {counted(target['input_sets'], 'input set')}{error}"
+    sets = counted(target["input_sets"], "input set")
+    return f"{name} {target['release']}, {target['status']} on {sets}{error}"
 
 
 def proofs_text(report: Report) -> str:

@@ -11,7 +11,7 @@ from graphopt.formats.files import STANDARD_STREAM, Source, open_source
 from graphopt.formats.format import Stored, format_of, load
 from graphopt.graph.ir import Model
 from graphopt.job import Progress, start
-from graphopt.options import Options, PathLike
+from graphopt.options import ONLY_ONNX_TARGETS, Options, PathLike
 from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import rewrite_source
 from graphopt.report import Report, RewriteReport
@@ -67,9 +67,7 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
         raise UsageError("--provider applies to ONNX models; drop it")
     target = None if options.target is None else target_named(options.target)
     if target and "target" in format_of(sources[-1]).unfit_options:
-        raise UsageError(
-            "--target applies to ONNX models; drop it, or convert the program with `rewrite -o MODEL.onnx`"
-        )
+        raise UsageError(ONLY_ONNX_TARGETS)
     with open_checker(options, progress) as checker:
         progress("Reading")
         models = [*map(load, sources)]

@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from graphopt.errors import GraphoptError, UsageError
 from graphopt.formats.files import open_source
 from graphopt.formats.format import format_of
 from graphopt.formats.meaning import recorded, recorded_ranges
-from graphopt.graph.ir import Port
+from graphopt.graph.inference import infer
+from graphopt.graph.ir import Model, Port
 from graphopt.graph.tensor import Tensor
-from graphopt.options import PathLike
+from graphopt.options import ONLY_ONNX_TARGETS, PathLike
+from graphopt.rewrites import catalog
 from graphopt.rewrites.promotion.mend import TypeFault, type_faults
+from graphopt.transform import Request, transform
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +42,30 @@ class Weights:
 
 
 @dataclass(frozen=True, slots=True)
+class Obstacle:
+    """Something that a target would refuse or get wrong, by its table."""
+
+    #: None where it is about the whole model.
+    node: str | None
+    op: str | None
+    reason: str
+    #: Whether every such node fails. Otherwise only some do.
+    certain: bool
+    #: Whether `graphopt rewrite --target` does away with it.
+    mendable: bool
+
+
+@dataclass(frozen=True, slots=True)
+class InTarget:
+    name: str
+    #: The release that the table describes.
+    table: str
+    obstacles: list[Obstacle]
+    #: What would help with those that cannot be mended.
+    advice: str | None
+
+
+@dataclass(frozen=True, slots=True)
 class Inspection:
     model: str
     #: "onnx" or "pt2".
@@ -57,15 +85,18 @@ class Inspection:
     #: The ranges of inputs that a rewrite relied on. An end that is None is open.
     ranges: dict[str, list[float | None]]
     type_faults: list[TypeFault]
+    target: InTarget | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        return {name: value for name, value in asdict(self).items() if name != "target" or value}
 
 
-def inspect_file(location: PathLike) -> Inspection:
+def inspect_file(location: PathLike, target: str | None = None) -> Inspection:
     source = open_source(location)
     found = format_of(source)
     model = found.load(source, ())
+    if target is not None and "target" in found.unfit_options:
+        raise UsageError(ONLY_ONNX_TARGETS)
     contents = found.contents(model)
     operators = model.operator_counts()
     return Inspection(
@@ -87,7 +118,45 @@ def inspect_file(location: PathLike) -> Inspection:
         },
         # PyTorch promotes by itself, so a program has no such faults.
         type_faults=type_faults(model) if found.operators == "onnx" else [],
+        target=None if target is None else _in_target(model, target),
     )
+
+
+def _in_target(model: Model, name: str) -> InTarget:
+    """What can be mended is found by rewriting a copy, which runs nothing."""
+    from graphopt.parity.proved import Proved
+    from graphopt.rewrites.lowering.fitting import faults_in, limits_passed
+    from graphopt.runtimes.targets.table import target_named
+    from graphopt.targeting import advice
+
+    target, flat = target_named(name), Proved.for_copy(model, {}).model
+    request, help_text = Request(catalog.select(), target=target), None
+    try:
+        transform(result := model.clone(), request)
+    except GraphoptError as error:  # nothing would be written
+        left, help_text = None, f"{error}."
+    else:
+        infer(result)
+        left = faults_in(result, target)
+        if refused := [node for node, fault in left.items() if fault.is_certain]:
+            help_text = advice(request, model, refused)
+    # A new node is named after the one that it replaces.
+    stuck = {part for node in left or () for part in (node.name, node.name.removesuffix(f"/{node.op}"))}
+    faults = faults_in(flat, target)
+    obstacles = [Obstacle(None, None, text, True, left is not None) for text in limits_passed(flat, target)]
+    listed = {node.name: (node, fault) for node, fault in (*(left or {}).items(), *faults.items())}
+    for node, fault in listed.values():
+        reason = f"{target.runtime} {fault.phrase(node.qualified)}"
+        obstacles.append(
+            Obstacle(
+                node.name,
+                node.qualified,
+                reason,
+                fault.is_certain,
+                left is not None and node.name not in stuck,
+            )
+        )
+    return InTarget(target.name, target.limits.release, obstacles, help_text)
 
 
 def _declared(port: Port) -> Declared:

@@ -11,6 +11,9 @@ from graphopt.errors import UsageError
 PathLike = str | os.PathLike[str]
 BACKENDS = ("auto", "cuda", "metal", "host")
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
+ONLY_ONNX_TARGETS = (
+    "--target applies to ONNX models; convert the program with `graphopt rewrite -o MODEL.onnx`"
+)
 #: The fields that mean something only to the test of rules, and all that do.
 PROOF_FIELDS = frozenset({"prove", "save_counterexamples"})
 SELF_TEST_FIELDS = PROOF_FIELDS | {"rules", "seed", "backend", "custom_ops"}

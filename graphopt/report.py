@@ -39,8 +39,8 @@ class Report:
     doubt: str | None = None
     #: The ranges and sizes that the verdict is about.
     assumed: tuple[str, ...] = ()
-    #: With a target: its `name`, the release of its `table`, and whether the model `ran` there. Where it is known, also
-    #: the `status` there, the installed `release`, the `input_sets` and the `max_error`.
+    #: With a target: its `name`, the release of its `table`, and whether the model `ran` there. Where it is
+    #: known, also the `status` there, the installed `release`, the `input_sets` and the `max_error`.
     target: Mapping[str, Any] | None = None
     kernels: KernelReport | None = None
     notes: tuple[str, ...] = ()

@@ -26,6 +26,8 @@ _QUICK_SECONDS = 7.0
 
 def self_test(options: Options, progress: Progress) -> SelfTestReport:
     """The rules are the user's, or else the built-in ones."""
+    if options.target is not None:
+        raise UsageError("--target needs a model to run there")
     rules = [rule for rule in catalog.everything(options.rules) if isinstance(rule, Rule)]
     if options.rules and not (rules := [*filter(catalog.is_users, rules)]):
         raise UsageError(f"there is no rule in {', '.join(map(str, options.rules))}")

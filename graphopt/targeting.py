@@ -1,8 +1,8 @@
-"""A rewrite for a target: what the runtime itself says of the result, and what to do about nodes that are left."""
+"""A rewrite for a target: what the runtime says of the result, and what to do about nodes that are left."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from graphopt.checking import Checker
 from graphopt.errors import GraphoptError, UsageError
@@ -28,42 +28,102 @@ _NAMED = 5
 _TRIAL_SIZE = 64
 
 
+@dataclass(frozen=True, slots=True)
+class _Attempt:
+    job: Job
+    result: Model
+    log: Log
+    #: What the table says of the result's nodes.
+    faults: dict[Node, Fault]
+    #: What the runtime says. None if it was not asked.
+    verdict: TargetVerdict | None
+
+    @property
+    def refused(self) -> dict[Node, Fault]:
+        return {
+            node: fault for node, fault in self.faults.items() if fault.is_certain and not fault.is_learned
+        }
+
+    @property
+    def fails_unforeseen(self) -> bool:
+        verdict = self.verdict
+        return bool(verdict and verdict.status == "mismatch" and verdict.node not in self.refused)
+
+
 def fitted(job: Job, original: Original) -> tuple[Job, Model, Log]:
     """Rewrite for the job's target. The job that is returned has the target's verdict.
 
-    If the runtime fails at a node that its table passed, that node is lowered too. Raises `UsageError` for a model
-    that the target refuses.
+    Raises `UsageError` for a model that the target refuses.
     """
     assert job.checker is not None and job.request.target is not None
-    checker, target, learned = job.checker, job.request.target, list[str]()
-    while True:
-        result, log = job.transform(original)
-        infer(result)
-        faults = faults_in(result, target)
-        refused = {node: fault for node, fault in faults.items() if fault.is_certain}
-        # A table generalizes from probes, so the runtime is asked before a model is refused, even without a check.
-        if not (job.verify or refused):
-            log.notes += doubts(target, faults)
-            return job, result, log
-        reference = original.model if _is_comparable(job, original.model, result, log) else result
-        verdict = check_in_target(
-            reference, result, target, checker.settings, checker.runtime, job.external_data
+    checker, target, attempt = job.checker, job.request.target, _learning(job, original)
+    if job.verify and attempt.fails_unforeseen:
+        # A runtime's own optimizer may go wrong on the simplified graph, and not on the exporter's.
+        plain = replace(job, request=replace(job.request, selection=job.request.selection.without_patterns()))
+        if (second := _learning(plain, original)).verdict and second.verdict.status != "mismatch":
+            attempt = second
+            attempt.log.notes.append(
+                f"{target} fails on the simplified model, so only constants were folded."
+            )
+    job, log, verdict = attempt.job, attempt.log, attempt.verdict
+    if (
+        verdict and verdict.node and verdict.node.pinned and not verdict.is_silent
+    ):  # the user has a plugin for it
+        verdict = replace(
+            verdict, status="unverified", reason=f"{verdict.reason} That node was kept as it is."
         )
-        node = verdict.node
-        if not job.verify or node is None or node in refused or node.pinned or len(learned) == MAX_ROUNDS:
-            break
-        learned.append(str(node))
-        target = target.knowing(node, result.opset, verdict.is_silent)
-        job = replace(job, request=replace(job.request, target=target))
-    is_refused = verdict.status == "mismatch" and not (verdict.is_silent and job.verify)
-    if is_refused or (refused and verdict.release is None):
-        raise UsageError(_refusal(job.request, original.start, refused, verdict))
-    if verdict.status == "verified" and learned:
+    if verdict and verdict.status == "mismatch" and not (verdict.is_silent and job.verify):
+        raise UsageError(_refusal(job.request, original.start, attempt.refused, verdict))
+    if verdict is None or verdict.release is None:
+        if verdict and attempt.refused:
+            raise UsageError(_refusal(job.request, original.start, attempt.refused, verdict))
+        log.notes += _doubts(target, attempt.faults)
+    elif not job.verify:
         log.notes.append(
-            f"A run showed that {target} also fails at {', '.join(learned)}, so that was lowered too."
+            f"The table speaks against {_listed(target, attempt.refused)}, but the model ran there."
         )
-    log.notes += doubts(target, faults) if verdict.release is None else []
-    return replace(job, in_target=verdict), result, log
+    if log.fired[NARROW_TYPE.name]:  # as after --dtype, the result is judged as a whole
+        settings = replace(checker.settings, converts=True, narrows_float64=True)
+        job = replace(job, checker=replace(checker, settings=settings))
+    return replace(job, in_target=verdict), attempt.result, log
+
+
+def _learning(job: Job, original: Original) -> _Attempt:
+    """If the runtime fails at a node that its table passed, that node is lowered too."""
+    attempt, learned = _attempt(job, original), list[str]()
+    while (
+        job.verify and (verdict := attempt.verdict) and (node := verdict.node) and len(learned) < MAX_ROUNDS
+    ):
+        if node.pinned or (node in attempt.faults and attempt.faults[node].is_certain):
+            break
+        assert job.request.target is not None
+        target = job.request.target.knowing(node, attempt.result.opset, verdict.is_silent)
+        job = replace(job, request=replace(job.request, target=target))
+        attempt = _attempt(job, original)
+        learned.append(str(node))
+    if learned and attempt.verdict and attempt.verdict.status == "verified":
+        nodes = ", ".join(dict.fromkeys(learned))
+        attempt.log.notes.append(
+            f"A run showed that {job.request.target} also fails at {nodes}, so that was lowered too."
+        )
+    return attempt
+
+
+def _attempt(job: Job, original: Original) -> _Attempt:
+    assert job.checker is not None and job.request.target is not None
+    result, log = job.transform(original)
+    infer(result)
+    attempt = _Attempt(job, result, log, faults_in(result, job.request.target), None)
+    # A table generalizes from probes, so the runtime is asked before a model is refused, even without a
+    # check.
+    if not (job.verify or attempt.refused):
+        return attempt
+    reference = original.model if _is_comparable(job, original.model, result, log) else result
+    settings, runtime = job.checker.settings, job.checker.runtime
+    return replace(
+        attempt,
+        verdict=check_in_target(reference, result, job.request.target, settings, runtime, job.external_data),
+    )
 
 
 def verify_in_target(checker: Checker, report: Report, model: Model, target: Target) -> Report:
@@ -84,10 +144,11 @@ def verify_in_target(checker: Checker, report: Report, model: Model, target: Tar
     return checker.with_target(report, target, verdict)
 
 
-def doubts(target: Target, faults: Mapping[Node, Fault]) -> list[str]:
+def _doubts(target: Target, faults: Mapping[Node, Fault]) -> list[str]:
     """For the nodes that may fail, where no run has shown whether they do."""
     return [
-        f"No safer form was found for {len(faults):,} node{'s' * (len(faults) > 1)}: {_listed(target, faults)}."
+        f"No safer form was found for {len(faults):,} node{'s' * (len(faults) > 1)}: "
+        f"{_listed(target, faults)}."
     ] * bool(faults)
 
 
@@ -99,7 +160,7 @@ def advice(request: Request, start: Model, nodes: list[Node]) -> str:
         v for node in nodes for v in node.inputs[1:] if v and len(v.shape or ()) < 2 and depends_on_data(v)
     ]
     constant = f"It may help to export {settings[0].name!r} as a constant. " if settings else ""
-    return f"{constant}--outputs cuts the model before a node, and --keep NODE leaves it in, for a plugin of yours to run."
+    return f"{constant}--outputs cuts the model before a node, and --keep NODE leaves it in for a plugin."
 
 
 def _is_comparable(job: Job, original: Model, result: Model, log: Log) -> bool:
@@ -112,14 +173,14 @@ def _is_comparable(job: Job, original: Model, result: Model, log: Log) -> bool:
 
 def _refusal(request: Request, start: Model, refused: Mapping[Node, Fault], verdict: TargetVerdict) -> str:
     assert request.target is not None
-    target, nodes = request.target, [*refused] or [verdict.node] * bool(verdict.node)
-    refused = {node: fault for node, fault in refused.items() if not fault.is_learned}
+    target, nodes = request.target, [*refused] or [*filter(None, [verdict.node])]
     if verdict.status == "mismatch" and verdict.node not in refused:
         return f"{verdict.reason} " + (
-            advice(request, start, [*filter(None, nodes)]) if nodes else "No single node is at fault."
+            advice(request, start, nodes) if nodes else "No single node is at fault."
         )
     count = f"{len(refused):,} node{'s' * (len(refused) > 1)}"
-    return f"{count} cannot be mended for {target}: {_listed(target, refused)}. {advice(request, start, [*refused])}"
+    remedy = advice(request, start, nodes)
+    return f"{count} cannot be mended for {target}: {_listed(target, refused)}. {remedy}"
 
 
 def _listed(target: Target, faults: Mapping[Node, Fault]) -> str:

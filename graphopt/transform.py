@@ -157,7 +157,8 @@ def _lower_opset(work: _Work) -> None:
 
         if not work.request.opset:
             work.log.notes.append(
-                f"The opset went from {work.model.opset} to {work.opset}, the last that {work.request.target} loads."
+                f"The opset went from {work.model.opset} to {work.opset}, the last that "
+                f"{work.request.target} loads."
             )
         lower_opset(work.model, work.opset, work.request.selection, work.log)
         work.lowered = True

@@ -23,7 +23,7 @@ from graphopt.rewrites.passes import (
     splitting,
     withholding,
 )
-from graphopt.rewrites.phases import TOPICS, Phase
+from graphopt.rewrites.phases import SWEEPS, TOPICS, Phase
 from graphopt.rewrites.standings import LEVELS, standing_of
 
 Rewrite = Rule | Pass
@@ -70,6 +70,11 @@ class Selection:
 
     def without_topics(self, *topics: str) -> "Selection":
         return Selection(tuple(rewrite for rewrite in self.chosen if rewrite.topic not in topics))
+
+    def without_patterns(self) -> "Selection":
+        """With only the passes that remove or fold nodes, and the lowerings."""
+        kept = (redundancy.DEAD_CODE, folding.FOLD_CONSTANTS, control_flow.CONSTANT_IF)
+        return Selection(tuple(r for r in self.chosen if r in kept or phase_of(r) not in SWEEPS))
 
     def without_liberties(self) -> "Selection":
         """Without the lowerings that may change the meaning."""
@@ -193,7 +198,7 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
             _promise(r),
             f"with --{r.topic}"
             if r.topic in OPTION_TOPICS
-            else f"where --target{'' if r.tags & OPT_IN else ' or --opset'} needs it; --ignore {r.name} turns it off"
+            else f"where {'--target' if r.tags & OPT_IN else '--target or --opset'} needs it"
             if phase_of(r) is Phase.LOWER
             else f"with --select default,{r.name}"
             if _is_opt_in(r)

@@ -34,8 +34,9 @@ class Constraints:
     pure: Callable[[Node], bool] = lambda node: False
     #: Whether a rule may add nodes beside those that other readers keep alive. A mend is worth that.
     may_add_work: bool = False
-    #: Whether a rule may add constants of any size.
-    may_grow: bool = False
+    #: Whether a rule may add constants of any size, and nodes that onnxruntime runs only by ONNX's
+    #: definition.
+    is_lowering: bool = False
     #: Whether the model's target may fail on a node.
     avoids: Callable[[Node], bool] = lambda node: False
 
@@ -159,7 +160,7 @@ class Editor:
                     freed += value.const.nbytes / (1 + len(rest))
         growth = sum(tensor.nbytes for tensor in added) - freed
         return (
-            self.constraints.may_grow
+            self.constraints.is_lowering
             or growth <= 256
             or (growth <= MAX_GROWTH_EACH and self.growth + growth <= MAX_GROWTH)
         )
@@ -180,7 +181,7 @@ class Editor:
             return self.constraints.buildable(node)
         types = [v and v.dtype for v in node.inputs[:1]], node.output.dtype
         return (
-            ONNXRUNTIME.accepts(node, self.opset)
+            ONNXRUNTIME.accepts(node, self.opset, fallbacks=self.constraints.is_lowering)
             or any(
                 m.op == node.op and ([v and v.dtype for v in m.inputs[:1]], m.output.dtype) == types
                 for m in matched

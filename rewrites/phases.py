@@ -26,7 +26,8 @@ class Phase(IntEnum):
     FOLD_WEIGHTS = auto()
     #: Ranges are measured on the graph that is written, and a fused operator needs fewer casts.
     PRECISION = auto()
-    #: What a target takes depends on the final nodes and their types. A move to an older opset lowers nodes too.
+    #: What a target takes depends on the final nodes and their types. A move to an older opset lowers nodes
+    #: too.
     LOWER = auto()
     #: Declared shapes must hold for the final graph.
     DECLARE = auto()
@@ -49,6 +50,7 @@ TOPICS = {
     "linear": Phase.FOLD_WEIGHTS,
     "logic": Phase.SIMPLIFY,
     "lower": Phase.LOWER,
+    "lower-extra": Phase.LOWER,
     "lower-layers": Phase.LOWER,
     "lower-movement": Phase.LOWER,
     "nan": Phase.SIMPLIFY,

@@ -3,7 +3,8 @@
     python scripts/write_target_table.py openvino
     python scripts/write_target_table.py onnxruntime --python OLD_ENVIRONMENT/bin/python
 
-Each probe is one node. Where some fail, the script looks for the few features that they share and the others lack.
+Each probe is one node. Where some fail, the script looks for the few features that they share and the others
+lack.
 """
 
 import argparse
@@ -12,7 +13,7 @@ import math
 import re
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from functools import reduce
 from operator import and_
 from pathlib import Path
@@ -34,7 +35,7 @@ from graphopt.runtimes.targets.table import FOLDER, release_of
 #: The most features of a fault, and how many candidates of each length the search keeps.
 LONGEST, BEAM = 4, 40
 #: How much more it counts that a fault takes in no successes than that it covers many failures.
-STRICTNESS = 3
+EXACT, LOOSE = 25, 2.5
 #: A fault with fewer failed probes than this gets neighbours: so many for each of so many of its probes.
 FEW, NEIGHBOURS, VARIED = 30, 14, 3
 #: Features with these words are the least likely causes.
@@ -51,9 +52,21 @@ INCIDENTAL = (
     "given",
 )
 TYPE = re.compile(r"[A-Z]\w*(=(?!float32)\w+| is no float)")
+#: Faults that show only in a later node: a graph, its input, its result, and the operator and features to
+#: avoid.
+COMBINED = [
+    (
+        "(float[2] x) => (float[2] y) <int64 k = {4}> { i = Cast<to=7>(x) r = Mod(i, k) y = Cast<to=1>(r) }",
+        [-7, 7],
+        [1, 3],
+        "Cast",
+        ["T2=int64", "input dependent on data"],
+    ),
+]
 KERNELS = """import json, onnxruntime
 kernels = onnxruntime.capi._pybind_state.get_all_opkernel_def()
-print(json.dumps([f"{k.domain}.{k.op_name}".lstrip(".") for k in kernels if k.provider == "CPUExecutionProvider"]))"""
+on_cpu = [k for k in kernels if k.provider == "CPUExecutionProvider"]
+print(json.dumps([f"{k.domain}.{k.op_name}".lstrip(".") for k in on_cpu]))"""
 
 
 def gives(asked, graph, x, wanted, opset=13, ir_version=7):
@@ -83,79 +96,140 @@ def limits(asked):
     }
 
 
-def faults(answers):
-    """Explain the failures among (features, verdict) pairs. Sets of probes are the bits of an integer."""
-    having = defaultdict(int)
-    for k, (features, _) in enumerate(answers):
-        for feature in features:
-            having[feature] |= 1 << k
-    probes = (1 << len(answers)) - 1
-    failed = sum(1 << k for k, (_, verdict) in enumerate(answers) if verdict != "right")
-    rows = []
-    while failed:
-        # A type explains so much that it goes first, unless other features explain more without exception.
-        causes = [when for when in (lacking_type(having, probes, failed), best_cause(having, probes, failed)) if when is not None]  # fmt: skip
-        covers = {when: reduce(and_, map(having.get, when), probes) for when in causes}
-        when = max(covers, key=lambda when: 0 if covers[when] & ~failed else covers[when].bit_count() / (len(when) + 1) ** 2)  # fmt: skip
-        covered = covers[when]
-        verdicts = Counter(verdict for k, (_, verdict) in enumerate(answers) if (covered & failed) >> k & 1)
-        kind = "wrong" if verdicts["wrong"] > verdicts["refused"] / 4 else "refused"
-        rows.append({"when": sorted(when), "is": kind, "failed": verdicts.total(), "of": covered.bit_count()})
-        probes, failed = probes & ~(covered & failed), failed & ~covered
-    return rows
+class Answers:
+    """What a runtime made of one operator's probes. A set of probes is held in the bits of an integer."""
+
+    def __init__(self, answers, neighbours=()):
+        """Both are lists of a probe's features and the verdict on it."""
+        everything = [*answers, *neighbours]
+        self.having = defaultdict(int)
+        for k, (features, _) in enumerate(everything):
+            for feature in features:
+                self.having[feature] |= 1 << k
+        self.probes, self.drawn = (1 << len(everything)) - 1, (1 << len(answers)) - 1
+        self.failed = sum(1 << k for k, (_, verdict) in enumerate(everything) if verdict != "right")
+        self.wrong = sum(1 << k for k, (_, verdict) in enumerate(everything) if verdict == "wrong")
+
+    def faults(self):
+        """Explain the failures, one cause after another."""
+        rows = []
+        while self.failed & self.drawn:
+            covered = self.cover(when := self.next_cause())
+            failed, wrong = (
+                (covered & self.failed).bit_count(),
+                (covered & self.failed & self.wrong).bit_count(),
+            )
+            kind = "wrong" if 5 * wrong > failed else "refused"
+            # Neighbours are too like their probes to count, but one that passes shows that the fault is not
+            # certain.
+            failed, probes = (
+                (covered & self.failed & self.drawn).bit_count(),
+                (covered & self.drawn).bit_count(),
+            )
+            rows.append(
+                {
+                    "when": sorted(when),
+                    "is": kind,
+                    "failed": failed,
+                    "of": max(probes, failed + bool(covered & ~self.failed)),
+                }
+            )
+            self.probes, self.failed = self.probes & ~(covered & self.failed), self.failed & ~covered
+        return rows
+
+    def cover(self, when):
+        return reduce(and_, map(self.having.get, when), self.probes)
+
+    def weight(self, probes):
+        return (probes & self.drawn).bit_count() + (probes & ~self.drawn).bit_count() / 5
+
+    def support(self, covered):
+        return self.weight(covered & self.failed)
+
+    def next_cause(self):
+        """Causes without exceptions go first, if enough probes show them. A type needs few."""
+        exact = [when for when in (self.lacking_type(), self.best_cause(EXACT)) if when is not None]
+        exact = [
+            when
+            for when in exact
+            if (len(when) < 2 and all(map(TYPE.fullmatch, when)))
+            or self.support(self.cover(when)) >= 3 * len(when) + 1
+        ]
+        return (
+            max(exact, key=lambda when: self.support(self.cover(when)) / (len(when) + 1) ** 2)
+            if exact
+            else self.best_cause(LOOSE)
+        )
+
+    def lacking_type(self):
+        """A type in which every probe fails, in all opsets or in some."""
+        types, opsets = (
+            sorted(filter(test, self.having)) for test in (TYPE.fullmatch, re.compile("opset").search)
+        )
+        for more in ([()], [(feature,) for feature in opsets]):
+            covers = {(name, *rest): self.cover((name, *rest)) for name in types for rest in more}
+            if exact := [
+                when
+                for when, covered in covers.items()
+                if covered & self.drawn and not covered & ~self.failed
+            ]:
+                return max(exact, key=lambda when: self.support(covers[when]))
+        return None
+
+    def best_cause(self, strictness):
+        """The features that cover most of the failures, with few successes and in few words."""
+
+        def score(candidate, strictness):
+            when, covered = candidate
+            failed, passed = self.support(covered), self.weight(covered & ~self.failed)
+            return (
+                math.log(failed)
+                + strictness * math.log(failed / (failed + passed))
+                - sum(map(cost.get, when))
+            )
+
+        useful = sorted(
+            feature for feature, probes in self.having.items() if probes & self.failed & self.drawn
+        )
+        cost = {feature: 0.3 + 0.3 * any(word in feature for word in INCIDENTAL) for feature in useful}
+        found = beam = [((), self.probes)]
+        for _ in range(LONGEST):
+            longer = {}
+            for when, covered in beam:
+                for feature in useful if covered & ~self.failed else ():
+                    if (
+                        narrower := covered & self.having[feature]
+                    ) & self.failed & self.drawn and narrower != covered:
+                        longer[tuple(sorted((*when, feature)))] = narrower
+            # Candidates that are still far from exact must survive, or no further feature could make them so.
+            rankings = (
+                sorted(longer.items(), key=lambda each, k=k: -score(each, k)) for k in (1, strictness)
+            )
+            beam = [candidate for ranking in rankings for candidate in ranking[:BEAM]]
+            found = found + beam
+        return max(found, key=lambda candidate: score(candidate, strictness))[0]
 
 
-def lacking_type(having, probes, failed):
-    """A type in which every probe fails, in all opsets or in some."""
-    types = sorted(feature for feature in having if TYPE.fullmatch(feature))
-    opsets = sorted(feature for feature in having if "opset" in feature)
-    for more, least in (([()], 1), ([(feature,) for feature in opsets], 3)):
-        counts = {}
-        for when in ((name, *rest) for name in types for rest in more):
-            covered = reduce(and_, map(having.get, when), probes)
-            if covered.bit_count() >= least and not covered & ~failed:
-                counts[when] = covered.bit_count()
-        if counts:
-            return max(counts, key=counts.get)
-    return None
+def faults_of(probes, verdict_of, last_opset):
+    """Ask about the probes, and then about more like those whose failure few others explain.
 
-
-def best_cause(having, probes, failed):
-    """The features that cover most of the failures, with few successes and in few words."""
-
-    def score(candidate, strictness):
-        when, covered = candidate
-        new, passed = (covered & failed).bit_count(), (covered & ~failed).bit_count()
-        doubt = sum(1 + 0.7 * any(word in feature for word in INCIDENTAL) for feature in when)
-        return math.log(new) + strictness * math.log(new / (new + passed)) - 0.3 * doubt
-
-    useful = sorted(feature for feature, each in having.items() if each & failed)
-    found = beam = [(frozenset(), probes)]
-    for _ in range(LONGEST):
-        longer = {}
-        for when, covered in beam:
-            for feature in useful if covered & ~failed else ():
-                if (narrower := covered & having[feature]) & failed and narrower != covered:
-                    longer[when | {feature}] = narrower
-        # Candidates that are still far from exact must survive, or no second feature could make them so.
-        rankings = (sorted(longer.items(), key=lambda each, k=k: -score(each, k)) for k in (1, STRICTNESS))
-        beam = [candidate for ranking in rankings for candidate in ranking[:BEAM]]
-        found += beam
-    return max(found, key=lambda candidate: score(candidate, STRICTNESS))[0]
-
-
-def answers_for(probes, verdict_of, last_opset):
-    """Ask about the probes, and then about more like those whose failure few others explain."""
-    probes = [probe for probe in probes if probe.opset <= last_opset]
+    None if all are refused.
+    """
     answers = [(probe.features, verdict_of(probe)) for probe in probes]
-    failed = [probe for probe, (_, verdict) in zip(probes, answers, strict=True) if verdict != "right"]
-    for row in faults(answers) if len(failed) < len(probes) else ():
+    if all(verdict == "refused" for _, verdict in answers):
+        return None
+    failed, more = (
+        [probe for probe, (_, verdict) in zip(probes, answers, strict=True) if verdict != "right"],
+        [],
+    )
+    for row in Answers(answers).faults():
         explained = [probe for probe in failed if probe.features >= {*row["when"]}]
         failed = [probe for probe in failed if not probe.features >= {*row["when"]}]
-        if row["failed"] < FEW and not (len(row["when"]) == 1 and TYPE.fullmatch(row["when"][0])):
-            more = (other for probe in explained[:VARIED] for other in neighbours(probe, probes, NEIGHBOURS))
-            answers += [(other.features, verdict_of(other)) for other in more if other.opset <= last_opset]
-    return answers
+        if row["failed"] < FEW and not any(map(TYPE.fullmatch, row["when"])):
+            more += (other for probe in explained[:VARIED] for other in neighbours(probe, probes, NEIGHBOURS))
+    return Answers(
+        answers, [(probe.features, verdict_of(probe)) for probe in more if probe.opset <= last_opset]
+    ).faults()
 
 
 def table(runtime, asked, python):
@@ -165,11 +239,12 @@ def table(runtime, asked, python):
         lines = {op: [] for op in sorted({*kernels, "Constant", "SequenceMap"}) if "nchwc" not in op}
     for op in operators():
         print(op, end=" ", flush=True)
-        answers = answers_for(probes_of(op), asked.verdict, header["opsets"][1])
-        if any(verdict != "refused" for _, verdict in answers):
-            lines[op] = faults(answers)
-        elif answers:
-            lines.pop(op, None)
+        if probes := [probe for probe in probes_of(op) if probe.opset <= header["opsets"][1]]:
+            lines[op] = faults_of(probes, asked.verdict, header["opsets"][1])
+    lines = {op: rows for op, rows in lines.items() if rows is not None}
+    for graph, x, wanted, op, when in COMBINED:
+        if op in lines and not gives(asked, graph, np.array(x, np.float32), wanted, opset=17):
+            lines[op].append({"when": when, "is": "wrong", "failed": 1, "of": 1})
     return "".join(
         json.dumps(line, separators=(",", ":")) + "\n" for line in (header, *sorted(lines.items()))
     )

@@ -1,7 +1,8 @@
 """Write TensorRT's table from its documentation. Nothing here has run in TensorRT.
 
-The source is the operator support matrix of TensorRT 10.15: docs/operators.md in github.com/onnx/onnx-tensorrt. Of its
-restrictions, those on the shapes in If and Loop, on TopK's largest K and on Hardmax's axis have no features.
+The source is the operator support matrix of TensorRT 10.15: docs/operators.md in
+github.com/onnx/onnx-tensorrt. Of its restrictions, those on the shapes in If and Loop, on TopK's largest K
+and on Hardmax's axis have no features.
 """
 
 import json
@@ -23,14 +24,17 @@ OPERATORS = {
     "float32": "STFT",
     "int8": "DequantizeLinear",
     SHORT: "DeformConv GridSample Mish NonMaxSuppression NonZero RoiAlign",
-    FLOATS: """Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Celu Clip Conv ConvTranspose
-        Cos Cosh CumSum Dropout Einsum Elu Erf Exp Floor GRU Gelu Gemm GlobalAveragePool GlobalLpPool GlobalMaxPool
-        GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization IsInf LRN LSTM LayerNormalization
-        LeakyRelu Log LogSoftmax LpNormalization LpPool MatMul MaxPool MeanVarianceNormalization PRelu QuantizeLinear
-        RMSNormalization RNN RandomNormalLike RandomUniformLike Reciprocal Resize RotaryEmbedding Round Selu Sigmoid Sin
+    FLOATS: """Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Celu Clip
+        Conv ConvTranspose
+        Cos Cosh CumSum Dropout Einsum Elu Erf Exp Floor GRU Gelu Gemm GlobalAveragePool GlobalLpPool
+        GlobalMaxPool GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization IsInf LRN LSTM
+        LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LpPool MatMul MaxPool
+        MeanVarianceNormalization PRelu QuantizeLinear RMSNormalization RNN RandomNormalLike RandomUniformLike
+        Reciprocal Resize RotaryEmbedding Round Selu Sigmoid Sin
         Sinh Softmax Softplus Softsign Sqrt Tan Tanh ThresholdedRelu Upsample""",
     f"{FLOATS} int32": "TensorScatter",
-    NUMERIC: f"""Abs Add ArgMax ArgMin DepthToSpace Div Equal Greater GreaterOrEqual IsNaN Less LessOrEqual Max Mean Min
+    NUMERIC: f"""Abs Add ArgMax ArgMin DepthToSpace Div Equal Greater GreaterOrEqual IsNaN Less LessOrEqual
+        Max Mean Min
         Mod Mul Neg Pad Pow Range Relu Scatter ScatterElements ScatterND Shrink Sign SpaceToDepth Sub Sum TopK
         {" ".join(REDUCTIONS)}""",
     f"{NUMERIC} bool": """Concat Expand EyeLike Flatten Gather GatherElements GatherND Identity OneHot Reshape
@@ -45,8 +49,8 @@ OTHERS = (
 _POOL = "X of rank 3; dilations above 1"
 #: What is refused. A semicolon parts the forms, and an ampersand the features of one.
 RESTRICTIONS = dict.fromkeys(REDUCTIONS, "axes computed") | {
-    "Attention": """Q of rank 3; attn_mask of rank below 4; past_key given; nonpad_kv_seqlen given; softcap nonzero;
-        the output present_key; the output qk_matmul_output""",
+    "Attention": """Q of rank 3; attn_mask of rank below 4; past_key given; nonpad_kv_seqlen given;
+        softcap nonzero; the output present_key; the output qk_matmul_output""",
     "AveragePool": _POOL,
     "CumSum": "axis computed",
     "DeformConv": "X of rank 5; pads unequal at the two ends",
@@ -60,8 +64,9 @@ RESTRICTIONS = dict.fromkeys(REDUCTIONS, "axes computed") | {
     "MaxPool": f"{_POOL}; the output Indices",
     "OneHot": "depth computed",
     "QuantizeLinear": "y_zero_point nonzero",
-    "Resize": """mode=cubic; antialias=1; keep_aspect_ratio_policy not at its default; axes given & scales computed;
-        coordinate_transformation_mode=tf_crop_and_resize; coordinate_transformation_mode=half_pixel_symmetric""",
+    "Resize": """mode=cubic; antialias=1; keep_aspect_ratio_policy not at its default;
+        axes given & scales computed; coordinate_transformation_mode=tf_crop_and_resize;
+        coordinate_transformation_mode=half_pixel_symmetric""",
     "STFT": "frame_step computed; window computed",
     "ScatterND": "reduction not at its default",
     "Squeeze": "axes dependent on data",

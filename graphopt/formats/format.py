@@ -33,7 +33,8 @@ class Stored:
     model: Path | bytes
     #: Where its weight files are.
     folder: Path = Path()
-    #: Whether a part of it is compared, or it with casts at its border, so that it may need other inputs than the check has.
+    #: Whether a part of it is compared, or it with casts at its border, so that it may need other inputs than
+    #: the check has.
     is_cut: bool = False
 
     @staticmethod

@@ -8,7 +8,7 @@ from functools import reduce
 from operator import or_
 
 from graphopt.errors import CannotVerifyError, UsageError
-from graphopt.graph.dtypes import HALVES
+from graphopt.graph.dtypes import HALVES, DType
 from graphopt.parity.activations import sample
 from graphopt.parity.difference import CONVERTED, ELEMENTWISE, Difference, Tolerance, difference, differences
 from graphopt.parity.evidence import Evidence
@@ -190,7 +190,7 @@ class Comparison:
         if self.stabilized is not None:
             why = "a stabilized model is judged as a whole, where its original is finite and accurate"
             return replace(verdict, coverage=Coverage(0, 1, (), (f"{inputs}, since {why}",)))
-        change = "half precision" if self._is_conversion else "another format"
+        change = "another type" if self._is_conversion else "another format"
         return replace(
             verdict,
             coverage=Coverage(0, 1, (), (f"{inputs}, since a conversion to {change} is judged as a whole",)),
@@ -205,6 +205,10 @@ class Comparison:
         for one, other in self.interface.outputs:
             dtype = theirs[other.name] if may_be_converted else ours[one.name]
             self._tolerances[one.name] = Tolerance.fit_for(ours[one.name], dtype, self.settings)
+            if self.settings.narrows_float64 and (ours[one.name], dtype) == (DType.FLOAT64, DType.FLOAT32):
+                self._tolerances[one.name] = replace(
+                    Tolerance.fit_for(dtype, dtype, self.settings), whole=True
+                )
         narrowed = (
             ELEMENTWISE[theirs[b.name]] > ELEMENTWISE[ours[a.name]] and theirs[b.name] in HALVES
             for a, b in self.interface.outputs

@@ -190,13 +190,13 @@ class _Check:
         return False
 
     def _unreached(self) -> TargetVerdict | None:
-        """A fault of a node that picks by its values may show on inputs that no one would draw."""
+        """A known fault may show only on other inputs, above all at a node that picks by its values."""
         for node in () if self.settings.inputs else self.model.graph.walk():
             fault = self.target.fault_of(node, self.model.opset)
             values = (value for value in (*node.inputs, *node.outputs) if value and value.dtype not in FLOATS)
-            if fault and fault.is_silent and any(map(depends_on_data, values)):
-                reason = f"The outputs agree, but {self.target} {fault.phrase(node.qualified)}, as at {node}. Give --inputs."
-                return TargetVerdict("unverified", reason)
+            if fault and fault.is_silent and (fault.is_certain or any(map(depends_on_data, values))):
+                doubt = f"{self.target} {fault.phrase(node.qualified)}, as at {node}"
+                return TargetVerdict("unverified", f"The outputs agree, but {doubt}. Give --inputs.")
         return None
 
     def _tolerance(self, name: str) -> Tolerance:
@@ -264,7 +264,7 @@ def _beginning(model: Model, nodes: list[Node]) -> Model:
     part, taken = model.clone(copies), {*nodes}
     graph, later = part.graph, [node for node in model.graph.nodes if node not in taken]
     needed = {value for node in (*later, model.graph.sink) for value in node.reads()}
-    outputs = []
+    outputs: list[tuple[Value, Port]] = []
     for value in (
         copies[v]
         for node in nodes

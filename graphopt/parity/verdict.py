@@ -36,6 +36,8 @@ class Settings(RunSettings):
     trace: bool = False
     #: In a rewrite, whether half precision was asked for. Otherwise None, and the second model itself tells.
     converts: bool | None = None
+    #: In a rewrite, whether a target made it compute float64 in float32.
+    narrows_float64: bool = False
     #: Whether this is a rewrite with --stabilize.
     stabilizes: bool = False
     progress: Callable[[str], None] = _quiet

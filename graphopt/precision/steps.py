@@ -69,7 +69,8 @@ def _widen(model: Model, log: Log, selection: Selection) -> list[str]:
     left = [n for n in model.graph.walk() if n.op != "Cast" and any(v.dtype in HALVES for v in n.outputs)]
     notes = (
         [
-            f"Nodes whose type is tied to a subgraph, an attribute or --keep stay in half precision: {len(left)}, first at {left[0].name!r}."
+            "Nodes whose type is tied to a subgraph, an attribute or --keep stay in half precision: "
+            f"{len(left)}, first at {left[0].name!r}."
         ]
         if left
         else []

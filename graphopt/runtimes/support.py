@@ -47,9 +47,9 @@ class Support:
         self._path = path
         self._parsed: dict[str, list[Form]] = {}
 
-    def accepts(self, node: Node, opset: int) -> bool:
-        """Whether a rewrite may produce a standard node: its types are known, and it needs no fallback."""
-        return self._fits(node, opset, lambda dtype: dtype, fallbacks=False)
+    def accepts(self, node: Node, opset: int, fallbacks: bool = False) -> bool:
+        """Whether a rewrite may produce a standard node: its types are known, and it has a kernel."""
+        return self._fits(node, opset, lambda dtype: dtype, fallbacks)
 
     def lacks_kernel(self, node: Node, opset: int, fallbacks: bool = True) -> bool:
         """Whether a standard node is known not to run.

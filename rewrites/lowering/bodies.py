@@ -1,6 +1,7 @@
 """Replace an operator with the function that ONNX defines it by."""
 
 from dataclasses import replace
+from typing import Any
 
 from graphopt.errors import ModelError
 from graphopt.formats.onnx.functions import inline_call
@@ -49,7 +50,7 @@ def _function_of(node: Node, opset: int) -> Function | None:
     import onnx  # takes a second, so only a model with such a node pays for it
 
     try:
-        schema = onnx.defs.get_schema(node.op, opset)
+        schema: Any = onnx.defs.get_schema(node.op, opset)
     except onnx.defs.SchemaError:
         return None
     written_for = schema.context_dependent_function_opset_versions or schema.function_opset_versions

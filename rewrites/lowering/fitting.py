@@ -7,14 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from graphopt.errors import UsageError
-from graphopt.graph.dtypes import DType
-from graphopt.graph.inference import infer
+from graphopt.graph.dtypes import FLOATS, DType
+from graphopt.graph.inference import infer, infer_node
 from graphopt.graph.ir import Model, Node, Value, constant
 from graphopt.graph.records import EXACT, HEAVY
 from graphopt.graph.tensor import Tensor
 from graphopt.graph.traversal import reachable
 from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Constraints, Log
+from graphopt.rewrites.engine import apply_once
+from graphopt.rewrites.language.syntax import Rule
 from graphopt.rewrites.lowering.older_opset import lower_opset
 from graphopt.rewrites.lowering.retyping import Retyping
 from graphopt.rewrites.lowering.search import Search
@@ -27,6 +29,8 @@ from graphopt.runtimes.targets.table import Fault, Target
 #: If nodes are left that will not do, the model is tried in these opsets. Most exporters write one of them.
 _OTHER_OPSETS = (13, 18, 21)
 _CAST_LIKE_FROM = 15
+#: The one lowering whose pattern has several nodes, none of which is at fault by itself.
+_SECOND_COUNT = "lower-second-count"
 #: They can make a large integer of small ones.
 _GROWING = frozenset({"BitShift", "CumProd", "MatMul", "Mul", "Pow", "ReduceProd"})
 
@@ -52,8 +56,8 @@ def limits_passed(model: Model, target: Target) -> list[str]:
 def put_side_inputs_first(model: Model) -> None:
     """Order the nodes by how many matrix products and convolutions lie before them.
 
-    A runtime that fuses an attention puts it where its first product stood. OpenCV does so even if the mask is
-    computed only later, and then reads a mask that is not there.
+    A runtime that fuses an attention puts it where its first product stood. OpenCV does so even if the mask
+    is computed only later, and then reads a mask that is not there.
     """
     graph, depths = model.graph, dict[Value, int].fromkeys(model.graph.inputs, 0)
     graph.sort()
@@ -66,12 +70,34 @@ def put_side_inputs_first(model: Model) -> None:
     graph.sort()
 
 
+def set_outputs_apart(model: Model) -> None:
+    """Give an output that nodes read too a node of its own.
+
+    OpenCV would fuse it with its reader, and lose it.
+    """
+    graph, outputs = model.graph, []
+    for value, port in zip(graph.outputs, graph.output_ports, strict=True):
+        if (
+            value.producer
+            and value.dtype in FLOATS
+            and not value.pinned
+            and any(node.op for node in value.uses)
+        ):
+            infer_node(copy := graph.add("Identity", [value]), model.opset)
+            value = copy.output
+        outputs.append((value, port))
+    graph.set_outputs(outputs)
+
+
 def declare_for(target: Target, model: Model) -> None:
     """Leave out the declarations that the target cannot use."""
     limits = target.limits
     if model.ir_version > limits.ir_version:
         lower_ir_version(model)
         model.ir_version = min(model.ir_version, limits.ir_version)
+    for node in model.graph.walk():  # tract tells RandomNormalLike from RandomNormal by the node's name
+        if node.op.startswith("Random") and node.op.endswith("Like") and not node.name.endswith("Like"):
+            node.name += f"/{node.op}"
     used = {"", *(node.domain for node in model.graph.walk())}
     model.opsets = {domain: version for domain, version in model.opsets.items() if domain in used}
     for graph in model.graph.graphs() if limits.checks_declarations else ():
@@ -94,6 +120,13 @@ class Fitting:
 
     def fit(self, model: Model, log: Log) -> None:
         """Edit an inferred model, which has no functions."""
+        if self.target.limits.hides_sizes:
+            apply_once(
+                model,
+                [r for r in self.selection.chosen if isinstance(r, Rule) and r.name == _SECOND_COUNT],
+                log,
+            )
+            infer(model)
         self._lower(model, log)
         for opset in () if self.opset_is_fixed else _OTHER_OPSETS:
             if opset != model.opset and opset <= self.target.limits.opsets[1] and self._refusals(model):
@@ -102,10 +135,12 @@ class Fitting:
             self._show_sizes(model, log)
         if self.target.runtime != "onnxruntime":  # which chooses its own order
             put_side_inputs_first(model)
+            set_outputs_apart(model)
         narrowed = [nodes[0] for name, nodes in log.places if name == NARROW_TYPE.name]
         if narrowed:
             log.notes.append(
-                f"{self.target} lacks the types of {_named(narrowed)}, so narrower ones are used there, which may not "
+                f"{self.target} lacks the types of {_named(narrowed)}, so narrower ones are used there, "
+                "which may not "
                 "hold every value. For integers, --range can show that they do."
             )
         log.notes += self._silent_narrowing(model)
@@ -124,7 +159,7 @@ class Fitting:
             infer(model)
 
     def _lower(self, model: Model, log: Log) -> None:
-        """Simplifying what was lowered can make an operand constant, which is one more way for a node not to do."""
+        """Twice, since simplifying what was lowered can change the operands of other nodes."""
         for is_last in (False, True):
             fired = len(log.places)
             retyping = Retyping(model, self.ranges, narrows=True)

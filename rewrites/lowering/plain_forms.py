@@ -1,14 +1,20 @@
-"""Spell a node in another way, with the same operator. Most of these steps also take nodes to older opsets."""
+"""Spell a node in another way, with the same operator.
+
+Most of these steps also take nodes to older opsets.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 
+import numpy as np
+
+from graphopt.graph import dims
 from graphopt.graph.attributes import is_default
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node
 from graphopt.graph.records import REDUCTIONS
-from graphopt.graph.shapes.facts import UnknownError
+from graphopt.graph.shapes.facts import UnknownError, numbers
 from graphopt.graph.signatures import MOVED, signature_of, versions
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
@@ -117,8 +123,7 @@ def _unit_axes(move: Move) -> None:
 
 def _kernel(move: Move) -> tuple[int, ...]:
     kernel = move.node.attrs.get("kernel_shape") or move.shape(3 if move.op == "QLinearConv" else 1)[2:]
-    require(all(isinstance(size, int) for size in kernel), "its kernel has a dynamic size")
-    return tuple(kernel)
+    return numbers(kernel)
 
 
 def _explicit_pads(move: Move) -> None:
@@ -139,7 +144,8 @@ def _explicit_pads(move: Move) -> None:
         else:
             require(stride == 1 or isinstance(size, int), "the padding depends on a dynamic size")
             total = window - ((size % stride or stride) if isinstance(size, int) else 1)
-        # onnxruntime shifts the windows of a pool whose padding comes out negative, and ignores its dilations.
+        # onnxruntime shifts the windows of a pool whose padding comes out negative, and ignores its
+        # dilations.
         is_plain = move.op not in _POOLS or dilations[k] == 1
         require(
             isinstance(total, int)
@@ -159,12 +165,11 @@ def _split_sizes(move: Move) -> None:
     axes.split_sizes(move)
     if move.node.input(1) is None:
         size, parts = move.shape()[move.node.attrs.get("axis", 0)], len(move.node.outputs)
-        require(isinstance(size, int), "its axis has a dynamic size")
-        move.put(1, [int(size) // parts] * parts)  # type: ignore[call-overload]
+        move.put(1, [numbers([size])[0] // parts] * parts)
 
 
-def _resize_by_sizes(move: Move) -> None:
-    """A policy for the aspect ratio makes one scale of the sizes, and that need not be the ratio of any axis."""
+def _resize_every_axis(move: Move) -> None:
+    """A policy for the aspect ratio would reach the other axes too, once they are listed."""
     node = move.node
     if node.attrs.get("keep_aspect_ratio_policy", "stretch") == "stretch":
         images.resize_every_axis(move)
@@ -183,6 +188,13 @@ def _with_result_type(move: Move) -> None:
     move.node.attrs.setdefault("dtype", int(move.dtype()))
 
 
+def _positive_places(move: Move) -> None:
+    if (places := move.array(1)).min(initial=0) < 0:
+        sizes = dims.static(move.shape()[: places.shape[-1]])
+        require(sizes, "an indexed axis has a dynamic size")
+        move.put(1, places + (places < 0) * np.array(sizes), move.dtype(1))
+
+
 def _without_full_lengths(move: Move) -> None:
     if move.node.input(4) and not move.node.attrs.get("layout") and {*move.ints(4)} == {move.shape()[0]}:
         move.node.set_input(4, None)
@@ -195,7 +207,8 @@ _PARTICULAR: dict[str, tuple[Step, ...]] = {
     "ConstantOfShape": (_with_fill,),
     "Pad": (axes.pad_every_axis, _without_unused_fill),
     "Reshape": (axes.reshape_without_allowzero,),
-    "Resize": (_resize_by_sizes, images.resize_without_symmetry),
+    "Resize": (_resize_every_axis, images.resize_without_symmetry),
+    "ScatterND": (_positive_places,),
     "Split": (_split_sizes,),
     "Squeeze": (_unit_axes,),
 }

@@ -20,14 +20,18 @@ if TYPE_CHECKING:
     from graphopt.graph.ranges.analysis import Analysis
 
 _CANDIDATES = (DType.INT32, DType.INT64, DType.FLOAT32, DType.INT8, DType.UINT8, DType.FLOAT64)
-#: Besides those that only hand on elements, these operators give the same in any type that holds their operands.
+#: Besides those that only hand on elements, these operators give the same in any type that holds their
+#: operands.
 _ORDERING = frozenset({"ArgMax", "ArgMin", "NonZero", "OneHot", "TopK", "Shape", "Size", "Unique"})
 #: An integer's bits are these operators' subject, so no float can stand in for it.
 _BITWISE = frozenset({"BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr", "BitwiseXor"})
 
 
 class Retyping:
-    """`ranges` are the user's bounds on the inputs. Without `narrows`, a type must hold all of the node's own."""
+    """`ranges` are the user's bounds on the inputs.
+
+    Without `narrows`, a type must hold all of the node's own.
+    """
 
     def __init__(self, model: Model, ranges: Mapping[str, tuple[float, float]], narrows: bool) -> None:
         self._model, self._ranges, self._narrows = model, ranges, narrows
@@ -102,7 +106,7 @@ class Retyping:
         if value.const is None and not depends_on_data(value):
             return True
         found = self._analysis.of(value)
-        limit = 2 ** (PRECISION[dtype] if dtype in FLOATS else dtype.bits - (dtype in SIGNED))
+        limit: int = 2 ** (PRECISION[dtype] if dtype in FLOATS else dtype.bits - (dtype in SIGNED))
         return -limit <= found.lowest and found.highest < limit
 
     @cached_property
@@ -114,7 +118,10 @@ class Retyping:
 
 
 def _is_exact(node: Node, own: DType, other: DType) -> bool:
-    """An integer that overflows a narrower type wraps in the same way on the way back. A float does not wrap."""
+    """An integer that overflows a narrower type wraps in the same way on the way back.
+
+    A float does not wrap.
+    """
     if own.bits < 8:  # packed integers, as quantized weights are
         return other is (DType.UINT8 if own.name.startswith("U") else DType.INT8) and own.name.endswith(
             ("INT4", "INT2")
@@ -129,8 +136,7 @@ def _is_exact(node: Node, own: DType, other: DType) -> bool:
         return own in HALVES and other is DType.FLOAT32
     return (
         only_picks
-        or ("reduction" not in node.attrs
-        and node.op.startswith("Scatter"))
+        or ("reduction" not in node.attrs and node.op.startswith("Scatter"))
         or (own in INTEGERS and other in INTEGERS)
     )
 

@@ -28,9 +28,11 @@ from graphopt.runtimes.targets.features import features_of
 
 #: Gives the nodes of an inferred model that may fail, in order, each with the chance that it does.
 Judge = Callable[[Model], Mapping[Node, float]]
-#: The rewrites that led to a node, each with the operator that it replaced and its number of inputs. None is taken twice.
+#: The rewrites that led to a node, each with the operator that it replaced and its number of inputs. None is
+#: taken twice.
 Path = frozenset[tuple[Rewrite, str, int]]
-#: How many replacements may be tried for one node of the model, those for the replacements' own nodes included.
+#: How many replacements may be tried for one node of the model, those for the replacements' own nodes
+#: included.
 MAX_TRIALS = 600
 #: How many lowerings may follow one another.
 MAX_DEPTH = 24
@@ -67,7 +69,7 @@ class Search:
             return risk * node.alive
         best, own = None, risk
         for option in self._options(node, risk == 1):
-                        is_barred = option.rewrite not in self._chosen or (option.rewrite.tags & OPT_IN and own < _LIKELY)
+            is_barred = option.rewrite not in self._chosen or (option.rewrite.tags & OPT_IN and own < _LIKELY)
             if is_barred or (step := (option.rewrite, node.op, len(node.inputs))) in path:
                 continue
             trial = Trial(node, model)
@@ -99,12 +101,14 @@ class Search:
     def _options(self, node: Node, is_certain: bool) -> Iterator[_Option]:
         """What keeps the operator is cheapest, and what may change the meaning comes last.
 
-        Where a fault is not certain, its features may not be its cause, and a node that merely avoids them may fail
-        all the same. Then the rules go first.
+        Where a fault is not certain, its features may not be its cause, and a node that merely avoids them
+        may fail all the same. Then the rules go first.
         """
         respelled = [_Option(PLAIN_FORM, way) for way in plain_forms(node)]
         retyped = [_Option(CHANGE_TYPE, way) for way in self._retyping.exact(node)]
-        rules = [_Option(rule, partial(_apply, rule, output)) for rule, output in self._index.candidates(node)]
+        rules = [
+            _Option(rule, partial(_apply, rule, output)) for rule, output in self._index.candidates(node)
+        ]
         keeping = [replace(option, goes_on=False) for option in (*respelled, *retyped)]
         yield from keeping if is_certain else ()
         if node.op not in EXACT and any(value.dtype in HALVES for value in node.outputs):
@@ -113,14 +117,22 @@ class Search:
         yield from [_Option(UNROLL, unroll)] * bool(node.subgraphs())
         yield _Option(FUNCTION_BODY, partial(expand_function, self._selection))
         liberties = [option for option in rules if option.rewrite.tags & OPT_IN]
-        yield from (*respelled, *retyped, *liberties) if is_certain else (*liberties, *keeping, *respelled, *retyped)
+        yield from (
+            (*respelled, *retyped, *liberties) if is_certain else (*liberties, *keeping, *respelled, *retyped)
+        )
         yield from (_Option(NARROW_TYPE, way) for way in self._retyping.lossy(node) if is_certain)
 
 
 def _form_of(node: Node, opset: int) -> object:
     """The same for two nodes that every lowering treats alike."""
     operands = [v and (v.shape, v.const and v.const.nbytes < LARGE and v.const.digest()) for v in node.inputs]
-    return node.qualified, repr(node.attrs), features_of(node, opset), *operands, *(bool(v.uses) for v in node.outputs)
+    return (
+        node.qualified,
+        repr(node.attrs),
+        features_of(node, opset),
+        *operands,
+        *(bool(v.uses) for v in node.outputs),
+    )
 
 
 def _apply(rule: Rule, output: int, trial: Trial) -> bool:

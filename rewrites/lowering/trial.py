@@ -7,7 +7,7 @@ from graphopt.graph.ir import Graph, Model, Node, Port, Value
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Constraints, Editor, Log
 
-_FREE = Constraints(may_add_work=True, may_grow=True)
+_FREE = Constraints(may_add_work=True, is_lowering=True)
 
 
 class Trial:

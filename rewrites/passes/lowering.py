@@ -9,16 +9,19 @@ _lowering = partial(Pass, topic="lower", phase=Phase.LOWER)
 
 PLAIN_FORM = _lowering(
     name="plain-form",
-    doc="Spell a node in the way that most runtimes know: defaults written out, operands for every axis, explicit "
+    doc="Spell a node in the way that most runtimes know: defaults written out, operands for every axis, "
+    "explicit "
     "padding and sizes, positive axes, and no unused outputs.",
 )
 CHANGE_TYPE = _lowering(
     name="change-type",
-    doc="Compute a node in another type that holds all its values: a wider one, or a narrower one if ranges show that.",
+    doc="Compute a node in another type that holds all its values: a wider one, or a narrower one if "
+    "ranges show that.",
 )
 NARROW_TYPE = _lowering(
     name="narrow-type",
-    doc="Compute a float64 node in float32, or an integer one in a type that may not hold its values. The summary "
+    doc="Compute a float64 node in float32, or an integer one in a type that may not hold its values. "
+    "The summary "
     "names such nodes.",
     tags=frozenset({"changes-nan"}),
 )

@@ -188,7 +188,7 @@ def test_a_half_precision_table_with_a_lost_row_is_not_verified(tmp_path):
         )
         return graphopt.verify(*files(tmp_path, models))
 
-    assert "half precision is judged as a whole" in verdict(TABLE).assumed[0]
+    assert "another type is judged as a whole" in verdict(TABLE).assumed[0]
     assert verdict(zeroed(TABLE, 3333)).unchecked == (
         "the weight 'w': parts of it differ by more than rounding",
     )

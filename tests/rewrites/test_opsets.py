@@ -11,7 +11,9 @@ from needs import needs_onnx, needs_onnxruntime
 import graphopt
 from graphopt.graph.signatures import MOVED, operator_names, versions
 from graphopt.rewrites.opsets.changes import CHANGES, steps_for
+from graphopt.rewrites.phases import TOPICS, Phase
 
+LOWERINGS = [topic for topic, phase in TOPICS.items() if phase is Phase.LOWER]
 CONSTANTS = {
     "up": f32([1, 1, 2, 1.5]),
     "twice": f32([1, 1, 2, 3]),
@@ -251,7 +253,7 @@ def test_node_without_an_equivalent_is_named_with_the_reason(source, target, nod
     with pytest.raises(
         graphopt.UsageError, match=f"node '.*' has no equivalent in opset {target}: .*{reason}"
     ):
-        graphopt.optimize(model(nodes, source), verify=False, opset=target)
+        graphopt.optimize(model(nodes, source), verify=False, opset=target, ignore=LOWERINGS)
 
 
 def test_negative_axes_and_indices_are_gone_below_opset_11():

@@ -370,6 +370,13 @@ def _dropout(d):
     return d.node(d.array(d.shape()), *extra, count=1 + (d.opset >= 12 and d.chance(0.3)))
 
 
+def _stft(d):
+    length, parts = d.choice((4, 8)), d.choice(([1], [1], []))
+    window, stated = d.choice(((True, True), (True, False), (False, True)))
+    signal = d.array([d.size(), 20, *parts])
+    return d.node(signal, ints(d.choice((1, 2, 4))), d.maybe(d.array([length]), window), d.maybe(ints(length), stated), **d.flags("onesided"))  # fmt: skip
+
+
 def _batch_norm(d):
     shape = d.shape(2)
     scale, bias, mean, variance = (d.array(shape[1:2]) for _ in range(4))
@@ -414,6 +421,7 @@ DRAWS = drawn_nodes.DRAWS | {
     "RandomUniform": lambda d: Node(d.op, d.opset, [], {"shape": (2, 3)}),
     "Range": _range,
     "Resize": _resize,
+    "STFT": _stft,
     "Scan": _scan,
     "ScatterND": _scatter_nd,
     "Slice": _slice,

@@ -30,15 +30,37 @@ from graphopt.runtimes.targets.features import features_of
 OPSETS = ONNXRUNTIME.opsets
 #: How many nodes are drawn for an operator in its usual types, and at least for each version in each other type.
 USUAL, RARE = 48, 3
+#: How many of them are tried again on the result of a Conv.
+CONVOLVED = 12
 #: These operators have many forms, and get so many times more.
 _MANY = dict.fromkeys(
     ("AveragePool", "MaxPool", "Conv", "ConvTranspose", "Pad", "Slice", "Cast", "Attention"), 7
 )
 _MANY |= dict.fromkeys(("GRU", "LSTM", "RNN", "Einsum", "GridSample", "Gather", "Gemm", "MatMul", "LpPool", "Split"), 3)  # fmt: skip
 _MANY |= {"Resize": 25}
-_FLAGS = ["align_corners", "antialias", "ceil_mode", "count_include_pad", "exclude_outside", "exclusive", "is_causal", "keepdims", "largest", "linear_before_reset", "noop_with_empty_axes", "reverse", "select_last_index", "storage_order", "upper"]
+_FLAGS = [
+    "align_corners",
+    "antialias",
+    "ceil_mode",
+    "count_include_pad",
+    "exclude_outside",
+    "exclusive",
+    "is_causal",
+    "keepdims",
+    "largest",
+    "linear_before_reset",
+    "noop_with_empty_axes",
+    "reverse",
+    "select_last_index",
+    "storage_order",
+    "upper",
+]
 #: A runtime's result may differ from onnxruntime's by this share of the largest element.
 _CLOSE = {"float16": 2e-2, "float32": 1e-3, "float64": 1e-3}
+
+
+class _Convolved(Node):
+    """Its first operand comes through a Conv that changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -77,14 +99,21 @@ def operators():
     return [*standard, *(op for op in _node_tests() if op.startswith("ai.onnx.ml."))]
 
 
-def probes_of(op, with_node_tests=True):
-    """The same ones on every call."""
-    rng = random.Random(op)
-    nodes = [(node, False) for node in _drawn(op, rng)]
+def probes_of(op, with_node_tests=True, seed=0):
+    """The tables are written from the seed 0."""
+    rng = random.Random(op + "+" * seed)
+    nodes = [(node, False) for node in _drawn(op, rng, seed)]
     for node in _node_tests().get(op, ()) if with_node_tests else ():
         count = max(3, USUAL // len(_node_tests()[op])) if op not in DRAWS else 1
         nodes += [(node, True), *((_varied(node, _node_tests()[op], rng), False) for _ in range(count))]
-    return [probe for node, plain in nodes if (probe := _probe(node, rng, plain))]
+    probes = [probe for node, plain in nodes if (probe := _probe(node, rng, plain))]
+    images = [
+        p.node
+        for p in probes
+        if (x := p.node.input(0)) is not None and x.dtype == np.float32 and 2 < x.ndim < 6
+    ]
+    convolved = (_Convolved(**vars(node)) for node in rng.sample(images, min(len(images), CONVOLVED)))
+    return probes + [probe for node in convolved if (probe := _probe(node, rng, plain=True))]
 
 
 def neighbours(probe, others, count):
@@ -102,15 +131,17 @@ def _opsets_by_version(op):
     return [*found.values()]
 
 
-def _drawn(op, rng):
+def _drawn(op, rng, seed):
     for opsets in _opsets_by_version(op) if op in DRAWS else ():
         signature = schema(op, opsets[0])
         allowed = sorted(signature.types[data_variable(signature)] & NUMBERS) if signature.inputs else [DType.FLOAT32]  # fmt: skip
         usual = USUAL * _MANY.get(op, 1) // len(_opsets_by_version(op))
         counts = {DType.INT64: usual // 3, DType.FLOAT32: usual} if DType.FLOAT32 in allowed else {}
         for dtype in allowed:
-            for seed in range(max(counts.get(dtype, 0 if counts else usual // len(allowed)), RARE)):
-                node = DRAWS[op](Draw(op, rng.choice((opsets[0], rng.choice(opsets))), dtype, seed))
+            for k in range(max(counts.get(dtype, 0 if counts else usual // len(allowed)), RARE)):
+                node = DRAWS[op](
+                    Draw(op, rng.choice((opsets[0], rng.choice(opsets))), dtype, k + 100_000 * seed)
+                )
                 inputs, attrs = in_file(node)
                 if not inputs or inputs[0].size:
                     yield replace(
@@ -168,9 +199,16 @@ def _varied(node, others, rng):
     for name in sorted(settings.keys() - {"equation", "direction"}):
         if rng.random() < 0.2 and (given := borrowed.get(name, settings[name].default)) is not None:
             attrs[name] = given
+    if node.opset < 19 and attrs.get("mode") == "wrap":  # onnxruntime takes it earlier than ONNX does
+        del attrs["mode"]
     return replace(
         node, attrs={name: a for name, a in attrs.items() if not signature or name in signature.attrs}
     )
+
+
+def _name(op):
+    """tract reads the kind of a random node from its name, which a rewrite for it therefore sets."""
+    return f"probe/{op}" if op.startswith("Random") else "probe"
 
 
 def _wrapped(node, rng, plain):
@@ -215,13 +253,20 @@ def _wrapped(node, rng, plain):
                 helper.make_node("Gather", [f"shape{k}", f"zero{k}"], [f"size{k}"]),
                 helper.make_node("Add", [f"size{k}", f"less{k}"], [names[k]]),
             ]
+        elif isinstance(node, _Convolved) and not k:
+            add_input("image", x, False)
+            kernel = np.eye(x.shape[1], dtype=x.dtype).reshape(x.shape[1], -1, *[1] * (x.ndim - 2))
+            weights.append(numpy_helper.from_array(kernel, "kernel"))
+            nodes.append(
+                helper.make_node("Conv", ["image", "kernel"], [names[k]], kernel_shape=[1] * (x.ndim - 2))
+            )
         elif x.dtype.isbuiltin == 2:  # numpy cannot hand such a type to a runtime
             add_input(f"wide{k}", x.astype(np.float32), is_open)
             nodes.append(helper.make_node("Cast", [f"wide{k}"], [names[k]], to=int(DType.of(x))))
         else:
             add_input(names[k], x, is_open and op != "ConstantOfShape")
     outputs = ["" if k in node.options else f"y{k}" for k in range(node.count)]
-    nodes.append(main := helper.make_node(op, names, outputs, name="probe", domain=domain))
+    nodes.append(main := helper.make_node(op, names, outputs, name=_name(op), domain=domain))
     for name, given in node.attrs.items():
         if not isinstance(given, onnx.AttributeProto):
             given = numpy_helper.from_array(given) if isinstance(given, np.ndarray) else given
@@ -267,18 +312,22 @@ def _declared(model, feed):
 
 def _feeds(op, feed):
     """Also large numbers and zeros where formulas tend to break on them, and NaN and Inf where they are the point."""
-    record, x = RECORDS.get(op, UNKNOWN), feed.get("x0")
+    name = "image" if "image" in feed else "x0"
+    record, x = RECORDS.get(op, UNKNOWN), feed.get(name)
     if x is None or x.dtype != np.float32:
         return [feed]
-    if op in ("IsNaN", "IsInf"):
+    if op in ("IsNaN", "IsInf") and name == "x0":
         return [
             feed,
-            feed | {"x0": np.resize(np.array([np.nan, np.inf, 1, -np.inf, 3e38], x.dtype), x.shape)},
+            feed | {name: np.resize(np.array([np.nan, np.inf, 1, -np.inf, 3e38], x.dtype), x.shape)},
         ]
     is_formula = record.kind in (Kind.UNARY, Kind.REDUCTION, Kind.NORMALIZATION, Kind.QUANTIZER)
     if (is_formula or "Softmax" in op) and op != "Cast" and Trait.PERIODIC not in record.traits:
         large = np.resize(np.array([110, -120, 95, -90, 130], x.dtype), x.shape) + x
-        return [feed, feed | {"x0": np.asarray(large)}, feed | {"x0": np.zeros_like(x)}]
+        zeros = [feed | {name: np.zeros_like(x)}] * (
+            op != "DynamicQuantizeLinear"
+        )  # any scale serves for zeros
+        return [feed, feed | {name: np.asarray(large)}, *zeros]
     return [feed]
 
 
@@ -291,7 +340,7 @@ def _probe(given, rng, plain):
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     infer(own := from_proto(model))
-    node = next(node for node in own.graph.nodes if node.name == "probe")
+    node = next(node for node in own.graph.nodes if node.name == _name(node.op))
     if node.malformed or (op in ("Div", "Mod") and 0 in feed.get("x1", ())):
         return None
     feeds = _feeds(op, feed)

@@ -30,7 +30,7 @@ VALUE_TABLES = ("tensor_values", "sym_int_values", "sym_bool_values", "sym_float
 
 # A kind is a Python type, the name of a record or union, [kind] for a list, or {key kind: kind} for a map.
 # These are strings that torch does more with than to store them, so they have kinds of their own.
-_TEXTS = ("Name", "Keyword", "Constraints", "Expression", "Path")
+_TEXTS = ("Name", "Keyword", "Target", "Expression", "Path")
 
 #: A field that ends in "?" may be missing or null.
 RECORDS: dict[str, Json] = {
@@ -47,7 +47,7 @@ RECORDS: dict[str, Json] = {
     "ComplexValue": {"real": float, "imag": float},
     "NamedArgument": {"name": "Keyword", "arg": "Argument", "kind?": int},
     "Node": {
-        "target": "Constraints", "inputs": ["NamedArgument"], "outputs": ["Argument"], "metadata": {str: str},
+        "target": "Target", "inputs": ["NamedArgument"], "outputs": ["Argument"], "metadata": {str: str},
         "is_hop_single_tensor_return?": bool, "name?": "Name",
     },
     "Graph": {
@@ -110,7 +110,7 @@ UNIONS: dict[str, Json] = {
         "as_memory_format": int, "as_layout": int, "as_device": "Device", "as_bool": bool, "as_bools": [bool],
         "as_sym_bool": "SymBoolArgument", "as_sym_bools": ["SymBoolArgument"], "as_graph": "GraphArgument",
         "as_optional_tensors": ["OptionalTensorArgument"], "as_custom_obj": "CustomObjArgument",
-        "as_operator": "Constraints", "as_sym_float": "SymFloatArgument", "as_sym_floats": ["SymFloatArgument"],
+        "as_operator": "Target", "as_sym_float": "SymFloatArgument", "as_sym_floats": ["SymFloatArgument"],
         "as_optional_tensor": "OptionalTensorArgument", "as_complex": "ComplexValue",
         "as_nested_tensors": [["TensorArgument"]], "as_int_lists": [[int]],
         "as_string_to_argument": {str: "Argument"}, "as_float_lists": [[float]],

@@ -1,6 +1,7 @@
 """Load and run an ONNX file in each target runtime, the way that its users do.
 
-This module imports nothing of graphopt, so that it also runs beside an onnxruntime that is too old for graphopt.
+This module imports nothing of graphopt, so that it also runs beside an onnxruntime that is too old for
+graphopt.
 """
 
 import os

@@ -15,7 +15,7 @@ from graphopt.graph import dims
 from graphopt.graph.attributes import default_of, is_default
 from graphopt.graph.dtypes import FLOATS, INTEGERS, NATIVE
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.properties import Trait
+from graphopt.graph.properties import Kind, Trait
 from graphopt.graph.records import BROADCASTING, record_of
 from graphopt.graph.signatures import Schema, signature_of, versions
 from graphopt.graph.vendors import vendor_schema
@@ -41,6 +41,8 @@ def features_of(node: Node, opset: int) -> frozenset[str]:
         if formal.option == "?":
             is_there = k < len(node.outputs) and k not in node.omitted
             found.add(f"{'the' if is_there else 'no'} output {formal.name}")
+    if _follows_convolution(node.input(0)):
+        found.add("an input from a Conv")
     if node.op in BROADCASTING or node.op in ("MatMul", "PRelu"):
         found.update(_broadcasting(node))
     if particular := _PARTICULAR.get(node.qualified):
@@ -62,6 +64,23 @@ def depends_on_data(value: Value) -> bool:
             fresh = [v for v in dict.fromkeys(node.inputs) if v and v not in seen]
             pending += fresh
             seen.update(fresh)
+    return False
+
+
+def _follows_convolution(value: Value | None) -> bool:
+    """Runtimes keep such a value in a layout of their own, also through activations, sums and pools."""
+    for _ in range(8):
+        if value is None or (node := value.producer) is None:
+            break
+        if node.op == "Conv":
+            return True
+        is_kept = node.op in BROADCASTING or record_of(node).kind in (
+            Kind.UNARY,
+            Kind.PARAMETRIC,
+            Kind.POOL,
+            Kind.NORMALIZATION,
+        )
+        value = next((v for v in node.inputs if v and v.const is None), None) if is_kept else None
     return False
 
 
@@ -227,7 +246,7 @@ def _gather_nd(node: Node) -> dict[str, bool]:
 
 def _trilu(node: Node) -> dict[str, bool]:
     rows, columns = ((node.output.shape or ()) or (1, 0))[-2:]
-    return {"a matrix that may not be square": rows != columns}
+    return {"a matrix that may be taller than wide": not dims.at_most(rows, columns)}
 
 
 def _split(node: Node) -> dict[str, bool]:

@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,11 @@ from graphopt.errors import CannotVerifyError
 from graphopt.formats.onnx.save import save
 from graphopt.graph.ir import Model
 from graphopt.runtimes.runtime import Runtime
-from graphopt.runtimes.session import RunError
+from graphopt.runtimes.session import RunError, default_session, run_session
 from graphopt.runtimes.settings import Feed, RunSettings
 from graphopt.runtimes.targets.drivers import DRIVERS, Run
 from graphopt.runtimes.targets.table import Target, release_of
-from graphopt.runtimes.worker import Worker
+from graphopt.runtimes.worker import Worker, thread_count
 
 _MESSAGE_LENGTH = 300
 
@@ -30,6 +30,9 @@ class Running:
 
     def __init__(self, target: Target, runtime: Runtime, folder: Path) -> None:
         self._name, self._runtime, self._folder, self._loads = target.runtime, runtime, folder, 0
+        self._settings = RunSettings(
+            provider=runtime.settings.provider, custom_ops=runtime.settings.custom_ops
+        )
         self.release = runtime.call(_release, self._name)
 
     def __str__(self) -> str:
@@ -47,7 +50,7 @@ class Running:
     def run(self, feed: Feed) -> dict[str, Any]:
         """The outputs by name. Raises `RunError`."""
         given = {name: feed[name] for name in self._inputs if name in feed}
-        results = self._runtime.call(_run, self._name, self._path, self._outputs, given)
+        results = self._runtime.call(_run, self._name, self._path, self._outputs, self._settings, given)
         if len(results) != len(self._outputs):
             raise RunError(f"it gives {len(results)} outputs instead of {len(self._outputs)}")
         return dict(zip(self._outputs, results, strict=True))
@@ -105,10 +108,14 @@ def _release(worker: Worker, name: str) -> str:
 
 
 @lru_cache(1)
-def _loaded(name: str, path: str, outputs: Sequence[str]) -> Run:
+def _loaded(name: str, path: str, outputs: Sequence[str], settings: RunSettings) -> Run:
+    if name == "onnxruntime":  # with the user's provider and custom operators
+        return partial(run_session, default_session(path, settings, thread_count(), True, {}), [*outputs])
     return DRIVERS[name].load(path, outputs)
 
 
-def _run(worker: Worker, name: str, path: str, outputs: Sequence[str], feed: Feed) -> list[Any]:
+def _run(
+    worker: Worker, name: str, path: str, outputs: Sequence[str], settings: RunSettings, feed: Feed
+) -> list[Any]:
     with _as_run_error():
-        return _loaded(name, path, outputs)(feed)
+        return _loaded(name, path, outputs, settings)(feed)

@@ -1,7 +1,7 @@
 """What a target runtime takes. The answers come from its table, so the runtime need not be installed.
 
-A table is the file `NAME.jsonl` beside this one. Its first line describes the runtime, with the fields of `Limits`.
-Each further line is an operator that the runtime has, with the faults that it has there:
+A table is the file `NAME.jsonl` beside this one. Its first line describes the runtime, with the fields of
+`Limits`. Each further line is an operator that the runtime has, with the faults that it has there:
 
     ["Pad",[{"when":["mode=wrap"],"is":"refused","failed":31,"of":31}]]
 
@@ -102,7 +102,7 @@ def target_names() -> list[str]:
 
 @cache
 def target_named(given: str) -> Target:
-    """`onnxruntime:1.17.3` is the table of 1.17, and a release from that of the newest table on is that table."""
+    """`onnxruntime:1.17.3` is the table of 1.17, and any later release than the tables know is the newest."""
     runtime, colon, release = given.strip().lower().partition(":")
     names = target_names()
     runtimes = [name for name in names if ":" not in name]
@@ -137,7 +137,10 @@ def _read(name: str) -> Target:
 
 
 def _risk(row: dict[str, Any]) -> float:
-    """A fault without counts is a documented one. Few probes may be a coincidence, unless a type is refused."""
+    """A fault without counts is a documented one.
+
+    Few probes may be a coincidence, unless a type is refused.
+    """
     failed, probes = row.get("failed", 0), row.get("of", 0)
     is_type = row["is"] == "refused" and all(
         re.match(r"[A-Z]\w*=|.*opset", feature) for feature in row["when"]

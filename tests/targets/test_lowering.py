@@ -1,0 +1,159 @@
+"""The search for a lowering, on made-up tables and in older opsets."""
+
+import numpy as np
+import onnx
+import pytest
+from models import f32, i64, ops, parse, rand, run, write
+from needs import needs_onnxruntime
+from targets import use_table
+
+import graphopt
+from graphopt.runtimes.targets.table import Fault
+
+X = rand(2, 4, 6)
+
+
+def refuses(*features):
+    return [Fault(frozenset(features))]
+
+
+def fitted(monkeypatch, model, options=(), **faults):
+    """TensorRT is never run, so its table alone decides."""
+    use_table(monkeypatch, "tensorrt", **faults)
+    result = graphopt.optimize(model, verify=False, target="tensorrt", **dict(options))
+    onnx.checker.check_model(result, full_check=True)
+    return result
+
+
+def assert_same(model, result, **feed):
+    for want, got in zip(run(model, **feed), run(result, **feed), strict=True):
+        assert (want.dtype, want.shape) == (got.dtype, got.shape)
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+
+
+@needs_onnxruntime("1.32", "it runs these operators")
+@pytest.mark.parametrize(
+    ("nodes", "source", "opset"),
+    [
+        ("y = LayerNormalization(x, w, w)", 17, 9),
+        ("y = RMSNormalization(x, w)", 23, 13),
+        ('y = Gelu<approximate="tanh">(x)', 20, 11),
+        ("y = HardSwish(x)", 14, 7),
+        ("y = Mish(x)", 18, 13),
+        ("y = Trilu<upper=0>(x)", 14, 11),
+        ("y = GroupNormalization<num_groups=2>(x, c, c)", 21, 17),
+        ("y = Attention<q_num_heads=2, kv_num_heads=2, is_causal=1>(x, x, x)", 23, 13),
+        ('a = Einsum<equation="bij,bkj->bik">(x, x) y = MatMul(a, x)', 12, 11),
+        (
+            "s = Shape<start=1>(x) r = ReduceMax<axes=[0], keepdims=0>(x) a = Reshape(r, s) y = Add(x, a)",
+            15,
+            13,
+        ),
+    ],
+)
+def test_newer_operators_come_apart(nodes, source, opset):
+    model = parse(f"(float[n, 4, 6] x) => (float[n, 4, 6] y) {{ {nodes} }}", source, 11, w=rand(6), c=rand(4))
+    result = graphopt.optimize(model, verify=False, opset=opset)
+    onnx.checker.check_model(result, full_check=True)
+    assert result.ir_version == max(onnx.helper.find_min_ir_version_for(result.opset_import), 4)
+    assert_same(model, result, x=X)
+
+
+def test_a_half_is_taken_apart_in_float32():
+    model = parse(
+        "(float16[n, 6] x) => (float16[n, 6] y) { y = LayerNormalization(x, w) }",
+        17,
+        w=np.ones(6, np.float16),
+    )
+    result = graphopt.optimize(model, opset=13, require_verify=True)  # the squares would overflow in float16
+    assert (ops(result)[0], ops(result)[-1]) == ("Cast", "Cast")
+
+
+def test_nodes_in_subgraphs_are_lowered():
+    branches = (
+        "then_branch=a () => (float[3] r) { r = Gelu(x) }, else_branch=b () => (float[3] r) { r = Mish(x) }"
+    )
+    model = parse(f"(float[3] x, bool c) => (float[3] y) {{ y = If<{branches}>(c) }}", 20, 9)
+    result = graphopt.optimize(model, verify=False, opset=13)
+    for c in (True, False):
+        assert_same(model, result, x=rand(3), c=np.array(c))
+
+
+def test_a_lowering_is_lowered_in_turn(monkeypatch):
+    model = parse("(float[n, 4, 6] x) => (float[n, 4, 6] y) { y = Mish(x) }")
+    result = fitted(monkeypatch, model, Mish=None, Softplus=None, Neg=None)
+    assert not {"Mish", "Softplus", "Neg"} & {*ops(result)}
+    assert_same(model, result, x=X * 50)
+
+
+def test_a_lowering_that_leads_nowhere_leaves_no_trace(monkeypatch):
+    model = parse("(float[n, 6] x) => (float[n, 6] y) { [mish] y = Mish(x) }")
+    with pytest.raises(graphopt.UsageError, match=r"^1 node cannot be mended .*Mish node 'mish'"):
+        fitted(monkeypatch, model, Mish=None, Tanh=None)
+
+
+def test_fusions_do_not_produce_what_the_target_lacks(monkeypatch, encoder, tmp_path):
+    use_table(monkeypatch, "tensorrt", Gelu=None)
+    report = graphopt.rewrite(encoder, tmp_path / "out.onnx", verify=False, target="tensorrt", opset=20)
+    assert "gelu" not in report.rules and "Erf" in report.operators_after
+
+
+def test_lowerings_need_no_selecting_and_can_be_ignored(monkeypatch):
+    model = parse("(float[6] x) => (float[6] y) { y = Reciprocal(x) }")
+    assert ops(fitted(monkeypatch, model, {"select": "dead-code"}, Reciprocal=None)) == ["Div"]
+    with pytest.raises(graphopt.UsageError, match="Reciprocal"):
+        fitted(monkeypatch, model, {"ignore": "lower-reciprocal"}, Reciprocal=None)
+
+
+@pytest.mark.parametrize("mode", ["SAME_UPPER", "SAME_LOWER", "VALID"])
+@pytest.mark.parametrize(
+    "node", ["Conv<{}>(x, w)", "ConvTranspose<{}>(x, w)", "MaxPool<kernel_shape=[4], {}>(x)"]
+)
+def test_padding_is_spelled_out(monkeypatch, node, mode):
+    text = node.format(f'auto_pad="{mode}", strides=[2]')
+    model = parse(f"(float[n, 4, 7] x) => (float[n, 4, k] y) {{ y = {text} }}", w=rand(4, 4, 3))
+    result = fitted(monkeypatch, model, **{node.partition("<")[0]: refuses("auto_pad not at its default")})
+    assert len(ops(result)) == 1 and "auto_pad" not in str(result)
+    assert_same(model, result, x=rand(2, 4, 7))
+
+
+def test_a_scan_and_a_loop_are_written_out(monkeypatch):
+    scan = "Scan<num_scan_inputs=1, scan_input_axes=[1], scan_input_directions=[1], scan_output_axes=[-1], body=b (float[2, 6] s, float[2, 6] i) => (float[2, 6] t, float[2, 6] o) { t = Add(s, i) o = Tanh(t) }>"
+    loop = "Loop<body=b (int64 i, bool c, float[2, 6] s) => (bool d, float[2, 6] t) { d = Identity(c) t = Sin(s) }>"
+    model = parse(f"(float[2, 4, 6] x) => (float[2, 6] y, float[2, 6, 4] z) {{ a, z = {scan}(w, x) y = {loop}(n, , a) }}", w=rand(2, 6), n=i64(3))  # fmt: skip
+    result = fitted(monkeypatch, model, Scan=None, Loop=None)
+    assert ops(result).count("Tanh") == 4 and ops(result).count("Sin") == 3
+    assert_same(model, result, x=X)
+
+
+def test_a_narrow_integer_is_widened_and_wraps_as_before(monkeypatch):
+    model = parse("(uint8[3] x) => (uint8[3] y) { y = Add(x, x) }")
+    result = fitted(monkeypatch, model)
+    assert ops(result) == ["Cast", "Add", "Cast"]
+    assert_same(model, result, x=np.array([1, 130, 255], np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("options", "rule"), [({}, "narrow-type"), ({"range": {"x": (0, 99)}}, "change-type")]
+)
+def test_int64_is_narrowed_within_ranges_or_with_a_note(options, rule, tmp_path):
+    path = write(tmp_path, parse("(int64[5] x) => (int64[5] y) { [sum] y = CumSum(x, axis) }", axis=i64(0)))
+    report = graphopt.rewrite(path, target="tensorrt", verify=False, **options)
+    assert rule in report.rules
+    assert any("'sum'" in note and "narrower" in note for note in report.notes) == (rule == "narrow-type")
+    assert_same(path, report.output, x=i64([1, 99, 0, 5, 7]))
+
+
+def test_float64_is_narrowed_inside_the_graph(tmp_path):
+    path = write(tmp_path, parse("(double[n, 6] x) => (double[n, 6] y) { a = Mul(x, w) b = Tanh(a) y = Add(b, x) }", w=rand(6).astype(float) / 3))  # fmt: skip
+    report = graphopt.rewrite(path, target="tensorrt")
+    assert ops(onnx.load(report.output)) == ["Cast", "Mul", "Tanh", "Add", "Cast"]
+    assert "The check in onnxruntime passed." in report.notes and any(
+        "narrower" in note for note in report.notes
+    )
+
+
+def test_an_older_opset_changes_no_meaning():
+    model = parse('(float[1, 1, 4, 4] x) => (float[1, 1, 6, 6] y) { y = Resize<mode="cubic">(x, , k) }', k=f32([1, 1, 1.5, 1.5]))  # fmt: skip
+    with pytest.raises(graphopt.UsageError, match="no equivalent in opset 10"):
+        graphopt.optimize(model, verify=False, opset=10)
