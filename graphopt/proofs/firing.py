@@ -66,7 +66,7 @@ def fire(rule: Rule, left: Model) -> Firing:
         return Firing(None)
     if promotes(rule):
         return Firing(right if rule.name in mend(right, rules_with(rule)).rules else None)
-    editor = _TorchEditor(right, Constraints(may_add_work=lowers(rule), may_grow=lowers(rule)), Log())
+    editor = _TorchEditor(right, Constraints(may_add_work=lowers(rule), is_lowering=lowers(rule)), Log())
     return Firing(right if _fires(rule, editor) else None, editor.refused)
 
 

@@ -12,6 +12,7 @@ from graphopt.graph.meanings.elements import Element, is_finite, parts
 from graphopt.graph.meanings.sizes import NoMeaningError, both, inside, is_open, widened
 from graphopt.graph.records import RECORDS, VIEWS
 from graphopt.graph.shapes.facts import at, require
+from graphopt.proofs.firing import lowers
 from graphopt.proofs.solver.calls import Case
 from graphopt.proofs.solver.left import LeftSide
 from graphopt.proofs.solver.lemmas import Argument, all_of, same
@@ -190,7 +191,7 @@ class Sides:
         for count, types in enumerate(self.path.assignments(names, given)):
             if count == _MAX_TYPINGS or self.is_lemma:
                 return types, [*self.case.opset.own.options]
-            if opsets := firing_opsets(self.case, types, not self.left.took_shortcut):
+            if opsets := firing_opsets(self.case, types, not self.left.took_shortcut, lowers(self.rule)):
                 return types, opsets
         return None
 

@@ -24,18 +24,21 @@ def stub_of(call: Call, types: Mapping[str, Any]) -> Node:
     return node
 
 
-def firing_opsets(case: Case, types: Mapping[str, Any], is_whole: bool) -> list[int]:
+def firing_opsets(
+    case: Case, types: Mapping[str, Any], is_whole: bool, is_lowering: bool = False
+) -> list[int]:
     """The opsets in which both sides are valid with these types, and the new nodes have kernels.
 
     Unless the left side `is_whole`, it stands for others too, so only the right side is judged.
     """
     left, right = ([stub_of(c, types) for c in case.calls if c.is_left is side] for side in (True, False))
     right = [node for node in right if versions(node.op)]
+    constraints = Constraints(is_lowering=is_lowering)
     return [
         opset
         for opset in case.opset.own.options
         if all(_is_valid(node, opset) for node in (right + left if is_whole else right))
-        and (not is_whole or Editor(Model(Graph(), {"": opset}), Constraints(), Log()).can_build(right, left))
+        and (not is_whole or Editor(Model(Graph(), {"": opset}), constraints, Log()).can_build(right, left))
     ]
 
 
