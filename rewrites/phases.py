@@ -50,7 +50,6 @@ TOPICS = {
     "linear": Phase.FOLD_WEIGHTS,
     "logic": Phase.SIMPLIFY,
     "lower": Phase.LOWER,
-    "lower-extra": Phase.LOWER,
     "lower-layers": Phase.LOWER,
     "lower-movement": Phase.LOWER,
     "nan": Phase.SIMPLIFY,

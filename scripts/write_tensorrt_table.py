@@ -24,19 +24,17 @@ OPERATORS = {
     "float32": "STFT",
     "int8": "DequantizeLinear",
     SHORT: "DeformConv GridSample Mish NonMaxSuppression NonZero RoiAlign",
-    FLOATS: """Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Celu Clip
-        Conv ConvTranspose
-        Cos Cosh CumSum Dropout Einsum Elu Erf Exp Floor GRU Gelu Gemm GlobalAveragePool GlobalLpPool
-        GlobalMaxPool GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization IsInf LRN LSTM
-        LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LpPool MatMul MaxPool
+    FLOATS: """Acos Acosh Asin Asinh Atan Atanh Attention AveragePool BatchNormalization Ceil Celu Clip Conv
+        ConvTranspose Cos Cosh CumSum Dropout Einsum Elu Erf Exp Floor GRU Gelu Gemm GlobalAveragePool
+        GlobalLpPool GlobalMaxPool GroupNormalization HardSigmoid HardSwish Hardmax InstanceNormalization
+        IsInf LRN LSTM LayerNormalization LeakyRelu Log LogSoftmax LpNormalization LpPool MatMul MaxPool
         MeanVarianceNormalization PRelu QuantizeLinear RMSNormalization RNN RandomNormalLike RandomUniformLike
-        Reciprocal Resize RotaryEmbedding Round Selu Sigmoid Sin
-        Sinh Softmax Softplus Softsign Sqrt Tan Tanh ThresholdedRelu Upsample""",
+        Reciprocal Resize RotaryEmbedding Round Selu Sigmoid Sin Sinh Softmax Softplus Softsign Sqrt Tan Tanh
+        ThresholdedRelu Upsample""",
     f"{FLOATS} int32": "TensorScatter",
     NUMERIC: f"""Abs Add ArgMax ArgMin DepthToSpace Div Equal Greater GreaterOrEqual IsNaN Less LessOrEqual
-        Max Mean Min
-        Mod Mul Neg Pad Pow Range Relu Scatter ScatterElements ScatterND Shrink Sign SpaceToDepth Sub Sum TopK
-        {" ".join(REDUCTIONS)}""",
+        Max Mean Min Mod Mul Neg Pad Pow Range Relu Scatter ScatterElements ScatterND Shrink Sign SpaceToDepth
+        Sub Sum TopK {" ".join(REDUCTIONS)}""",
     f"{NUMERIC} bool": """Concat Expand EyeLike Flatten Gather GatherElements GatherND Identity OneHot Reshape
         ReverseSequence Shape Size Slice Split Squeeze Tile Transpose Trilu Unsqueeze Where""",
     # float64 and uint8 serve only at the border.

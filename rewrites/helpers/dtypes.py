@@ -91,7 +91,10 @@ def cast_like(draft: Draft, x: Value, to: DType) -> Value:
 
 
 def cast_late(draft: Draft, x: Value, to: DType) -> Value:
-    """`x` in another type. A weight that would grow is cast when the model runs, and stays as narrow in the file."""
+    """`x` in another type.
+
+    A weight that would grow is cast when the model runs, and stays as narrow in the file.
+    """
     if x.const is not None and x.const.nbytes >= LARGE and to.bits > x.dtype.bits:
         return draft.add_node("Cast", [x], {"to": to}).output
     return draft.add("Cast", x, to=to)
