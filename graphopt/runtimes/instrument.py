@@ -129,7 +129,7 @@ def perturbed(model: Model, seed: int, exact: Collection[str]) -> Model:
     rng = random.Random(seed)
     for node in inexact_nodes(model, exact):
         rounds = node.op in _ROUNDING or node.domain or node.subgraphs()
-        for value in [v for v in node.outputs if rounds and v.dtype in FLOATS]:
+        for value in [v for v in node.outputs if rounds and v.uses and v.dtype in FLOATS]:
             # The factor is below 1, so that a mask at the lowest number does not overflow.
             factor = Tensor.of(1 - rng.randint(1, 3) * 2.0 ** -PRECISION[value.dtype], value.dtype)
             product = model.graph.add("Mul", near=node)
@@ -148,7 +148,7 @@ def add_noise(model: Model, exact: Container[Value]) -> None:
             is_spared = value and value.const and (value.const.size > 1 << 16 or node.op == "Pow")
             if value and value.dtype in FLOATS and not is_spared:
                 node.set_input(index, _noisy(value, node, 0))
-        if (result := node.output).dtype in FLOATS:
+        if (result := node.output).dtype in FLOATS and result.uses:
             # Tanh and its like are computed to an absolute error, and not to one in proportion.
             is_bounded = record_of(node).kind is Kind.UNARY and record_of(node).activation is not None
             readers = [*result.uses]

@@ -140,3 +140,22 @@ def _merged(draft: Draft, x: Value, count: int) -> Value:
     tail = draft.add("Slice", draft.add("Shape", x), (count,), (rank_of(x),))
     sizes = draft.add("Concat", draft.add("Unsqueeze", rows, (0,)), tail, axis=0)
     return draft.add("Reshape", x, sizes, allowzero=1)
+
+
+def accumulated(draft: Draft, x: Value, axis: int, is_product: int, exclusive: int, reverse: int) -> Value:
+    """A CumSum or CumProd along an axis of fixed size. Each step doubles how far every element has got."""
+    rank, axis = rank_of(x), normal_axis(axis, rank_of(x))
+    size = numbers([shape_of(x)[axis]])[0]
+    require(rank <= MAX_AXES and size > 1)
+
+    def shifted(y: Value, steps: int) -> Value:
+        kept = draft.add(
+            "Slice", y, (steps if reverse else 0,), (size if reverse else size - steps,), (axis,)
+        )
+        pads = tuple(steps * (k == axis + rank * bool(reverse)) for k in range(2 * rank))
+        return draft.add("Pad", kept, pads, int(is_product))
+
+    x = shifted(x, 1) if exclusive else x
+    for power in range((size - 1).bit_length()):
+        x = draft.add("Mul" if is_product else "Add", x, shifted(x, 2**power))
+    return x

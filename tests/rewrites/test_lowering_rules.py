@@ -119,10 +119,12 @@ _DRAWS = DRAWS | {
 #: For each operator: its opsets, and of 60 nodes, how many each rule must lower.
 EXPECTED = {
     "Col2Im": ((18,), {"lower-col2im": 55}),
+    "CumSum": ((11, 14), {"lower-running": 40}),
     "DequantizeLinear": ((10, 13, 21), {"lower-dequantize": 55}),
     "Einsum": ((12, 21), {"lower-einsum": 45}),
     "GatherElements": ((11, 21), {"lower-gather-elements": 60}),
     "GatherND": ((11, 21), {"lower-gather-nd": 45}),
+    "GridSample": ((16, 20), {"lower-grid-sample": 35}),
     "MaxUnpool": ((11, 21), {"lower-max-unpool": 55}),
     "OneHot": ((11, 21), {"lower-one-hot": 55}),
     "Pad": ((13, 19), {"lower-negative-pad": 3, "lower-repeating-pad": 10}),

@@ -251,6 +251,8 @@ def _pool(d):
         | d.flags("ceil_mode", "count_include_pad")
         | {"p": d.choice((None, 1, 2, 3))}
     )
+    if attrs["ceil_mode"] and attrs["pads"]:
+        attrs["count_include_pad"] = d.choice((0, 1, 1))
     has_indices = d.op == "MaxPool" and d.opset >= 8 and d.chance(0.25)
     image = d.array([d.choice((1, 2)), d.size(), *(d.randint(5, 9) for _ in kernel)])
     return d.node(image, count=1 + has_indices, kernel_shape=tuple(kernel), storage_order=d.maybe(1, 0.2 * has_indices), **attrs)  # fmt: skip

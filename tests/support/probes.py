@@ -316,7 +316,7 @@ def _feeds(op, feed):
     record, x = RECORDS.get(op, UNKNOWN), feed.get(name)
     if x is None or x.dtype != np.float32:
         return [feed]
-    if op in ("IsNaN", "IsInf") and name == "x0":
+    if (op in ("IsNaN", "IsInf") or record.kind is Kind.COMPARISON) and name == "x0":
         return [
             feed,
             feed | {name: np.resize(np.array([np.nan, np.inf, 1, -np.inf, 3e38], x.dtype), x.shape)},

@@ -46,7 +46,9 @@ def features_of(node: Node, opset: int) -> frozenset[str]:
     if node.op in BROADCASTING or node.op in ("MatMul", "PRelu"):
         found.update(_broadcasting(node))
     if particular := _PARTICULAR.get(node.qualified):
-        with suppress(LookupError, TypeError, ValueError):  # an invalid node's operands may not fit
+        with suppress(
+            ArithmeticError, LookupError, TypeError, ValueError
+        ):  # an invalid node's operands may not fit
             found.update(phrase for phrase, holds in particular(node).items() if holds)
     return frozenset(found)
 
@@ -278,6 +280,21 @@ def _pad(node: Node) -> dict[str, bool]:
     }
 
 
+def _pool(node: Node) -> dict[str, bool]:
+    """With `ceil_mode`, the last window along an axis may not fit."""
+    attrs, count = node.attrs, len(node.attrs["kernel_shape"])
+    if not attrs.get("ceil_mode"):
+        return {}
+    strides, dilations = (attrs.get(name) or (1,) * count for name in ("strides", "dilations"))
+    pads, sizes, overhangs, starts = attrs.get("pads") or (0,) * 2 * count, _static(node, 0)[2:], False, False
+    for k, size in enumerate(sizes or [0] * count):
+        window = (attrs["kernel_shape"][k] - 1) * dilations[k] + 1
+        beyond = -(size + pads[k] + pads[count + k] - window) % strides[k] if size else strides[k] - 1
+        overhangs |= beyond > 0
+        starts |= beyond + pads[count + k] >= window
+    return {"a window that may overhang": overhangs, "a window that may start in the padding": starts}
+
+
 def _attention(node: Node) -> dict[str, bool]:
     q, k = _static(node, 0), _static(node, 1)
     heads = (q[1], k[1]) if len(q) == len(k) == 4 else map(node.attrs.get, ("q_num_heads", "kv_num_heads"))
@@ -286,6 +303,7 @@ def _attention(node: Node) -> dict[str, bool]:
 
 #: The features that only one operator has.
 _PARTICULAR: dict[str, Callable[[Node], dict[str, bool]]] = {
+    **dict.fromkeys(("AveragePool", "LpPool", "MaxPool"), _pool),
     "Attention": _attention,
     "BitShift": _bit_shift,
     "Clip": _clip,
