@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from graphopt.cli import flags, terminal
+from graphopt.errors import first_few
 
 if TYPE_CHECKING:
     from graphopt.inspection import Declared, Inspection, InTarget
@@ -31,6 +32,8 @@ def inspect(model: str, target: str | None, as_json: bool, verbose: bool) -> Non
         _show(found, limit := None if verbose else _ROWS)
         if found.target:
             _show_target(found.target, limit)
+            for note in found.target.notes:
+                _line(note, "cyan")
 
 
 def _line(text: str, style: str = "") -> None:
@@ -52,18 +55,20 @@ def _show_target(found: InTarget, limit: int | None) -> None:
         f"can mend {mendable:,}",
         "bold red",
     )
-    groups: dict[tuple[bool, str], list[str]] = {}
-    for obstacle in found.obstacles:
-        groups.setdefault((obstacle.mendable, obstacle.reason), []).extend(
-            [repr(obstacle.node)] * bool(obstacle.node)
-        )
-    for (is_mendable, reason), nodes in sorted(groups.items(), key=lambda group: group[0][0]):
-        shown = nodes[: limit and 3]
-        where = f"; at {', '.join(shown)}" * bool(nodes) + f" and {len(nodes) - len(shown):,} more (-v)" * (
-            nodes != shown
-        )
+    groups: dict[tuple[str, str], list[str]] = {}
+    for obstacle in sorted(found.obstacles, key=lambda obstacle: obstacle.mendable):
+        left = "cannot be mended" if obstacle.certain else "has no safer form, so a run must tell"
+        nodes = groups.setdefault((obstacle.reason, "can be mended" if obstacle.mendable else left), [])
+        if obstacle.node:
+            nodes.append(repr(obstacle.node))
+    for (reason, outlook), nodes in groups.items():
         _line(f"  {reason}")
-        _line(f"    {'can' if is_mendable else 'cannot'} be mended{where}", "dim")
+        _line(
+            f"    {outlook}; at {first_few(nodes, 3 if limit else len(nodes))}"
+            if nodes
+            else f"    {outlook}",
+            "dim",
+        )
     return _line(found.advice) if found.advice else None
 
 

@@ -15,6 +15,7 @@ from graphopt.graph.ir import Model
 from graphopt.kernels.report import KernelReport, require_backend
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
+from graphopt.parity.border import lost_at_border
 from graphopt.parity.check import compare_models
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs.bounds import check_ranges, flags_text, phrase
@@ -37,6 +38,8 @@ class Checker:
     runtime: Runtime
     #: Where the native kernels run.
     backend: str = "auto"
+    #: Whether the original was given casts to float16 at its outputs.
+    half_outputs: bool = False
 
     def quiet(self) -> Checker:
         """For a trial, which leaves no inputs or trace behind."""
@@ -46,6 +49,8 @@ class Checker:
         """Compare a result with its original, and its activations with the native kernels."""
         observe = () if self.settings.inputs else observed_values(after)  # the user's may be of any size
         verdict = compare_models(before, after, self.settings, self.runtime, observe, stored)
+        if self.half_outputs and verdict.status != "mismatch":
+            verdict = lost_at_border(before, verdict, self.settings, self.runtime) or verdict
         return self._with_ranges(self._with_activations(verdict, after, "unverified"), {})
 
     def pair(self, a: Model, b: Model, stored: tuple[Stored, Stored]) -> Report:
@@ -75,7 +80,7 @@ class Checker:
         found = {
             "name": target.name,
             "table": target.limits.release,
-            "ran": bool(verdict and verdict.release),
+            "ran": bool(verdict and verdict.has_run),
         }
         if verdict is None:
             return replace(report, target=found)
@@ -162,7 +167,7 @@ def open_checker(
     )
     with ExitStack() as stack:
         runtime = (stack.enter_context if is_urgent else stack.push)(Runtime(settings))
-        yield Checker(settings, runtime, options.backend)
+        yield Checker(settings, runtime, options.backend, options.io_dtype == "float16")
 
 
 def _report(verdict: Verdict) -> Report:

@@ -1,5 +1,7 @@
 """The errors that reach users. Each message says what happened, where, and what to do."""
 
+from collections.abc import Iterable
+
 
 class GraphoptError(Exception):
     """Base of every error that graphopt raises on purpose."""
@@ -29,3 +31,10 @@ class CannotVerifyError(GraphoptError):
     """A check that was required could not be done."""
 
     exit_code = 3
+
+
+def first_few(items: Iterable[str], count: int = 3, separator: str = ", ") -> str:
+    """For a message: the first items, and how many more there are."""
+    listed = [*dict.fromkeys(items)]
+    more = f" and {len(listed) - count:,} more" if len(listed) > count else ""
+    return separator.join(listed[:count]) + more

@@ -63,6 +63,8 @@ class InTarget:
     obstacles: list[Obstacle]
     #: What would help with those that cannot be mended.
     advice: str | None
+    #: On types that the target, or a rewrite for it, computes in narrower ones.
+    notes: list[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -127,19 +129,19 @@ def _in_target(model: Model, name: str) -> InTarget:
     from graphopt.parity.proved import Proved
     from graphopt.rewrites.lowering.fitting import faults_in, limits_passed
     from graphopt.runtimes.targets.table import target_named
-    from graphopt.targeting import advice
+    from graphopt.target_notes import advice, narrowing_notes
 
     target, flat = target_named(name), Proved.for_copy(model, {}).model
     request, help_text = Request(catalog.select(), target=target), None
     try:
-        transform(result := model.clone(), request)
+        log = transform(result := model.clone(), request)
     except GraphoptError as error:  # nothing would be written
-        left, help_text = None, f"{error}."
+        left, help_text, notes = None, f"{error}.", []
     else:
         infer(result)
-        left = faults_in(result, target)
+        left, notes = faults_in(result, target), narrowing_notes(result, log, request)
         if refused := [node for node, fault in left.items() if fault.is_certain]:
-            help_text = advice(request, model, refused)
+            help_text = advice(request, model, {node: left[node] for node in refused})
     # A new node is named after the one that it replaces.
     stuck = {part for node in left or () for part in (node.name, node.name.removesuffix(f"/{node.op}"))}
     faults = faults_in(flat, target)
@@ -156,7 +158,7 @@ def _in_target(model: Model, name: str) -> InTarget:
                 left is not None and node.name not in stuck,
             )
         )
-    return InTarget(target.name, target.limits.release, obstacles, help_text)
+    return InTarget(target.name, target.limits.release, obstacles, help_text, notes)
 
 
 def _declared(port: Port) -> Declared:

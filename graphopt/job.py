@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from graphopt.errors import UsageError
 from graphopt.formats.files import open_source
 from graphopt.formats.format import Stored, format_named, load
 from graphopt.formats.meaning import Meaning
@@ -17,6 +18,7 @@ from graphopt.options import Options
 from graphopt.report import Report
 from graphopt.rewrites import catalog
 from graphopt.rewrites.editor import Log
+from graphopt.rewrites.passes.lowering import NARROW_TYPE
 from graphopt.transform import Request, transform
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ class Job:
     external_data: bool | None
     #: What the target said of the result, once it has been asked.
     in_target: TargetVerdict | None = None
+    #: What an earlier step of the check found, if no later one can improve on it.
+    settled: Report | None = None
 
     def without(self, name: str) -> Job:
         return replace(self, request=replace(self.request, selection=self.request.selection.without(name)))
@@ -64,6 +68,8 @@ class Job:
         """What is checked is the written file, so that a fault in writing it is caught too."""
         if not self.verify or self.checker is None:
             return Report(status="unverified", reason="The check was skipped.")
+        if self.settled:
+            return self.settled
         result = load(source := open_source(path))
         return self.checker.rewrite(original.model, result, (original.stored, Stored.of(source, result)))
 
@@ -78,11 +84,18 @@ class Job:
         target, verdict = self.request.target, self.in_target
         if target is None or self.checker is None:
             return report
-        return self.checker.with_target(report, target, verdict if self.verify else None)
+        return self.checker.with_target(
+            report, target, verdict if self.verify and report.status != "mismatch" else None
+        )
 
     def blame(self, original: Original, log: Log, report: Report) -> tuple[str | None, Report]:
         """The rule that causes a mismatch, confirmed by rewriting without it. A change of type is no rule."""
-        if report.status != "mismatch" or self.checker is None or self.request.precision:
+        if (
+            report.status != "mismatch"
+            or self.checker is None
+            or self.request.precision
+            or log.fired[NARROW_TYPE.name]
+        ):
             return None, report
         chosen = {rewrite.name: rewrite for rewrite in self.request.selection.chosen}
         fired = [name for name in log.fired if name in chosen]
@@ -92,8 +105,9 @@ class Job:
         for name in [name for name in dict.fromkeys(suspects) if name in chosen][:_MAX_SUSPECTS]:
             self.progress(f"Trying without {name}")
             trial = quiet.without(name)
-            if trial.check(original, trial.transform(original)[0]).status != "mismatch":
-                return name, _accusing(report, name, log, f"--ignore {name} avoids it")
+            with suppress(UsageError):  # a node may not move to an older opset without this lowering
+                if trial.check(original, trial.transform(original)[0]).status != "mismatch":
+                    return name, _accusing(report, name, log, f"--ignore {name} avoids it")
         if here:  # more than one rule is wrong, or the one that is cannot be turned off
             return here[-1], _accusing(report, here[-1], log, f"try --ignore {here[-1]}")
         return None, report

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from graphopt.errors import ModelError, UsageError
+from graphopt.errors import ModelError, UsageError, first_few
 from graphopt.formats.meaning import Meaning
 from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.dtypes import FLOATS
@@ -173,4 +173,4 @@ def _unpinned(model: Model) -> Iterator[None]:
 
 
 def _named(nodes: list[Node]) -> str:
-    return ", ".join(repr(node.name) for node in nodes[:3]) + f" and {len(nodes) - 3} more" * (len(nodes) > 3)
+    return first_few(repr(node.name) for node in nodes)

@@ -277,7 +277,7 @@ RECORDS: dict[str, Operator] = {
         ranks=_RECURRENT, range=products.recurrent,
     ),
     "LayerNormalization": Operator(
-        K.NORMALIZATION, P.NORMALIZING, T.WEIGHTED | T.FOLDS, shape=compute.first_output_shape,
+        K.NORMALIZATION, P.NORMALIZING, T.WEIGHTED | T.FOLDS, shape=compute.layer_norm_shape,
         meaning=sums.LAYER_NORM, range=folded.layer_norm,
     ),
     "LeakyRelu": Operator(

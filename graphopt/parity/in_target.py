@@ -50,6 +50,10 @@ class TargetVerdict:
     input_sets: int = 0
     notes: tuple[str, ...] = ()
 
+    @property
+    def has_run(self) -> bool:
+        return self.release is not None
+
 
 def check_in_target(
     reference: Model,
@@ -82,16 +86,13 @@ class _Check:
 
     def judge(self) -> TargetVerdict:
         ports = (*self.model.graph.input_ports, *self.model.graph.output_ports)
-        if odd := [
-            port
-            for port in ports
-            if port.dtype not in NATIVE and (port.dtype or self.target.runtime != "onnxruntime")
-        ]:
-            advice = "; --io-dtype float32 changes that" * (odd[0].dtype is DType.BFLOAT16)
-            return TargetVerdict(
-                "unverified",
-                f"The model was not run in {self.there}, since numpy cannot hold {odd[0].name!r}{advice}.",
-            )
+        # Only onnxruntime takes strings and sequences from Python.
+        others = {DType.STRING, DType.UNKNOWN}
+        carried = NATIVE | others if self.target.runtime == "onnxruntime" else NATIVE - others
+        if odd := next((port for port in ports if port.dtype not in carried), None):
+            advice = "; --io-dtype float32 changes that" if odd.dtype is DType.BFLOAT16 else ""
+            reason = f"The model was not run in {self.there}, because of the type of {odd.name!r}{advice}."
+            return TargetVerdict("unverified", reason)
         checks = checks_for(self.reference)
         self._executor = checks.executor(self.reference, Meaning(), self.runtime)
         self._types = output_types(checks.executor(self.model, Meaning(), self.runtime))
@@ -179,10 +180,10 @@ class _Check:
 
     def _is_noise(self, outcome: Outcome) -> bool:
         trial, masks = outcome.trial, masks_of(self._executor.model)
+        if outcome.difference.inexcusable or self.settings.sets_tolerance:
+            return False
         with suppress(RunError):
-            for seed in range(
-                PERTURBATIONS * (not outcome.difference.inexcusable and not self.settings.sets_tolerance)
-            ):
+            for seed in range(PERTURBATIONS):
                 moved = self._executor.perturbed(seed, masks).run(trial.feed)
                 noise = differences(trial.results, moved, self._tolerance, trial.kind)[outcome.output]
                 if not noise.inexcusable and outcome.difference.error <= NOISE_MARGIN * noise.error:

@@ -75,7 +75,8 @@ def _widen(model: Model, log: Log, selection: Selection) -> list[str]:
         if left
         else []
     )
-    if any(port.dtype in HALVES for port in (*model.graph.input_ports, *model.graph.output_ports)):
+    ports = (*model.graph.input_ports, *model.graph.output_ports)
+    if any(port.dtype in HALVES and port.default is None for port in ports):
         notes.append("The inputs and outputs keep their types; --io-dtype float32 widens them too.")
     return notes
 

@@ -6,38 +6,57 @@ from typing import Any
 from graphopt.errors import ModelError
 from graphopt.formats.onnx.functions import inline_call
 from graphopt.formats.onnx.read import function_from_proto
-from graphopt.graph.dtypes import DType
+from graphopt.graph.dtypes import FLOATS, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Function, Node, Port, Value
+from graphopt.graph.records import REDUCTIONS
 from graphopt.graph.shapes.facts import require
-from graphopt.graph.signatures import signature_of
+from graphopt.graph.signatures import data_type, signature_of
 from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Constraints
-from graphopt.rewrites.lowering.trial import Trial
+from graphopt.rewrites.lowering.candidate import Candidate
 from graphopt.rewrites.opsets import convert_opset
 from graphopt.rewrites.passes.lowering import FUNCTION_BODY
 from graphopt.rewrites.simplify import simplify
 
 
-def expand_function(selection: Selection, trial: Trial) -> bool:
+def expand_function(selection: Selection, candidate: Candidate) -> bool:
     """A body computes its sizes at run time, and may be written for another opset than the model's."""
-    node, model, opset = trial.node, trial.model, trial.model.opset
-    if node.malformed or node.subgraphs() or (function := _function_of(node, opset)) is None:
+    node, model, opset = candidate.node, candidate.model, candidate.model.opset
+    if (
+        node.malformed
+        or node.subgraphs()
+        or _is_inaccurate(node, opset)
+        or (function := _function_of(node, opset)) is None
+    ):
         return False
     try:
         inline_call(node, function)
     except ModelError:
         return False
-    trial.log.add(FUNCTION_BODY.name, [node], 1 - len(model.graph.nodes))
+    candidate.log.add(FUNCTION_BODY.name, [node], 1 - len(model.graph.nodes))
     model.opsets[""] = function.opsets[""]
     infer(model)
+    # Some bodies compute in float32 whatever they are given, where the kernels keep float64.
+    casts = (n for n in model.graph.walk() if n.op == "Cast" and n.output.dtype in FLOATS - {DType.FLOAT64})
+    require(not any((x := cast.input(0)) and x.dtype is DType.FLOAT64 and x.const is None for cast in casts))
     # Fusions would put the operator together again, or another that is just as new.
-    simplify(model, selection.without_topics("fusion", "attention"), Constraints(), trial.log)
-    convert_opset(model, opset, trial.log)
+    simplify(model, selection.without_topics("fusion", "attention"), Constraints(), candidate.log)
+    convert_opset(model, opset, candidate.log)
     for graph in [*model.graph.graphs()][1:]:  # a body serves every type, so its subgraphs declare none
         graph.input_ports = [*map(_typed, graph.input_ports, graph.inputs)]
         graph.output_ports = [*map(_typed, graph.output_ports, graph.outputs)]
     return True
+
+
+def _is_inaccurate(node: Node, opset: int) -> bool:
+    """These bodies lose digits, overflow or wrap where onnxruntime's kernels do not.
+
+    Rules take their place.
+    """
+    is_rule_better = node.op in ("LayerNormalization", "LogSoftmax", "Softplus")
+    is_integer_sum = node.op in REDUCTIONS and data_type(node, opset) not in FLOATS
+    return is_rule_better or is_integer_sum or (node.op == "GroupNormalization" and opset >= 21)
 
 
 def _typed(port: Port, value: Value) -> Port:
@@ -58,6 +77,8 @@ def _function_of(node: Node, opset: int) -> Function | None:
         return None
     version = max((v for v in written_for if v <= opset), default=min(written_for))
     defaults = {name: a.default for name, a in signature.attrs.items() if a.default is not None}
+    if node.op == "RMSNormalization" and data_type(node, opset) is DType.FLOAT64:
+        node.attrs["stash_type"] = int(DType.FLOAT64)
     if schema.has_context_dependent_function:
         inputs = [f"x{k}" if value else "" for k, value in enumerate(node.inputs)]
         outputs = ["" if k in node.omitted else f"y{k}" for k in range(len(node.outputs))]

@@ -4,9 +4,9 @@ from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node
 from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Log
+from graphopt.rewrites.lowering.candidate import abandon
 from graphopt.rewrites.lowering.retyping import Retyping
 from graphopt.rewrites.lowering.search import Search
-from graphopt.rewrites.lowering.trial import abandon
 from graphopt.rewrites.opsets import convert_opset, move_nodes
 from graphopt.rewrites.opsets.loop_ranks import infer_with_loop_ranks
 from graphopt.rewrites.passes.folding import FOLD_CONSTANTS

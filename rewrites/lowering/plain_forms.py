@@ -18,7 +18,7 @@ from graphopt.graph.shapes.facts import UnknownError, numbers
 from graphopt.graph.signatures import MOVED, signature_of, versions
 from graphopt.graph.tensor import Tensor
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.lowering.trial import Trial, Way
+from graphopt.rewrites.lowering.candidate import Candidate, Way
 from graphopt.rewrites.opsets import axes, images
 from graphopt.rewrites.opsets.constants import Constants
 from graphopt.rewrites.opsets.move import Move, NoEquivalentError, Step, require
@@ -51,8 +51,8 @@ def _steps(node: Node) -> Iterator[Step]:
     yield from _PARTICULAR.get(op, ())
 
 
-def _respell(steps: tuple[Step, ...], trial: Trial) -> bool:
-    node, opset = trial.node, trial.model.opset
+def _respell(steps: tuple[Step, ...], candidate: Candidate) -> bool:
+    node, opset = candidate.node, candidate.model.opset
 
     def spelling() -> object:
         return node.op, dict(node.attrs), [*node.inputs], len(node.outputs)
@@ -66,7 +66,7 @@ def _respell(steps: tuple[Step, ...], trial: Trial) -> bool:
         except (NoEquivalentError, UnknownError, LookupError, TypeError, ValueError):
             node.op, node.attrs = op, attrs
             node.set_inputs(inputs)
-    trial.log.add(PLAIN_FORM.name, [node])
+    candidate.log.add(PLAIN_FORM.name, [node])
     return spelling() != before
 
 
@@ -79,8 +79,8 @@ def _without_unused_outputs(move: Move) -> None:
         and schema.outputs[min(count, len(schema.outputs)) - 1].option == "?"
     ):
         count -= 1
-    # With fewer outputs, a BatchNormalization would no longer train.
-    if not node.attrs.get("training_mode") and (count == 1 or node.op != "Attention"):
+    # The outputs of a BatchNormalization say that it trains, and those of an Attention come in pairs.
+    if node.op != "BatchNormalization" and (count == 1 or node.op != "Attention"):
         move.drop_unused_outputs(count)
 
 

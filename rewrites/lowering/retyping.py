@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, PRECISION, SIGNED, DType
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.properties import Kind, Promotion, Trait
-from graphopt.graph.records import EXACT, record_of
+from graphopt.graph.records import EXACT, REDUCTIONS, record_of
 from graphopt.graph.shapes.facts import require
 from graphopt.graph.signatures import signature_of
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.helpers.dtypes import cast_late, lossless
-from graphopt.rewrites.lowering.trial import Trial, Way
+from graphopt.rewrites.helpers.dtypes import cast_late, largest, lossless, lowest
+from graphopt.rewrites.lowering.candidate import Candidate, Way
 from graphopt.rewrites.passes.lowering import CHANGE_TYPE, NARROW_TYPE
-from graphopt.runtimes.targets.features import depends_on_data
 
 if TYPE_CHECKING:
     from graphopt.graph.ranges.analysis import Analysis
@@ -86,7 +85,7 @@ class Retyping:
                 ):
                     yield variable, own, other
 
-    def _retype_if_held(self, node: Node, variable: str, other: DType, trial: Trial) -> bool:
+    def _retype_if_held(self, node: Node, variable: str, other: DType, candidate: Candidate) -> bool:
         """The ranges are those of the model, so they are asked of the original node."""
         schema = signature_of(node, self._model.opset)
         assert schema is not None
@@ -95,16 +94,14 @@ class Retyping:
         is_stepwise = other in FLOATS and record_of(node).kind is Kind.HEAVY
         return (
             not is_stepwise
-            and all(self.holds(other, v) for v in values)
-            and _retype(CHANGE_TYPE.name, variable, other, trial)
+            and all(self._holds(other, v) for v in values)
+            and _retype(CHANGE_TYPE.name, variable, other, candidate)
         )
 
-    def holds(self, dtype: DType, value: Value) -> bool:
-        """Whether a type holds an integer value on every run. Sizes are taken to be below 2**24."""
+    def _holds(self, dtype: DType, value: Value) -> bool:
+        """Whether a type holds an integer value on every run."""
         if dtype.bits < 32:
             return False
-        if value.const is None and not depends_on_data(value):
-            return True
         found = self._analysis.of(value)
         limit: int = 2 ** (PRECISION[dtype] if dtype in FLOATS else dtype.bits - (dtype in SIGNED))
         return -limit <= found.lowest and found.highest < limit
@@ -141,8 +138,8 @@ def _is_exact(node: Node, own: DType, other: DType) -> bool:
     )
 
 
-def _retype(name: str, variable: str, dtype: DType, trial: Trial) -> bool:
-    node, draft = trial.node, Draft(trial.node, trial.model.opset)
+def _retype(name: str, variable: str, dtype: DType, candidate: Candidate) -> bool:
+    node, draft = candidate.node, Draft(candidate.node, candidate.model.opset)
     schema = draft.schema(node.op)
     inputs = [
         cast_late(draft, value, dtype)
@@ -154,8 +151,15 @@ def _retype(name: str, variable: str, dtype: DType, trial: Trial) -> bool:
     twin.omitted = node.omitted
     draft.adopt(twin)
     results = [
-        cast_late(draft, new, old.dtype) if old.uses and new.dtype is not old.dtype else new
+        _cast_back(draft, new, old.dtype) if old.uses and new.dtype is not old.dtype else new
         for old, new in zip(node.outputs, twin.outputs, strict=True)
     ]
-    require(trial.editor.can_build(draft.nodes, [node]))
-    return trial.replace(name, draft, results)
+    require(candidate.editor.can_build(draft.nodes, [node]))
+    return candidate.replace(name, draft, results)
+
+
+def _cast_back(draft: Draft, value: Value, dtype: DType) -> Value:
+    """onnxruntime's integer reductions stop at the ends of their type, where its other kernels wrap."""
+    if draft.root.op in REDUCTIONS - EXACT and dtype in INTEGERS and lossless(dtype, value.dtype):
+        value = draft.add("Clip", value, lowest(dtype), largest(dtype))
+    return cast_late(draft, value, dtype)

@@ -18,9 +18,9 @@ from graphopt.rewrites.editor import Log
 from graphopt.rewrites.engine import RuleIndex, try_rule
 from graphopt.rewrites.language.syntax import OPT_IN, Rule
 from graphopt.rewrites.lowering.bodies import expand_function
+from graphopt.rewrites.lowering.candidate import Candidate, Way
 from graphopt.rewrites.lowering.plain_forms import plain_forms
 from graphopt.rewrites.lowering.retyping import Retyping
-from graphopt.rewrites.lowering.trial import Trial, Way
 from graphopt.rewrites.lowering.unrolling import unroll
 from graphopt.rewrites.passes.lowering import CHANGE_TYPE, FUNCTION_BODY, NARROW_TYPE, PLAIN_FORM, UNROLL
 from graphopt.rewrites.phases import Phase
@@ -33,7 +33,7 @@ Judge = Callable[[Model], Mapping[Node, float]]
 Path = frozenset[tuple[Rewrite, str, int]]
 #: How many replacements may be tried for one node of the model, those for the replacements' own nodes
 #: included.
-MAX_TRIALS = 600
+MAX_CANDIDATES = 600
 #: How many lowerings may follow one another.
 MAX_DEPTH = 24
 #: A smaller risk than this is not worth another treatment of NaN and Inf.
@@ -50,7 +50,7 @@ class _Option:
 
 class Search:
     def __init__(self, judge: Judge, selection: Selection, retyping: Retyping) -> None:
-        self._judge, self._selection, self._retyping, self._trials = judge, selection, retyping, 0
+        self._judge, self._selection, self._retyping, self._tried = judge, selection, retyping, 0
         self._chosen = {rewrite for rewrite in selection.chosen if phase_of(rewrite) is Phase.LOWER}
         self._index = RuleIndex(r for r in selection.chosen if isinstance(r, Rule) and r in self._chosen)
 
@@ -59,41 +59,41 @@ class Search:
         hopeless = set()  # a model repeats its layers, and a search that fails is a long one
         for node, risk in self._judge(model).items():
             if node.alive and (form := _form_of(node, model.opset)) not in hopeless:
-                self._trials = 0
+                self._tried = 0
                 if self._replace(node, risk, model, log, frozenset()) and node.alive and not node.subgraphs():
                     hopeless.add(form)
 
     def _replace(self, node: Node, risk: float, model: Model, log: Log, path: Path) -> float:
         """Take the first replacement that is safe, or else the safest. Returns the risk that is left."""
         if node.pinned or not node.alive or not any(value.uses for value in node.outputs):
-            return risk * node.alive
+            return risk if node.alive else 0
         best, own = None, risk
         for option in self._options(node, risk == 1):
             is_barred = option.rewrite not in self._chosen or (option.rewrite.tags & OPT_IN and own < _LIKELY)
             if is_barred or (step := (option.rewrite, node.op, len(node.inputs))) in path:
                 continue
-            trial = Trial(node, model)
-            if (found := self._risk_after(option, trial, path | {step})) < risk:
+            candidate = Candidate(node, model)
+            if (found := self._risk_after(option, candidate, path | {step})) < risk:
                 if best:
                     best.discard()
-                best, risk = trial, found
+                best, risk = candidate, found
             else:
-                trial.discard()
-            if not risk or self._trials >= MAX_TRIALS:
+                candidate.discard()
+            if not risk or self._tried >= MAX_CANDIDATES:
                 break
         if best:
             best.accept(model, log)
         return risk
 
-    def _risk_after(self, option: _Option, trial: Trial, path: Path) -> float:
-        self._trials += 1
+    def _risk_after(self, option: _Option, candidate: Candidate, path: Path) -> float:
+        self._tried += 1
         with suppress(UnknownError, UsageError):
-            if option.way(trial):
-                infer(trial.model)
+            if option.way(candidate):
+                infer(candidate.model)
                 left: list[float] = []
-                for node, risk in self._judge(trial.model).items():
+                for node, risk in self._judge(candidate.model).items():
                     if option.goes_on and len(path) < MAX_DEPTH and 1 not in left:
-                        risk = self._replace(node, risk, trial.model, trial.log, path)
+                        risk = self._replace(node, risk, candidate.model, candidate.log, path)
                     left.append(risk)
                 return 1 - math.prod(1 - risk for risk in left)
         return 1
@@ -135,5 +135,5 @@ def _form_of(node: Node, opset: int) -> object:
     )
 
 
-def _apply(rule: Rule, output: int, trial: Trial) -> bool:
-    return try_rule(trial.editor, rule, trial.node, output)
+def _apply(rule: Rule, output: int, candidate: Candidate) -> bool:
+    return try_rule(candidate.editor, rule, candidate.node, output)

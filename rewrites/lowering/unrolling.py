@@ -3,20 +3,20 @@
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.shapes.facts import at, numbers, require, shape_of
 from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.lowering.trial import Trial
+from graphopt.rewrites.lowering.candidate import Candidate
 from graphopt.rewrites.passes.control_flow import splice, trips_of, unrolled_loop
 from graphopt.rewrites.passes.lowering import UNROLL
 
 MAX_UNROLLED_NODES = 20_000
 
 
-def unroll(trial: Trial) -> bool:
-    node, draft = trial.node, Draft(trial.node, trial.model.opset)
-    require(node.qualified in ("Loop", "Scan") and not node.malformed and trial.editor.is_pure(node))
+def unroll(candidate: Candidate) -> bool:
+    node, draft = candidate.node, Draft(candidate.node, candidate.model.opset)
+    require(node.qualified in ("Loop", "Scan") and not node.malformed and candidate.editor.is_pure(node))
     turns = trips_of(node) if node.op == "Loop" else _length(node, draft.opset)
     require(turns is not None and turns * len([*node.attrs["body"].walk()]) <= MAX_UNROLLED_NODES)
     assert turns is not None
-    return trial.replace(
+    return candidate.replace(
         UNROLL.name, draft, (unrolled_loop if node.op == "Loop" else _unrolled_scan)(draft, turns)
     )
 

@@ -74,6 +74,11 @@ def lower_ir_version(model: Model) -> None:
     model.ir_version = min(model.ir_version, max(needed))
 
 
+def newest_ml_opset(ir_version: int) -> int:
+    """Of the domain ai.onnx.ml, for a runtime that loads this IR version."""
+    return max((opset for opset, ir in _ML_IR_VERSIONS.items() if ir <= ir_version), default=1)
+
+
 def _ir_version_for(opset: int) -> int:
     return max((ir for first, ir in _IR_VERSIONS.items() if first <= opset), default=0)
 

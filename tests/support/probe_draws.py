@@ -253,6 +253,9 @@ def _pool(d):
     )
     if attrs["ceil_mode"] and attrs["pads"]:
         attrs["count_include_pad"] = d.choice((0, 1, 1))
+    if d.op == "AveragePool" and d.chance(0.15):  # as PyTorch writes `ceil_mode`
+        kernel, window = [3] * count, {"strides": (2,) * count, "pads": (1,) * 2 * count}
+        attrs = window | {"ceil_mode": 1, "count_include_pad": 1}
     has_indices = d.op == "MaxPool" and d.opset >= 8 and d.chance(0.25)
     image = d.array([d.choice((1, 2)), d.size(), *(d.randint(5, 9) for _ in kernel)])
     return d.node(image, count=1 + has_indices, kernel_shape=tuple(kernel), storage_order=d.maybe(1, 0.2 * has_indices), **attrs)  # fmt: skip

@@ -55,3 +55,16 @@ def test_an_input_that_is_an_output_and_a_weight_with_a_default():
 def test_an_unknown_type_is_refused():
     with pytest.raises(graphopt.UsageError, match="--io-dtype is one of"):
         graphopt.optimize(parse("(float[3] x) => (float[3] y) { y = Neg(x) }"), io_dtype="int8")
+
+
+def test_an_output_that_float16_cannot_hold_is_a_mismatch():
+    model = parse("(float[3] x) => (float[3] y) { y = Add(x, k) }", k=np.float32(1e5))
+    with pytest.raises(graphopt.MismatchError, match="'y' reaches 1e"):
+        graphopt.optimize(model, io_dtype="float16")
+
+
+def test_a_border_that_numpy_cannot_carry_is_checked_too():
+    result = graphopt.optimize(
+        parse("(float[3] x) => (float[3] y) { y = Relu(x) }"), io_dtype="bfloat16", require_verify=True
+    )
+    assert types(result) == [onnx.TensorProto.BFLOAT16] * 2

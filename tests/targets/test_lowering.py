@@ -137,7 +137,7 @@ def test_a_narrow_integer_is_widened_and_wraps_as_before(monkeypatch):
     ("options", "rule"), [({}, "narrow-type"), ({"range": {"x": (0, 99)}}, "change-type")]
 )
 def test_int64_is_narrowed_within_ranges_or_with_a_note(options, rule, tmp_path):
-    path = write(tmp_path, parse("(int64[5] x) => (int64[5] y) { [sum] y = CumSum(x, axis) }", axis=i64(0)))
+    path = write(tmp_path, parse("(int64[n] x) => (int64[n] y) { [sum] y = CumSum(x, axis) }", axis=i64(0)))
     report = graphopt.rewrite(path, target="tensorrt", verify=False, **options)
     assert rule in report.rules
     assert any("'sum'" in note and "narrower" in note for note in report.notes) == (rule == "narrow-type")
@@ -157,3 +157,83 @@ def test_an_older_opset_changes_no_meaning():
     model = parse('(float[1, 1, 4, 4] x) => (float[1, 1, 6, 6] y) { y = Resize<mode="cubic">(x, , k) }', k=f32([1, 1, 1.5, 1.5]))  # fmt: skip
     with pytest.raises(graphopt.UsageError, match="no equivalent in opset 10"):
         graphopt.optimize(model, verify=False, opset=10)
+
+
+def test_arithmetic_on_sizes_is_not_narrowed_in_silence(tmp_path):
+    text = "(float[n] x) => (int64[n] y) { n = Size(x) r = Range(zero, n, one) s = Mul(r, r) y = CumSum(s, zero) }"
+    report = graphopt.rewrite(
+        write(tmp_path, parse(text, zero=i64(0), one=i64(1))), target="tensorrt", verify=False
+    )
+    assert any("CumSum" in note and "narrower" in note for note in report.notes)
+
+
+def test_narrowing_one_node_leaves_the_others_strictly_checked(tmp_path):
+    (tmp_path / "wrong.rules").write_text("idle-clip: Min(x, 50) => Identity(x)")
+    text = "(float[n] x, double[n] d) => (float[n] y, double[n] e) { m = Min(x, k) y = Neg(m) e = Tanh(d) }"
+    report = graphopt.rewrite(
+        write(tmp_path, parse(text, k=f32(50))), target="tensorrt", rules=tmp_path / "wrong.rules"
+    )
+    assert {"idle-clip", "narrow-type"} <= report.rules.keys() and report.status == "mismatch"
+
+
+@needs_onnxruntime("1.32", "its integer reductions stop at the ends of their type")
+def test_an_integer_norm_neither_wraps_nor_overflows(monkeypatch):
+    model = parse("(int32[2, 2] x) => (int32[2, 1] y) { y = ReduceL2(x, axes) }", axes=i64([1]))
+    result = fitted(monkeypatch, model, ReduceL2=refuses("T=int32"), Clip=[])
+    assert_same(model, result, x=np.array([[50000, 50000], [2**31 - 1] * 2], np.int32))
+
+
+def test_a_batch_norm_that_trains_goes_on_training(monkeypatch):
+    text = "(float[2, 4, 6] x, float[4] c) => (float[2, 4, 6] y) { y, a, b, d, e = BatchNormalization(x, c, c, c, c) }"
+    with pytest.raises(graphopt.UsageError, match="cannot be mended"):
+        fitted(monkeypatch, parse(text, 9), {"opset": 9}, BatchNormalization=refuses("B computed"))
+
+
+def test_a_layer_norm_with_its_statistics_keeps_its_digits():
+    model = parse(
+        "(float[2, 4, 6] x) => (float[2, 4, 6] y, float[2, 4, 1] m) { y, m = LayerNormalization(x, w) }",
+        17,
+        w=rand(6),
+    )
+    result = graphopt.optimize(model, verify=False, opset=13)
+    for want, got in zip(run(model, x=X + 1000), run(result, x=X + 1000), strict=True):
+        np.testing.assert_allclose(got, want, atol=2e-3)
+
+
+@needs_onnxruntime("1.23", "it runs RMSNormalization")
+def test_float64_stays_float64_in_a_body():
+    model = parse(
+        "(double[2, 4, 6] x) => (double[2, 4, 6] y) { y = RMSNormalization(x, w) }", 23, 11, w=np.ones(6)
+    )
+    assert_same(model, graphopt.optimize(model, verify=False, opset=17), x=X.astype(float) * 1e25)
+
+
+def test_other_domains_get_an_opset_that_the_target_loads():
+    model = parse(
+        "(float[3] x) => (float[3] y) { y = ai.onnx.ml.Binarizer(x) }",
+        21,
+        10,
+        domains=["ai.onnx.ml", "unused"],
+    )
+    model.opset_import[1].version = 5
+    result = graphopt.optimize(model, verify=False, target="onnxruntime:1.17")
+    assert ({i.domain: i.version for i in result.opset_import}, result.ir_version) == (
+        {"": 20, "ai.onnx.ml": 4},
+        9,
+    )
+
+
+@pytest.mark.parametrize(
+    ("nodes", "options", "named"),
+    [
+        ("y = Neg(x)", {}, "'x'"),
+        ("[add] y = Add(x, k)", {"range": {"x": (0, 9)}}, "'add'"),
+        ("y = Neg(x)", {"range": {"x": (0, 9)}}, ""),
+    ],
+)
+def test_the_narrowing_of_openvino_is_told(nodes, options, named, tmp_path):
+    path = write(tmp_path, parse(f"(int64[3] x) => (int64[3] y) {{ {nodes} }}", k=i64(3_000_000_000)))
+    notes = graphopt.rewrite(path, target="openvino", verify=False, **options).notes
+    assert [note.partition(" at ")[2] for note in notes if "as int32" in note] == (
+        [f"{named}."] if named else []
+    )

@@ -8,6 +8,8 @@ from models import i64, ops, parse, rand, write
 from targets import real, use_table
 
 import graphopt
+from graphopt import targeting
+from graphopt.parity.in_target import TargetVerdict
 from graphopt.runtimes.targets import running
 
 pytestmark = pytest.mark.xdist_group("targets")
@@ -133,3 +135,22 @@ def test_openvino_sends_no_telemetry(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(tmp_path)
     assert graphopt.verify(write(tmp_path, parse(SOFTPLUS)), target="openvino").target["ran"]
     assert not (tmp_path / "imported").exists()
+
+
+def test_the_plain_graph_is_tried_if_the_simplified_one_fails(monkeypatch, tmp_path):
+    def breaks_without_neg(reference, model, *rest):
+        is_plain = any(node.op == "Neg" for node in model.graph.nodes)
+        return TargetVerdict("verified" if is_plain else "mismatch", release="1")
+
+    monkeypatch.setattr(targeting, "check_in_target", breaks_without_neg)
+    path = write(tmp_path, parse("(float[n] x) => (float[n] y) { a = Neg(x) b = Neg(a) y = Tanh(b) }"))
+    report = graphopt.rewrite(path, target="opencv")
+    assert report.status == "verified" and any("only constants were folded" in note for note in report.notes)
+    assert ops(onnx.load(report.output)) == ["Neg", "Neg", "Tanh"]
+
+
+def test_a_layer_without_its_first_output_can_be_perturbed(tmp_path):
+    real("tract")
+    text = RNN.replace("[3, 1, 1, 4] y", "[1, 1, 4] y").replace("[rnn] y", '[rnn] "", y')
+    path = write(tmp_path, parse(text, w=rand(1, 4, 2), r=rand(1, 4, 4)))
+    assert graphopt.verify(path, target="tract").node == "rnn"

@@ -195,6 +195,13 @@ def first_output_shape(node: Node) -> list[Shape]:
     return [shape_of(node.input(0))]
 
 
+def layer_norm_shape(node: Node) -> list[Shape]:
+    """The mean and the inverse deviation have size 1 from `axis` on."""
+    shape, axis = shape_of(node.input(0)), node.attrs.get("axis", -1)
+    kept = shape[:axis]
+    return [shape, *[kept + (1,) * (len(shape) - len(kept))] * 2]
+
+
 def matmul_shape(node: Node) -> Shape:
     return _matmul(shape_of(node.input(0)), shape_of(node.input(1)))
 

@@ -39,6 +39,9 @@ def infer_types(node: Node, schema: Schema, opset: int) -> None:
     elif node.op == "ConstantOfShape":
         fill = node.attrs.get("value")
         result.dtype = fill.dtype if isinstance(fill, Tensor) else DType.FLOAT32
+    elif node.op == "LayerNormalization":
+        for statistic in node.outputs[1:]:
+            statistic.dtype = _named_type(node, "stash_type") or DType.FLOAT32
     elif node.op == "SequenceEmpty":
         result.item = _named_type(node, "dtype") or DType.FLOAT32
     elif first is not None:

@@ -115,6 +115,8 @@ def compare_files(
     """
     a, b = models
     trials = [trial for trial in trials if trial.kind in (Kind.ORDINARY, Kind.UNUSUAL)]
+    if any(port.dtype and port.dtype not in NATIVE for port in (*b.graph.input_ports, *b.graph.output_ports)):
+        trials = []  # numpy cannot carry these, so the file is only opened
     feeds, alike = [trial.feed for trial in trials], a.format == b.format
     settings.progress(f"Running the {settings.second} in a default session")
     if is_huge(b):

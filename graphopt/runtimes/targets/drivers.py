@@ -65,11 +65,11 @@ def _tract(path: str, outputs: Sequence[str]) -> Run:
         if sizes not in plans:
             model = tract.onnx().load(path)
             names = [model.input_name(k) for k in range(model.input_count())]
+            for k in range(model.output_count() if sizes else 0):
+                model.set_output_fact(k, None)
             for k, x in enumerate(feed[name] for name in names if sizes):
                 kind = "bool" if x.dtype == bool else f"{x.dtype.kind}{8 * x.itemsize}"
                 model.set_input_fact(k, ",".join([*map(str, x.shape), kind]))
-            for k in range(model.output_count() if sizes else 0):
-                model.set_output_fact(k, None)
             plans.clear()
             plans[sizes] = names, model.into_model().into_runnable()
         names, plan = plans[sizes]

@@ -113,7 +113,7 @@ def target_named(given: str) -> Target:
         return newest
     if (name := f"{runtime}:{'.'.join(map(str, wanted))}") not in names:
         older = [name.partition(":")[2] for name in names if name.startswith(f"{runtime}:")]
-        known = f"{older[0]} to " * bool(older) if older else ""
+        known = f"{older[0]} to " if older else ""
         raise UsageError(
             f"--target {given}: there are tables for {runtime} {known}{newest.limits.release} only"
         )

@@ -10,7 +10,7 @@ from graphopt.rewrites.editor import Constraints, Editor, Log
 _FREE = Constraints(may_add_work=True, is_lowering=True)
 
 
-class Trial:
+class Candidate:
     """Like a subgraph, the copy reads the values of the real graph, so all that is known of them holds."""
 
     def __init__(self, node: Node, model: Model) -> None:
@@ -62,5 +62,5 @@ def abandon(graph: Graph) -> None:
         graph.remove(node)
 
 
-#: Edits a trial, and says whether it applied. It may also raise `UnknownError`.
-Way = Callable[[Trial], bool]
+#: Edits a candidate, and says whether it applied. It may also raise `UnknownError`.
+Way = Callable[[Candidate], bool]
