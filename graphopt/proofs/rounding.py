@@ -17,6 +17,7 @@ from graphopt.graph.records import EXACT, having, record_of
 from graphopt.graph.tensor import Tensor
 from graphopt.parity.difference import ELEMENTWISE
 from graphopt.proofs.stepping import Arrays, Feed, Stepper
+from graphopt.runtimes.instrument import FOURIER
 from graphopt.runtimes.session import RunError
 
 #: Elements within this share of their own size are close, and need no further runs.
@@ -44,8 +45,6 @@ _GATED = frozenset({"Gelu", "HardSwish", "Mish", "Swish"})
 _SUMS = having(Trait.ADDITIVE) | {"AveragePool", "CumSum", "ReduceL1"}
 _SHIFTED_EXPONENTIALS = frozenset({"LogSoftmax", "ReduceLogSumExp", "Softmax"})
 _CENTRING = frozenset({"GroupNormalization", "InstanceNormalization", "LayerNormalization"})
-#: Their sines and cosines are rounded, so each frequency is accurate to a few ULP of the whole signal.
-_FOURIER = frozenset({"DFT", "STFT"})
 _FACTORS = ("alpha", "beta", "scale")
 
 
@@ -174,7 +173,7 @@ def _error_scale(node: Node, operands: list[Array], result: Array) -> Array:
         return np.asarray(
             scale + _centring_error(node, operands) / (2**13 if DType.of(result) in HALVES else 1)
         )
-    if node.qualified in _FOURIER:
+    if node.qualified in FOURIER:
         return np.asarray(scale + _signal_size(node, operands))
     if node.qualified in _ELEMENTWISE or DType.of(result) in HALVES or not operands:
         return np.asarray(scale)

@@ -18,6 +18,8 @@ from graphopt.graph.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
 #: The operators that round their results.
+#: Their error follows the largest element, since their sines and cosines are rounded.
+FOURIER = frozenset({"DFT", "STFT"})
 _ROUNDING = (
     (
         having(Kind.UNARY, Kind.BROADCASTING, Kind.REDUCTION, Kind.NORMALIZATION, Kind.HEAVY, Kind.POOL)
@@ -25,7 +27,7 @@ _ROUNDING = (
     )
     - EXACT
     - having(Trait.STEPPED, Trait.ANY_TYPE, Trait.DROPS_NAN, Trait.COORDINATES, Trait.ABSORBS_NAN)
-)
+) | FOURIER
 #: A constant of more elements than this is taken for a weight.
 _WEIGHT = 64
 #: The largest error that `add_noise` makes, in half ulps.
@@ -172,7 +174,10 @@ def _noisy(value: Value, near: Node, least: float) -> Value:
     size = add("Mul", add("Max", x, mask), add("Cast", add("Greater", x, mask), to=int(wide)))
     # Below the smallest normal number a half keeps its last step, and a wider type may be flushed to 0.
     least = max(least, 2.0**-14 if value.dtype is DType.FLOAT16 else float(np.finfo(wide.numpy).tiny) / step)
-    error = add("Mul", add("Add", add("Abs", size), least), add("RandomUniformLike", x, low=-step, high=step))
+    size = add("Abs", size)
+    if near.op in FOURIER and value.producer is near:
+        size = add("ReduceMax", size)
+    error = add("Mul", add("Add", size, least), add("RandomUniformLike", x, low=-step, high=step))
     noisy = add("Cast", add("Add", x, error), to=int(value.dtype))
     noisy.dtype = value.dtype
     return noisy

@@ -16,8 +16,15 @@ from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Constraints
 from graphopt.rewrites.lowering.candidate import Candidate
 from graphopt.rewrites.opsets import convert_opset
-from graphopt.rewrites.passes.lowering import FUNCTION_BODY
+from graphopt.rewrites.passes import Pass
+from graphopt.rewrites.passes.lowering import FUNCTION_BODY, FUNCTION_BODY_WITH_NAN
 from graphopt.rewrites.simplify import simplify
+
+
+def pass_for(node: Node) -> Pass:
+    """The name under which the node's body takes its place."""
+    spreads_nan = node.op == "DynamicQuantizeLinear" or (node.op == "Attention" and node.input(6))
+    return FUNCTION_BODY_WITH_NAN if spreads_nan else FUNCTION_BODY
 
 
 def expand_function(selection: Selection, candidate: Candidate) -> bool:
@@ -30,11 +37,12 @@ def expand_function(selection: Selection, candidate: Candidate) -> bool:
         or (function := _function_of(node, opset)) is None
     ):
         return False
+    name = pass_for(node).name
     try:
         inline_call(node, function)
     except ModelError:
         return False
-    candidate.log.add(FUNCTION_BODY.name, [node], 1 - len(model.graph.nodes))
+    candidate.log.add(name, [node], 1 - len(model.graph.nodes))
     model.opsets[""] = function.opsets[""]
     infer(model)
     # Some bodies compute in float32 whatever they are given, where the kernels keep float64.

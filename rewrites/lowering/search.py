@@ -17,12 +17,12 @@ from graphopt.rewrites.catalog import Rewrite, Selection, phase_of
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.engine import RuleIndex, try_rule
 from graphopt.rewrites.language.syntax import OPT_IN, Rule
-from graphopt.rewrites.lowering.bodies import expand_function
+from graphopt.rewrites.lowering.bodies import expand_function, pass_for
 from graphopt.rewrites.lowering.candidate import Candidate, Way
 from graphopt.rewrites.lowering.plain_forms import plain_forms
 from graphopt.rewrites.lowering.retyping import Retyping
 from graphopt.rewrites.lowering.unrolling import unroll
-from graphopt.rewrites.passes.lowering import CHANGE_TYPE, FUNCTION_BODY, NARROW_TYPE, PLAIN_FORM, UNROLL
+from graphopt.rewrites.passes.lowering import CHANGE_TYPE, NARROW_TYPE, PLAIN_FORM, UNROLL
 from graphopt.rewrites.phases import Phase
 from graphopt.runtimes.targets.features import features_of
 
@@ -115,7 +115,7 @@ class Search:
             yield from retyped  # taken apart in half precision, the operator would round at each step
         yield from (option for option in rules if not option.rewrite.tags & OPT_IN)
         yield from [_Option(UNROLL, unroll)] * bool(node.subgraphs())
-        yield _Option(FUNCTION_BODY, partial(expand_function, self._selection))
+        yield _Option(pass_for(node), partial(expand_function, self._selection))
         liberties = [option for option in rules if option.rewrite.tags & OPT_IN]
         yield from (
             (*respelled, *retyped, *liberties) if is_certain else (*liberties, *keeping, *respelled, *retyped)

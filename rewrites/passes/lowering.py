@@ -33,4 +33,11 @@ FUNCTION_BODY = _lowering(
     name="function-body",
     doc="Replace an operator with the body that ONNX defines it by, and simplify that.",
 )
-LOWERING_PASSES = (PLAIN_FORM, CHANGE_TYPE, NARROW_TYPE, UNROLL, FUNCTION_BODY)
+FUNCTION_BODY_WITH_NAN = _lowering(
+    name="function-body-with-nan",
+    doc="The same for DynamicQuantizeLinear and for an Attention that is given the lengths of its keys, "
+    "whose "
+    "bodies spread a NaN that onnxruntime's kernels pass over.",
+    tags=frozenset({"changes-nan"}),
+)
+LOWERING_PASSES = (PLAIN_FORM, CHANGE_TYPE, NARROW_TYPE, UNROLL, FUNCTION_BODY, FUNCTION_BODY_WITH_NAN)

@@ -237,3 +237,17 @@ def test_the_narrowing_of_openvino_is_told(nodes, options, named, tmp_path):
     assert [note.partition(" at ")[2] for note in notes if "as int32" in note] == (
         [f"{named}."] if named else []
     )
+
+
+@needs_onnxruntime("1.32", "it runs these operators")
+@pytest.mark.parametrize(
+    ("op", "text"),
+    [
+        ("DFT", "(float[1, 10, 10, 1] x) => (float[1, 10, 10, 2] y) { y = DFT(x) }"),
+        ("DynamicQuantizeLinear", "(float[6] x) => (uint8[6] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"),
+    ],
+)  # fmt: skip
+def test_the_check_knows_what_a_lowering_changes(op, text, monkeypatch, tmp_path):
+    use_table(monkeypatch, "tensorrt", **{op: refuses()})
+    report = graphopt.rewrite(write(tmp_path, parse(text)), target="tensorrt")
+    assert op not in report.operators_after and "The check in onnxruntime passed." in report.notes
