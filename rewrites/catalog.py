@@ -17,6 +17,7 @@ from graphopt.rewrites.passes import (
     control_flow,
     folding,
     inlining,
+    layout,
     lowering,
     redundancy,
     shape_values,
@@ -50,6 +51,7 @@ PASSES = (
     control_flow.CONSTANT_IF,
     control_flow.CONSTANT_LOOP,
     splitting.SLICES_TO_SPLIT,
+    layout.CHOOSE_LAYOUT,
     *lowering.LOWERING_PASSES,
 )
 #: Topics whose rules change meaning. Only the option of the same name applies them.

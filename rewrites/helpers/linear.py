@@ -23,7 +23,19 @@ def scaled(draft: Draft, w: Value | None, k: Value, axis: int) -> Value | None:
     shape = [1] * rank_of(w)
     require(-len(shape) <= axis < len(shape))
     shape[axis] = -1
-    factor = draft.add("Reshape", widened(draft, k), tuple(shape))
+    return _times(draft, w, draft.add("Reshape", widened(draft, k), tuple(shape)))
+
+
+def scaled_in_groups(draft: Draft, w: Value, k: Value, groups: int) -> Value:
+    """A grouped ConvTranspose's weights times a factor for each output channel, as `scaled` gives them."""
+    inputs, outputs = numbers([at(shape_of(w), 0), at(shape_of(w), 1)])
+    require(groups > 0 and inputs % groups == 0 and shape_of(k) == (groups * outputs,))
+    each = draft.add("Reshape", widened(draft, k), (groups, 1, outputs))
+    spread = draft.add("Expand", each, (groups, inputs // groups, outputs))
+    return _times(draft, w, draft.add("Reshape", spread, (inputs, outputs, *[1] * (rank_of(w) - 2))))
+
+
+def _times(draft: Draft, w: Value, factor: Value) -> Value:
     result = cast_like(draft, draft.add("Mul", widened(draft, w), factor), w.dtype)
     if not draft.is_constant(result) or not draft.all_finite(factor):
         raise UnknownError
