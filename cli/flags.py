@@ -48,6 +48,28 @@ def _ranges(context: click.Context, parameter: click.Parameter, given: tuple[str
     return found
 
 
+def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    """`name=1,3` to a mapping. The name may hold `=` and `:` itself."""
+    found: dict[str, Any] = {}
+    for item in given:
+        name, _, text = item.rpartition("=")
+        try:
+            sizes = [int(part) for part in text.strip("[]() ").replace("x", ",").split(",") if part.strip()]
+        except ValueError:
+            name = ""
+        if not name or (parameter.name == "dim" and len(sizes) != 1):
+            raise click.BadParameter(f"expected {parameter.metavar}, and got {item!r}")
+        found[name] = sizes[0] if parameter.name == "dim" else sizes
+    return found
+
+
+def sizes(for_shape: str, for_dim: str) -> Callable[[Command], Command]:
+    return stack(
+        click.option("--shape", multiple=True, callback=_sizes, metavar="INPUT=1,3,224,224", help=for_shape),
+        click.option("--dim", multiple=True, callback=_sizes, metavar="NAME=1", help=for_dim),
+    )
+
+
 def complete_rule(context: click.Context, parameter: click.Parameter, start: str) -> list[str]:
     from graphopt.rewrites.catalog import KINDS, everything
 
@@ -72,6 +94,16 @@ def target(purpose: str) -> Callable[[Command], Command]:
 rule_files = click.option("--rules", type=FILE, multiple=True, metavar="FILE", help="Add your own rule file.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON on standard output.")
 
+providing = stack(
+    click.option("--provider", metavar="NAME", help="Run on this onnxruntime execution provider."),
+    click.option(
+        "--custom-ops",
+        type=FILE,
+        multiple=True,
+        metavar="LIBRARY",
+        help="Load custom operators into onnxruntime.",
+    ),
+)
 checking = stack(
     click.option("--inputs", type=FILE, multiple=True, metavar="FILE.npz", help="Check on these inputs."),
     click.option(
@@ -92,14 +124,7 @@ checking = stack(
         help="Save the inputs that show a mismatch.",
     ),
     click.option("--backend", type=click.Choice(BACKENDS), default="auto", help="Where native kernels run."),
-    click.option("--provider", metavar="NAME", help="Check on this onnxruntime execution provider."),
-    click.option(
-        "--custom-ops",
-        type=FILE,
-        multiple=True,
-        metavar="LIBRARY",
-        help="Load custom operators for the check.",
-    ),
+    providing,
     click.option(
         "--trust", is_flag=True, help="Let PyTorch load a .pt2 as it is, which can run code from it."
     ),

@@ -73,11 +73,7 @@ def _show_target(found: InTarget, limit: int | None) -> None:
 
 
 def _show(found: Inspection, limit: int | None) -> None:
-    from rich.text import Text
-
     from graphopt.cli.summary import counted, size_text, table
-
-    out = terminal.console(stderr=False)
 
     facts = [counted(found.nodes, "node"), size_text(found.bytes)]
     facts += [counted(found.functions, "function")] * bool(found.functions)
@@ -98,12 +94,8 @@ def _show(found: Inspection, limit: int | None) -> None:
         table(("weights", "tensors", "elements", "size"), weights),
     ):
         if listing.row_count:
-            out.print()
-            for segments in out.render_lines(listing, pad=False):
-                text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-                text.rstrip()
-                out.print(text)
-    out.print()
+            terminal.show_table(listing)
+    click.echo()
     faults = found.type_faults
     if not faults:
         return _line("no type faults", "green")

@@ -11,6 +11,7 @@ from types import FrameType
 import click
 
 from graphopt import __version__
+from graphopt.cli.bench import bench
 from graphopt.cli.completion import completion
 from graphopt.cli.inspect import inspect
 from graphopt.cli.rewrite import rewrite
@@ -44,7 +45,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[rewrite, verify, inspect, rules, completion],
+    commands=[rewrite, verify, inspect, bench, rules, completion],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     epilog="Exit codes: 0 success, 1 a mismatch or a finding, 2 bad usage or a bad file, 3 not checked.",
 )

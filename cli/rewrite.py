@@ -11,21 +11,7 @@ import click
 from graphopt.cli import flags, terminal
 from graphopt.errors import GraphoptError, UsageError
 from graphopt.options import FLOAT_TYPES, Options
-
-
-def _sizes(context: click.Context, parameter: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
-    """`name=1,3` to a mapping. The name may hold `=` and `:` itself."""
-    found: dict[str, Any] = {}
-    for item in given:
-        name, _, text = item.rpartition("=")
-        try:
-            sizes = [int(part) for part in text.strip("[]() ").replace("x", ",").split(",") if part.strip()]
-        except ValueError:
-            name = ""
-        if not name or (parameter.name == "dim" and len(sizes) != 1):
-            raise click.BadParameter(f"expected {parameter.metavar}, and got {item!r}")
-        found[name] = sizes[0] if parameter.name == "dim" else sizes
-    return found
+from graphopt.report import Report
 
 
 def _rule_names(flag: str, purpose: str) -> Callable[[flags.Command], flags.Command]:
@@ -58,10 +44,7 @@ def _rule_names(flag: str, purpose: str) -> Callable[[flags.Command], flags.Comm
     metavar="N",
     help="Move to this opset, and use its fused operators.",
 )
-@click.option(
-    "--shape", multiple=True, callback=_sizes, metavar="INPUT=1,3,224,224", help="Pin an input's shape."
-)
-@click.option("--dim", multiple=True, callback=_sizes, metavar="NAME=1", help="Pin a named dimension.")
+@flags.sizes("Pin an input's shape.", "Pin a named dimension.")
 @click.option(
     "--outputs", multiple=True, metavar="VALUE", help="Cut the model to this output; may be repeated."
 )
@@ -84,10 +67,14 @@ def rewrite(
 ) -> int:
     """Optimize a model, check the result, and write it.
 
-    MODEL is an ONNX or .pt2 file, or - for standard input. OUT is MODEL.opt.onnx or MODEL.opt.pt2 unless -o
-    says otherwise. On a mismatch nothing is written.
+    MODEL is an ONNX or .pt2 file, an exported folder, or - for standard input. OUT is MODEL.opt.onnx,
+    MODEL.opt.pt2 or FOLDER.opt unless -o says otherwise. On a mismatch nothing is written.
     """
     options = Options(**given)
+    if folder := next(filter(os.path.isdir, {*models} - {"-"}), None):
+        if len(models) > 1:
+            raise UsageError(f"{folder} is a folder, which is rewritten by itself")
+        return _rewrite_folder(folder, output, options, as_json, quiet, verbose)
     outputs = _destinations(models, output, options)
     if not options.dry_run and any((out or model) == "-" for model, out in zip(models, outputs, strict=True)):
         if as_json:
@@ -118,8 +105,27 @@ def rewrite(
             continue
         write_page(report, options.html)
         show(report, as_json, quiet, verbose, warn=options.verify)
-        codes.append({"mismatch": 1, "unverified": 3 * options.require_verify}.get(report.status, 0))
+        codes.append(_exit_code(report, options))
     return min(filter(None, codes), default=0)
+
+
+def _rewrite_folder(
+    folder: str, output: str | None, options: Options, as_json: bool, quiet: bool, verbose: bool
+) -> int:
+    from graphopt.cli.html import write_page
+    from graphopt.cli.summary import show
+    from graphopt.folders import rewrite_models_in
+
+    with terminal.progress(quiet, verbose) as progress:
+        reports = rewrite_models_in(folder, output, options, progress)
+    for report in reports:
+        write_page(report, options.html)
+        show(report, as_json, quiet, verbose, warn=options.verify)
+    return _exit_code(reports[-1], options)
+
+
+def _exit_code(report: Report, options: Options) -> int:
+    return {"mismatch": 1, "unverified": 3 * options.require_verify}.get(report.status, 0)
 
 
 def _destinations(models: tuple[str, ...], output: str | None, options: Options) -> list[str | None]:

@@ -149,7 +149,7 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], limit: int |
     found = Table(box=None, pad_edge=False, header_style="dim")
     for k, header in enumerate(headers):
         numeric = bool(rows) and isinstance(rows[0][k], int)
-        found.add_column(header, justify="right" if numeric else "left", overflow="fold")
+        found.add_column(printable(header), justify="right" if numeric else "left", overflow="fold")
     for row in rows[:limit]:
         found.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
     if limit is not None and len(rows) > limit:

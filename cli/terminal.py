@@ -12,6 +12,7 @@ import click
 
 if TYPE_CHECKING:
     from rich.console import Console
+    from rich.table import Table
 
 
 def printable(text: str, lines: bool = False) -> str:
@@ -30,6 +31,18 @@ def console(stderr: bool = True) -> Console:
     # A log file has no width, so nothing is folded for it.
     width = None if stream.isatty() else 10_000
     return Piped(stderr=stderr, markup=False, emoji=False, highlight=False, width=width)
+
+
+def show_table(table: Table) -> None:
+    """On standard output, after an empty line, and without spaces at the ends of its lines."""
+    from rich.text import Text
+
+    out = console(stderr=False)
+    out.print()
+    for segments in out.render_lines(table, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        text.rstrip()
+        out.print(text)
 
 
 def show_error(message: str) -> None:

@@ -37,6 +37,7 @@ __all__ = [
     "UsageError",
     "optimize",
     "rewrite",
+    "rewrite_folder",
     "verify",
     "verify_rules",
 ]
@@ -47,6 +48,16 @@ def rewrite(path: PathLike, output: PathLike | None = None, **options: Any) -> R
     from graphopt.commands import rewrite_file
 
     return rewrite_file(path, output, from_keywords(options), _silent)
+
+
+def rewrite_folder(path: PathLike, output: PathLike | None = None, **options: Any) -> list[RewriteReport]:
+    """Optimize every model in a folder and copy its other files.
+
+    The new folder appears whole or not at all.
+    """
+    from graphopt.folders import rewrite_models_in
+
+    return rewrite_models_in(path, output, from_keywords(options), _silent)
 
 
 def verify(a: PathLike, b: PathLike | None = None, **options: Any) -> Report:

@@ -28,6 +28,7 @@ def rewrite_source(
     options: Options,
     progress: Progress,
     spared: frozenset[Path] = frozenset(),
+    weights_name: str = "",
 ) -> RewriteReport:
     """`spared` are the weight files of other models, which nothing may overwrite."""
     read, written = _formats(source, destination, options)
@@ -45,7 +46,8 @@ def rewrite_source(
         stored = replace(Stored.of(source, model), is_cut=bool(options.outputs or options.io_dtype))
         before = _operator_counts(model)
         size = source.size + sum(weights.stat().st_size for weights in model.weight_files)
-        weights_name = "" if streamed else _weights_name(source, model, Path(destination), spared)
+        if not (streamed or weights_name):
+            weights_name = _weights_name(source, model, Path(destination), spared)
         refuse_overwriting(options, [source], model.weight_files, destination)
         apply_to_original(model, options.outputs, options.io_dtype)
         converted, early_log = model, Log()
@@ -85,11 +87,14 @@ def rewrite_source(
             _saved=dict(log.saved),
             _converted=read is not written,
         )
-        allowed = ("verified",) if options.require_verify else ("verified", "unverified")
-        if report.status not in allowed or options.dry_run:
+        if options.dry_run or not is_accepted(report, options):
             return report
         written.publish(saved, destination)
         return replace(report, output=destination)
+
+
+def is_accepted(report: RewriteReport, options: Options) -> bool:
+    return report.status == "verified" or (report.status == "unverified" and not options.require_verify)
 
 
 def produce(job: Job, original: Original) -> tuple[Job, Model, Log]:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-#: The files directly in `graphopt/` are the layer "api".
+#: The files directly in `graphopt/` and in `graphopt/timing/` are the layer "api".
 LAYERS = [
     "cli",
     "api",

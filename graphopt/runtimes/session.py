@@ -88,12 +88,18 @@ class Session:
 
 
 def default_session(
-    model: str | bytes, settings: RunSettings, threads: int, optimize: bool, config: Mapping[str, str]
+    model: str | bytes,
+    settings: RunSettings,
+    threads: int,
+    optimize: bool,
+    config: Mapping[str, str],
+    profile: str = "",
 ) -> Any:
-    """An `InferenceSession` as a user opens it."""
+    """An `InferenceSession` as a user opens it. With `profile`, it profiles into a file that starts so."""
     import onnxruntime as ort
 
     options = ort.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = bool(profile), profile
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     for entry in config.items():

@@ -24,6 +24,8 @@ class Driver:
     #: Takes a model's path and the names of its outputs.
     load: Callable[[str, Sequence[str]], Run]
     release: Callable[[], str]
+    #: For the models that are loaded afterwards. tract always runs on one thread.
+    set_threads: Callable[[int], None] = lambda count: None
 
 
 def _onnxruntime(path: str, outputs: Sequence[str]) -> Run:
@@ -107,7 +109,13 @@ DRIVERS = {
         "openvino",
         _openvino,
         lambda: _openvino_core().get_versions("CPU")["CPU"].build_number.partition("-")[0],
+        lambda count: _openvino_core().set_property("CPU", {"INFERENCE_NUM_THREADS": count}),
     ),
     "tract": Driver("tract", _tract, lambda: __import__("tract").version()),
-    "opencv": Driver("cv2", _opencv, lambda: __import__("cv2").__version__),
+    "opencv": Driver(
+        "cv2",
+        _opencv,
+        lambda: __import__("cv2").__version__,
+        lambda count: __import__("cv2").setNumThreads(count),
+    ),
 }

@@ -91,7 +91,7 @@ def running(target: Target, settings: RunSettings) -> Iterator[Running]:
 
 
 @contextmanager
-def _as_run_error() -> Iterator[None]:
+def as_run_error() -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -103,19 +103,24 @@ def _as_run_error() -> Iterator[None]:
 
 
 def _release(worker: Worker, name: str) -> str:
-    with _as_run_error():
+    with as_run_error():
         return DRIVERS[name].release()
 
 
-@lru_cache(1)
-def _loaded(name: str, path: str, outputs: Sequence[str], settings: RunSettings) -> Run:
+def load_in(name: str, path: str, outputs: Sequence[str], settings: RunSettings, threads: int) -> Run:
+    """To be called in a worker. With 0 `threads` the runtime chooses."""
     if name == "onnxruntime":  # with the user's provider and custom operators
-        return partial(run_session, default_session(path, settings, thread_count(), True, {}), [*outputs])
+        return partial(run_session, default_session(path, settings, threads, True, {}), [*outputs])
+    if threads:
+        DRIVERS[name].set_threads(threads)
     return DRIVERS[name].load(path, outputs)
+
+
+_loaded = lru_cache(1)(load_in)
 
 
 def _run(
     worker: Worker, name: str, path: str, outputs: Sequence[str], settings: RunSettings, feed: Feed
 ) -> list[Any]:
-    with _as_run_error():
-        return _loaded(name, path, outputs, settings)(feed)
+    with as_run_error():
+        return _loaded(name, path, outputs, settings, thread_count())(feed)
