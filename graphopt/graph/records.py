@@ -37,7 +37,7 @@ RECORDS: dict[str, Operator] = {
         K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.ADDITIVE, function=np.add, meaning=each.ADD,
         range=arithmetic.add,
     ),
-    "AffineGrid": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES),
+    "AffineGrid": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, uses={1: U.SIZE}),
     "And": Operator(
         K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE, function=np.logical_and, meaning=each.AND,
         range=arithmetic.and_,
@@ -82,6 +82,7 @@ RECORDS: dict[str, Operator] = {
     "BitwiseXor": Operator(K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE, meaning=each.primitive("BitwiseXor")),
     "BlackmanWindow": Operator(
         K.OTHER, P.ARGUMENTS, T.FIXED_TYPE, dtype=TypeAttribute("output_datatype", default=DType.FLOAT32),
+        uses={0: U.SIZE},
     ),
     "Cast": Operator(
         K.UNARY, P.OPAQUE, T.ANY_TYPE | T.CONVERTS, dtype=TypeAttribute("to"), uses={0: U.CARRIED},
@@ -101,13 +102,13 @@ RECORDS: dict[str, Operator] = {
         activation=lambda a: ("celu", {"alpha": a["alpha"]}) if a["alpha"] > 0 else None, meaning=each.CELU,
         range=curves.CELU,
     ),
-    "CenterCropPad": Operator(K.OTHER, P.DEFAULT),
+    "CenterCropPad": Operator(K.OTHER, P.DEFAULT, uses={1: U.SIZE}),
     "Clip": Operator(
         K.PARAMETRIC, P.DEFAULT, T.EXACT | T.LIMIT_AT_INF | T.FOLDS,
         activation=lambda _, low, high: ("hardtanh", {"min_val": low, "max_val": high}), depth=2,
         ranks={1: _NUMBER, 2: _NUMBER}, meaning=each.CLIP, range=arithmetic.clip,
     ),
-    "Col2Im": Operator(K.OTHER, P.DEFAULT),
+    "Col2Im": Operator(K.OTHER, P.DEFAULT, uses={1: U.SIZE, 2: U.SIZE}),
     "Compress": Operator(K.SELECTION, P.DEFAULT, shape=layout.compress_shape, range=moved.any_element),
     "Concat": Operator(
         K.SELECTION, P.DEFAULT, shape=layout.concat_shape, uses={1: U.CARRIED, 2: U.CARRIED, 3: U.CARRIED},
@@ -135,7 +136,7 @@ RECORDS: dict[str, Operator] = {
         K.OTHER, P.ACCUMULATING, T.ACCUMULATES | T.FOLDS, shape=compute.same_shape, uses={1: U.START},
         ranks={1: _NUMBER}, meaning=sums.CUMULATIVE_SUM, range=folded.cumulative_sum,
     ),
-    "DFT": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES),
+    "DFT": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, uses={1: U.SIZE}),
     "DeformConv": Operator(K.OTHER, P.INT_TO_FLOAT, T.WEIGHTED, ranks={3: _VECTOR}),
     "DepthToSpace": Operator(
         K.REARRANGEMENT, P.DEFAULT, T.FOLDS | T.UPSAMPLES, shape=layout.depth_to_space_shape,
@@ -238,9 +239,11 @@ RECORDS: dict[str, Operator] = {
     "GroupedMatMul": Operator(K.OTHER, P.DEFAULT, T.WEIGHTED),
     "HammingWindow": Operator(
         K.OTHER, P.ARGUMENTS, T.FIXED_TYPE, dtype=TypeAttribute("output_datatype", default=DType.FLOAT32),
+        uses={0: U.SIZE},
     ),
     "HannWindow": Operator(
         K.OTHER, P.ARGUMENTS, T.FIXED_TYPE, dtype=TypeAttribute("output_datatype", default=DType.FLOAT32),
+        uses={0: U.SIZE},
     ),
     "HardSigmoid": Operator(
         K.UNARY, P.INT_TO_FLOAT, T.LIMIT_AT_INF,
@@ -321,11 +324,12 @@ RECORDS: dict[str, Operator] = {
         shape=compute.pool_shape, meaning=windows.MAX_POOL, range=folded.max_pool,
     ),
     "MaxRoiPool": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES),
-    "MaxUnpool": Operator(K.OTHER, P.DEFAULT),
+    "MaxUnpool": Operator(K.OTHER, P.DEFAULT, uses={2: U.SIZE}),
     "Mean": Operator(K.BROADCASTING, P.INT_TO_FLOAT, T.ADDITIVE, meaning=each.MEAN, range=arithmetic.total),
     "MeanVarianceNormalization": Operator(K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape),
     "MelWeightMatrix": Operator(
         K.OTHER, P.ARGUMENTS, T.FIXED_TYPE, dtype=TypeAttribute("output_datatype", default=DType.FLOAT32),
+        uses={0: U.SIZE, 1: U.SIZE},
     ),
     "Min": Operator(
         K.BROADCASTING, P.DEFAULT, T.COMMUTATIVE | T.EXACT | T.LIMIT_AT_INF,
@@ -480,7 +484,10 @@ RECORDS: dict[str, Operator] = {
         K.UNARY, P.ROUNDING, T.STEPPED, passes=Special.ANY, meaning=each.primitive("Round"),
         range=curves.ROUND,
     ),
-    "STFT": Operator(K.OTHER, P.INT_TO_FLOAT, T.WINDOWED | T.COORDINATES, shape=compute.stft_shape),
+    "STFT": Operator(
+        K.OTHER, P.INT_TO_FLOAT, T.WINDOWED | T.COORDINATES, shape=compute.stft_shape,
+        uses={1: U.SIZE, 3: U.SIZE},
+    ),
     "Scan": Operator(K.CONTROL),
     "Scatter": Operator(K.OTHER, P.DEFAULT, shape=compute.same_shape, indices={1: 0}, range=moved.scatter),
     "ScatterElements": Operator(

@@ -243,6 +243,7 @@ def test_the_narrowing_of_openvino_is_told(nodes, options, named, tmp_path):
 @pytest.mark.parametrize(
     ("op", "text"),
     [
+        ("HannWindow", "(int32 n) => (float[?] y) { y = HannWindow(n) }"),
         ("DFT", "(float[1, 10, 10, 1] x) => (float[1, 10, 10, 2] y) { y = DFT(x) }"),
         ("DynamicQuantizeLinear", "(float[6] x) => (uint8[6] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"),
     ],
