@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from graphopt.formats.files import STANDARD_STREAM, free_weights_name, open_sour
 from graphopt.formats.format import load
 from graphopt.job import Progress
 from graphopt.options import Options, PathLike
+from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import is_accepted, rewrite_source
 from graphopt.report import RewriteReport
 
@@ -30,18 +32,20 @@ def rewrite_models_in(
         raise ModelError(f"cannot read {source}: it is no folder")
     destination = _destination(source, output, options)
     entries = [path for path in _entries(source) if path.resolve() != destination.resolve()]
-    models = [path for path in entries if path.suffix.lower() in _MODEL_SUFFIXES and not path.is_dir()]
+    models = [*filter(_is_model, entries)]
     if not models:
         raise ModelError(f"cannot read {source}: it is a folder without an .onnx or .pt2 file")
     if len(models) > 1 and (options.html or options.save_inputs):
         raise UsageError(f"--html and --save-inputs take one model, and {source} holds {len(models)}")
-    _refuse_strays(source, entries, models)
+    refuse_overwriting(options, folder_files=entries)
     weights = {model: load(open_source(model)).weight_files for model in models}
     replaced = {*models} | {
         path for path in entries if any(path.resolve() in own for own in weights.values())
     }
+    _refuse_strays(source, [path for path in entries if path not in replaced], models)
     names, reports = _weights_names(weights, entries), list[RewriteReport]()
     with _staging(destination, options.dry_run) as staged:
+        _copy_access(destination if destination.is_dir() else source, staged)
         for path in () if options.dry_run else entries:
             if path not in replaced:
                 _copy(path, source, staged)
@@ -82,29 +86,36 @@ def _entries(folder: Path) -> Iterator[Path]:
     """Each folder comes before what it holds. Links to folders are not followed."""
     for path in sorted(folder.iterdir()):
         if path.name not in _LEFT_OUT:
+            if not (path.is_file() or path.is_dir()):
+                raise ModelError(f"cannot read {path}: it is a broken link, a pipe or a device")
             yield path
             if path.is_dir() and not path.is_symlink():
                 yield from _entries(path)
 
 
+def _is_model(path: Path) -> bool:
+    """macOS keeps a file's attributes in `._NAME` on other systems' disks."""
+    return path.suffix.lower() in _MODEL_SUFFIXES and path.is_file() and not path.name.startswith("._")
+
+
 def _refuse_strays(source: Path, entries: list[Path], models: list[Path]) -> None:
     """A link must not bring a file of the user's into a folder that may be published.
 
-    As in the Hugging Face cache, it may lead to where the models really are.
+    It may lead out only to the `blobs` of the Hugging Face cache that holds the models.
     """
     root, stores = source.resolve(), {model.resolve().parent for model in models}
     for path in entries:
-        if not (path.is_file() or path.is_dir()):
-            raise ModelError(f"cannot read {path}: it is a broken link, a pipe or a device")
         real = path.resolve()
-        if not (real.is_relative_to(root) or (path.is_file() and real.parent in stores)):
+        is_inside = real.is_relative_to(root) and {*real.relative_to(root).parts}.isdisjoint(_LEFT_OUT)
+        is_blob = path.is_file() and real.parent in stores and real.parent.name == "blobs"
+        if not (is_inside or is_blob):
             raise ModelError(f"cannot copy {path}: it is a link that leads out of {source}")
 
 
 def _weights_names(weights: dict[Path, frozenset[Path]], entries: list[Path]) -> dict[Path, str]:
     """A model's one weight file keeps its name, since loaders download it by that name."""
     taken, found = set[Path](), dict[Path, str]()
-    for model, own in weights.items():
+    for model, own in sorted(weights.items(), key=lambda item: item[0].is_symlink()):
         beside = [p for p in entries if p.parent == model.parent and p not in taken and {p.resolve()} == own]
         in_use = frozenset(path.resolve() for path in (*entries, *taken))
         beside.sort(key=lambda path: not path.name.startswith(model.name))
@@ -137,6 +148,12 @@ def _copy(path: Path, source: Path, staged: Path) -> None:
         copy.symlink_to(os.path.relpath(inside, copy.parent), target_is_directory=True)
     else:
         copy.mkdir()
+        _copy_access(path, copy)
+
+
+def _copy_access(folder: Path, copy: Path) -> None:
+    """What was private stays so. The owner must be able to fill the copy."""
+    copy.chmod(stat.S_IMODE(folder.stat().st_mode) | stat.S_IRWXU)
 
 
 def _rewrite(

@@ -20,6 +20,7 @@ def refuse_overwriting(
     sources: Iterable[Source | None] = (),
     weight_files: Iterable[Path] = (),
     destination: str | None = None,
+    folder_files: Iterable[Path] = (),
 ) -> None:
     """The page and the saved inputs may replace nothing that matters, and a model nothing but itself."""
     side_files = [
@@ -41,6 +42,7 @@ def refuse_overwriting(
             if source
         ),
         *((path, "holds the model's weights") for path in weight_files),
+        *((path, "belongs to the folder") for path in folder_files),
     ]
     if destination is not None:
         taken.append((1 if destination == STANDARD_STREAM else destination, "is the output"))

@@ -62,6 +62,7 @@ def race(
     given: list[Path | Feed] = [each if isinstance(each, Mapping) else Path(each) for each in options.inputs]
     feeds = given or [_generated(models, options, settings)]
     entrants = [_entrant(source, model, feeds) for source, model in zip(sources, models, strict=True)]
+    threads = 1 if target.runtime == "tract" else threads
     count, rounds = threads or thread_count(), [list[Round]() for _ in sources]
     for turn in range(ROUNDS):
         progress(f"Timing, round {turn + 1} of {ROUNDS}")
@@ -113,7 +114,9 @@ def _entrant(source: Source, model: Model, feeds: Sequence[Path | Feed]) -> Entr
     try:
         fitted = [given_feed(feed, model.graph.input_ports) for feed in feeds]
     except UsageError as error:
-        raise UsageError(f"{source.name} does not take the inputs: {error}") from None
+        if isinstance(feeds[0], Path):
+            raise UsageError(f"{source.name}: {error}") from None
+        raise UsageError(f"{source.name} does not take the same inputs as the first model") from None
     # Not the resolved path: weight files lie beside the name that the user gave.
     return Entrant(str(Path(source.name).absolute()), tuple(p.name for p in model.graph.output_ports), fitted)
 

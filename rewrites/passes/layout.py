@@ -55,12 +55,32 @@ class _Choice:
         for seed in seeds:
             if seed.uses and seed.shape is not None and len(seed.shape) == len(self._perm):
                 moved |= self._best(self._region(origin(seed)[0]))
-        if moved:
-            self._graph.sort()
+        if not moved:
+            return
+        self._graph.sort()
+        touched = set[Value]()
         for node in [node for node in self._graph.nodes if node in moved]:
             _, results = permuted(draft := Draft(node, self._editor.opset), self._perm)
             pairs = [(old, new) for old, new in zip(node.outputs, results, strict=True) if old.uses]
+            touched.update(
+                origin(v)[0] for n in draft.nodes for v in (*n.inputs, *n.outputs) if v and v.shape
+            )
             self._editor.commit(CHOOSE_LAYOUT.name, [node], pairs, draft)
+        self._merge_transposes(touched)
+
+    def _merge_transposes(self, sources: set[Value]) -> None:
+        """Leave one Transpose for each order, as was counted. A rule would move a node back between two."""
+        self._graph.sort()
+        known = {(source, tuple(range(len(self._perm)))): source for source in sources}
+        for node in [*self._graph.nodes]:
+            if not (node.alive and perm_of(node) and (key := origin(node.output))[0] in sources):
+                continue
+            draft, new = Draft(node, self._editor.opset), known.get(key)
+            if new is None or (new.producer and not new.producer.alive):
+                is_direct = node.input(0) is key[0]
+                new = known[key] = node.output if is_direct else draft.add("Transpose", key[0], perm=key[1])
+            if new is not node.output:
+                self._editor.commit(CHOOSE_LAYOUT.name, [node], [(node.output, new)], draft)
 
     def _form(self, node: Node | None) -> Permuted | None:
         """How the node would work in the other order, if it can. This is found by a trial."""

@@ -10,6 +10,7 @@ from graphopt.graph.properties import Kind, Trait
 from graphopt.graph.records import REDUCTIONS, record_of
 from graphopt.graph.shapes.facts import (
     UnknownError,
+    at,
     axis_of,
     ints_of,
     normal_axes,
@@ -176,7 +177,11 @@ def _pad(new: Permuted) -> None:
 def _resize(new: Permuted) -> None:
     """Only channels first is implemented in every mode, and integers are interpolated otherwise there."""
     node = new.node
-    require(node.output.dtype in FLOATS or node.attrs.get("mode", "nearest") == "nearest")
+    if node.attrs.get("mode", "nearest") != "nearest":
+        # If axis 1 keeps its size, onnxruntime takes it for the channels, and spreads a NaN along the last.
+        require(
+            node.output.dtype in FLOATS and at(shape_of(node.output), 1) != at(shape_of(node.input(0)), 1)
+        )
     require(node.attrs.get("coordinate_transformation_mode") != "tf_crop_and_resize")
     if axes := node.attrs.get("axes"):
         new.attrs["axes"] = new.places(axes)

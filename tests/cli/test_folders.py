@@ -92,6 +92,7 @@ def test_a_new_weight_file_replaces_no_other_file(export, tmp_path):
 @posix
 def test_a_snapshot_of_links_becomes_files(export, tmp_path):
     (snapshot := tmp_path / "snapshot").mkdir()
+    export = export.rename(tmp_path / "blobs")
     for name in ("model.onnx", "model.onnx_data", "config.json"):
         (snapshot / name).symlink_to(export / name)
     graphopt.rewrite_folder(snapshot, out := tmp_path / "out", verify=False)
@@ -101,6 +102,29 @@ def test_a_snapshot_of_links_becomes_files(export, tmp_path):
 @posix
 def test_a_link_out_of_the_folder_is_refused(export, tmp_path):
     (tmp_path / "private").write_text("secret")
+    (export / "vae" / "model.onnx").rename(tmp_path / "real.onnx")
+    (export / "linked.onnx").symlink_to(tmp_path / "real.onnx")
     (export / "README.md").symlink_to(tmp_path / "private")
     with pytest.raises(graphopt.ModelError, match=r"README\.md: it is a link that leads out"):
         graphopt.rewrite_folder(export, verify=False)
+
+
+@posix
+def test_a_private_folder_stays_private(export, tmp_path):
+    (export / "vae").chmod(0o700)
+    (export / "._model.onnx").write_bytes(b"attributes")
+    (out := tmp_path / "out").mkdir(0o700)
+    graphopt.rewrite_folder(export, out, verify=False)
+    assert {path.stat().st_mode & 0o777 for path in (out, out / "vae")} == {0o700}
+
+
+@posix
+def test_a_link_to_itself_is_named(export):
+    (export / "loop").symlink_to("loop")
+    with pytest.raises(graphopt.ModelError, match="loop: it is a broken link"):
+        graphopt.rewrite_folder(export, verify=False)
+
+
+def test_a_page_replaces_no_file_of_the_folder(cli, export):
+    (page := export / "vae" / "index.html").write_text("mine")
+    assert cli("rewrite", export / "vae", "--html", page).code == 2 and page.read_text() == "mine"

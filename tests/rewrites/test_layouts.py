@@ -28,6 +28,7 @@ CONSTANTS = {
     "ends": np.array([9, 4], np.int32),
     "repeats": i64([1, 2, 3, 1]),
     "scales": f32([1, 2, 1.5, 1]),
+    "wider": f32([1, 1, 2, 1]),
     "sizes": i64([9, 7]),
     "block": rand(2, 1, 5, 4),
 }
@@ -83,6 +84,12 @@ def test_a_pooled_result_needs_no_transpose(tmp_path):
     assert "gate" in [node.name for node in onnx.load(report.output).graph.node]
 
 
+def test_a_region_that_ends_in_another_transpose_is_verified(tmp_path):
+    nodes = f"{conv('x', 'a')} s = Tile(a, repeats) t = Transpose<perm=[2, 0, 1, 3]>(s) {conv('t', 'y')}"
+    report = graphopt.rewrite(write(tmp_path, model_of(nodes)))
+    assert (report.status, report.operators_after["Transpose"]) == ("verified", 3)
+
+
 def test_sizes_are_read_in_the_new_order():
     middle = "s = Shape<start=1, end=3>(a) t = Mul(s, pair) b = Resize<axes=[1, 2]>(a, , , t)"
     assert transposes_left(model_of(f"{conv('x', 'a')} {middle} {conv('b', 'y')}", shape="n, h, w, 4")) == 2
@@ -93,6 +100,12 @@ def test_a_region_is_cut_where_that_is_cheapest():
     assert transposes_left(model_of(nodes, ", ".join(f"float[?, ?, ?, ?] {name}" for name in "yuv"))) == 3
 
 
+@pytest.mark.parametrize("node", ["Relu(x)", "Add(x, bias)", "Mul(x, x)", "Concat<axis=1>(x, x)"])
+def test_a_shared_transpose_is_not_moved_to_and_fro(node):
+    nodes = f"a = Transpose<perm=[0, 3, 1, 2]>(x) s = {node} b = Transpose<perm=[0, 3, 1, 2]>(s)"
+    assert transposes_left(model_of(nodes, "float[?, ?, ?, ?] a, float[?, ?, ?, ?] b")) == 1
+
+
 def test_two_small_transposes_do_not_become_a_large_one():
     nodes = f"{conv('x', 'a')} {conv('a', 'b')} s = Tile(a, repeats) t = Tile(b, repeats) y = Pow(s, t)"
     report = graphopt.optimize(model_of(nodes), verify=False)
@@ -101,7 +114,12 @@ def test_two_small_transposes_do_not_become_a_large_one():
 
 @pytest.mark.parametrize(
     "middle",
-    ["b = Softmax(a)", "s = ReduceMean<axes=[3]>(a) b = Sub(a, s)", "b = ReduceMax<axes=[1]>(a)"],
+    [
+        "b = Softmax(a)",
+        "s = ReduceMean<axes=[3]>(a) b = Sub(a, s)",
+        "b = ReduceMax<axes=[1]>(a)",
+        'b = Resize<mode="linear">(a, , wider)',
+    ],
 )
 def test_what_depends_on_the_layout_stays_in_it(middle):
     model = model_of(f"{conv('x', 'a')} {middle} c = Mul(b, b) {conv('c', 'y')}")

@@ -98,6 +98,8 @@ def _walk_back(b: Model, guesses: dict[Value, Value], paired: dict[Value, Value]
         partner = next((guesses[v].producer for v in node.outputs if v in guesses), None)
         if partner is None or (partner.op, len(partner.inputs)) != (node.op, len(node.inputs)):
             continue
+        if node.attrs.get("perm") != partner.attrs.get("perm"):  # their operands are in different layouts
+            continue
         orders = [partner.inputs, partner.inputs[::-1]]  # the operands may have changed places
         order = max(orders, key=lambda operands: sum(map(likeness, node.inputs, operands)))
         for mine, theirs in zip((*node.inputs, *node.outputs), (*order, *partner.outputs), strict=False):
