@@ -252,3 +252,20 @@ def test_the_check_knows_what_a_lowering_changes(op, text, monkeypatch, tmp_path
     use_table(monkeypatch, "tensorrt", **{op: refuses()})
     report = graphopt.rewrite(write(tmp_path, parse(text)), target="tensorrt")
     assert op not in report.operators_after and "The check in onnxruntime passed." in report.notes
+
+
+@needs_onnxruntime("1.32", "it runs these operators")
+def test_an_output_that_was_left_out_is_compared_with_nothing(monkeypatch, tmp_path):
+    use_table(monkeypatch, "tensorrt", RNN=refuses("direction=reverse"))
+    text = '(float[3, 1, 2] x) => (float[1, 1, 3] h) { "", h = RNN<direction="reverse", hidden_size=3>(x, w, r) }'
+    path = write(tmp_path, parse(text, w=rand(1, 3, 2), r=rand(1, 3, 3)))
+    report = graphopt.rewrite(path, target="tensorrt")
+    assert "lower-reverse-direction" in report.rules and "The check in onnxruntime passed." in report.notes
+
+
+def test_a_gemm_of_a_batch_is_not_taken_for_one_of_matrices():
+    model = parse(
+        "(float[2, 5, 3] a, float[5, 7] b) => (float[2, 3, 7] y) { y = Gemm<transA=1>(a, b) }", 29, 13
+    )
+    with pytest.raises(graphopt.UsageError, match="only matrices"):
+        graphopt.optimize(model, verify=False, opset=10)

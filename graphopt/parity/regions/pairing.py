@@ -82,6 +82,8 @@ def _results(model: Model, count: int, other: Model) -> list[Value]:
 def _comparable(value: Value, partner: Value) -> bool:
     if partner.producer is None or value.item or partner.item:  # an empty sequence shows nothing
         return False
+    if any(partner is partner.producer.outputs[k] for k in partner.producer.omitted):
+        return False
     types = {value.dtype, partner.dtype}
     return len(types) == 1 or types <= FLOATS or not all(types)
 
