@@ -192,7 +192,9 @@ class _Check:
 
     def _unreached(self) -> TargetVerdict | None:
         """A known fault may show only on other inputs, above all at a node that picks by its values."""
-        for node in () if self.settings.inputs else self.model.graph.walk():
+        # Taken apart, a dynamic quantizer still has the division whose ties a target may round otherwise.
+        quantizers = (node for node in self.reference.graph.walk() if node.op == "DynamicQuantizeLinear")
+        for node in () if self.settings.inputs else (*self.model.graph.walk(), *quantizers):
             fault = self.target.fault_of(node, self.model.opset)
             values = (value for value in (*node.inputs, *node.outputs) if value and value.dtype not in FLOATS)
             if fault and fault.is_silent and (fault.is_certain or any(map(depends_on_data, values))):

@@ -267,5 +267,6 @@ def test_a_gemm_of_a_batch_is_not_taken_for_one_of_matrices():
     model = parse(
         "(float[2, 5, 3] a, float[5, 7] b) => (float[2, 3, 7] y) { y = Gemm<transA=1>(a, b) }", 29, 13
     )
-    with pytest.raises(graphopt.UsageError, match="only matrices"):
-        graphopt.optimize(model, verify=False, opset=10)
+    a, b = rand(2, 5, 3), rand(5, 7)
+    (got,) = run(graphopt.optimize(model, verify=False, opset=10), a=a, b=b)
+    np.testing.assert_allclose(got, a.transpose(0, 2, 1) @ b, rtol=1e-4, atol=1e-5)

@@ -154,3 +154,10 @@ def test_a_layer_without_its_first_output_can_be_perturbed(tmp_path):
     text = RNN.replace("[3, 1, 1, 4] y", "[1, 1, 4] y").replace("[rnn] y", '[rnn] "", y')
     path = write(tmp_path, parse(text, w=rand(1, 4, 2), r=rand(1, 4, 4)))
     assert graphopt.verify(path, target="tract").node == "rnn"
+
+
+def test_a_dynamic_quantizer_is_not_verified_where_its_ties_differ(tmp_path):
+    real("openvino")
+    text = "(float[6] x) => (uint8[6] y, float s, uint8 z) { y, s, z = DynamicQuantizeLinear(x) }"
+    report = graphopt.rewrite(write(tmp_path, parse(text)), target="openvino")
+    assert report.status == "unverified" and "DynamicQuantizeLinear" in report.reason
