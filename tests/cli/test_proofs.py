@@ -20,6 +20,7 @@ from graphopt.proofs import workers
 from graphopt.proofs.counterexample import Counterexample
 from graphopt.rewrites import catalog
 from graphopt.rewrites.language.syntax import Rule
+from graphopt.rewrites.phases import Phase
 from graphopt.saving_counterexamples import save_counterexample
 
 # ruff: noqa: F811 - a test names the fixtures that are imported above
@@ -143,13 +144,18 @@ def test_bad_usage(cli, model, tmp_path):
         graphopt.rewrite(model, prove=True)
 
 
+def simplifying(selection):
+    """Lowerings need no --select."""
+    return {r.name for r in selection.chosen if catalog.phase_of(r) is not Phase.LOWER}
+
+
 def test_choosing_by_standing(cli, ship, model):
     ship({"neg-neg": "proved", "add-zero": "proved", "relu-relu": "bounded"})
     assert rewritten(model) == ({"neg-neg", "relu-relu", "dead-code"}, 1)
     assert rewritten(model, select="proved") == ({"neg-neg"}, 1)
     assert rewritten(model, select="proved,passes") == ({"neg-neg", "dead-code"}, 1)
     assert rewritten(model, ignore="bounded,passes") == ({"neg-neg"}, 1)
-    assert {r.name for r in catalog.select(["proved"]).chosen} == {"neg-neg", "promote-types"}
+    assert simplifying(catalog.select(["proved"])) == {"neg-neg", "promote-types"}
     kept = catalog.select(ignore=["tested"]).chosen
     assert {r.name for r in kept if isinstance(r, Rule)} == {"neg-neg", "relu-relu"}
     assert "withhold-shapes" not in {r.name for r in catalog.select(["passes"]).chosen}
@@ -173,7 +179,7 @@ def test_a_users_name_keeps_its_meaning(word, mine, ship):
     ship({"neg-neg": "proved", "mul-one": "bounded"})
     for name, stem in ((word, "mine"), ("own", word)):
         files = [mine({name: "Abs(Abs(x)) => Abs(x)"}, stem)]
-        assert {r.name for r in catalog.select([word], [], files).chosen} == {name, "promote-types"}
+        assert simplifying(catalog.select([word], [], files)) == {name, "promote-types"}
         assert len(catalog.select([], [word], files).chosen) == len(catalog.select().chosen)
         assert [entry.name for entry in catalog.describe(word, files)] == [name]
 

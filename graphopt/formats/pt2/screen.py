@@ -149,7 +149,7 @@ def _text_input(value: Json) -> Json:
 _CHECKS: dict[str, Callable[[Any], Any]] = {
     "Name": _name,
     "Keyword": lambda name: name and _name(name),
-    "Constraints": _target,
+    "Target": _target,
     "Expression": _expression,
     "ConstantValue": _text_input,
     "Graph": lambda graph: graph | {"inputs": [*map(_text_input, graph["inputs"])]},
