@@ -11,14 +11,14 @@ from pathlib import Path
 
 from graphopt.errors import GraphoptError, ModelError, UsageError
 from graphopt.formats.files import STANDARD_STREAM, free_weights_name, open_source
-from graphopt.formats.format import load
+from graphopt.formats.format import SIGNATURES, load
 from graphopt.job import Progress
 from graphopt.options import Options, PathLike
 from graphopt.overwriting import refuse_overwriting
 from graphopt.pipeline import is_accepted, rewrite_source
 from graphopt.report import RewriteReport
 
-_MODEL_SUFFIXES = (".onnx", ".pt2")
+_MODEL_SUFFIXES = tuple(f".{name}" for name in SIGNATURES)
 #: These folders describe the original files, and would be wrong about the new ones.
 _LEFT_OUT = (".git", ".cache")
 
@@ -31,7 +31,8 @@ def rewrite_models_in(
     if not source.is_dir():
         raise ModelError(f"cannot read {source}: it is no folder")
     destination = _destination(source, output, options)
-    entries = [path for path in _entries(source) if path.resolve() != destination.resolve()]
+    real_destination = destination.resolve()
+    entries = {path: real for path in _entries(source) if (real := path.resolve()) != real_destination}
     models = [*filter(_is_model, entries)]
     if not models:
         raise ModelError(f"cannot read {source}: it is a folder without an .onnx or .pt2 file")
@@ -39,26 +40,23 @@ def rewrite_models_in(
         raise UsageError(f"--html and --save-inputs take one model, and {source} holds {len(models)}")
     refuse_overwriting(options, folder_files=entries)
     weights = {model: load(open_source(model)).weight_files for model in models}
-    replaced = {*models} | {
-        path for path in entries if any(path.resolve() in own for own in weights.values())
+    weight_files = frozenset[Path]().union(*weights.values())
+    others = {
+        path: real for path, real in entries.items() if path not in weights and real not in weight_files
     }
-    _refuse_strays(source, [path for path in entries if path not in replaced], models)
+    _refuse_strays(source, others, models)
     names, reports = _weights_names(weights, entries), list[RewriteReport]()
     with _staging(destination, options.dry_run) as staged:
         _copy_access(destination if destination.is_dir() else source, staged)
-        for path in () if options.dry_run else entries:
-            if path not in replaced:
-                _copy(path, source, staged)
+        for path in () if options.dry_run else others:
+            _copy(path, source, staged)
         for model in models:
-            reports.append(
-                _rewrite(model, staged / model.relative_to(source), names[model], options, progress)
-            )
-            if options.dry_run or not is_accepted(reports[-1], options):
-                reports = [replace(report, output=None) for report in reports]
-            if not is_accepted(reports[-1], options):
-                return reports
-        if options.dry_run:
-            return reports
+            report = _rewrite(model, staged / model.relative_to(source), names[model], options, progress)
+            reports.append(report)
+            if not is_accepted(report, options):
+                break
+        if options.dry_run or not is_accepted(reports[-1], options):
+            return [replace(report, output=None) for report in reports]
         if destination.exists():
             destination.rmdir()
         staged.rename(destination)
@@ -98,26 +96,28 @@ def _is_model(path: Path) -> bool:
     return path.suffix.lower() in _MODEL_SUFFIXES and path.is_file() and not path.name.startswith("._")
 
 
-def _refuse_strays(source: Path, entries: list[Path], models: list[Path]) -> None:
+def _refuse_strays(source: Path, entries: dict[Path, Path], models: list[Path]) -> None:
     """A link must not bring a file of the user's into a folder that may be published.
 
     It may lead out only to the `blobs` of the Hugging Face cache that holds the models.
     """
     root, stores = source.resolve(), {model.resolve().parent for model in models}
-    for path in entries:
-        real = path.resolve()
+    for path, real in entries.items():
         is_inside = real.is_relative_to(root) and {*real.relative_to(root).parts}.isdisjoint(_LEFT_OUT)
         is_blob = path.is_file() and real.parent in stores and real.parent.name == "blobs"
         if not (is_inside or is_blob):
             raise ModelError(f"cannot copy {path}: it is a link that leads out of {source}")
 
 
-def _weights_names(weights: dict[Path, frozenset[Path]], entries: list[Path]) -> dict[Path, str]:
-    """A model's one weight file keeps its name, since loaders download it by that name."""
+def _weights_names(weights: dict[Path, frozenset[Path]], entries: dict[Path, Path]) -> dict[Path, str]:
+    """A model's one weight file keeps its name, since loaders download it by that name.
+
+    `entries` has each path of the folder, with its links resolved.
+    """
     taken, found = set[Path](), dict[Path, str]()
     for model, own in sorted(weights.items(), key=lambda item: item[0].is_symlink()):
-        beside = [p for p in entries if p.parent == model.parent and p not in taken and {p.resolve()} == own]
-        in_use = frozenset(path.resolve() for path in (*entries, *taken))
+        beside = [p for p in entries if p.parent == model.parent and p not in taken and {entries[p]} == own]
+        in_use = frozenset((*entries.values(), *map(Path.resolve, taken)))
         beside.sort(key=lambda path: not path.name.startswith(model.name))
         found[model] = beside[0].name if beside else free_weights_name(model, in_use)
         taken.add(model.with_name(found[model]))

@@ -90,15 +90,15 @@ def _read(source: Source) -> Model:
     model = load(source)
     if model.format != "onnx" or source.is_text or source.owner:
         raise UsageError(
-            f"runtimes load binary ONNX files; write {source.name} as one with `graphopt rewrite -o "
-            "MODEL.onnx`"
+            f"runtimes load binary ONNX files; write {source.name} as one with "
+            "`graphopt rewrite -o MODEL.onnx`"
         )
     return model
 
 
 def _generated(models: Sequence[Model], options: Options, run: RunSettings) -> Feed:
     """Inputs that the first model runs on in onnxruntime, in the sizes that the others are pinned to."""
-    settings = Settings(run.seed, run.provider, run.custom_ops, ranges=options.range)
+    settings = Settings(run.seed, run.provider, run.custom_ops)
     pin_dimensions(first := models[0].clone(), options.shape, options.dim)
     others = [port for model in models[1:] for port in model.graph.input_ports]
     with Runtime(run) as runtime:
