@@ -107,7 +107,7 @@ def _lacking(model: Model, other: Model, other_name: str, notes: list[str]) -> M
     lacking = Meaning(**dict.fromkeys(names, True))
     notes += [
         f"The {other_name} was written with "
-        f"{'an opt-in rule or lowering' if option == 'edge-values-change' else f'--{option}'}, "
+        f"{'a rule that changes edge values' if option == 'edge-values-change' else f'--{option}'}, "
         "so the check expects that change of behaviour and no other."
         for option in lacking.options()
     ]

@@ -70,7 +70,9 @@ def round_halves(model: Model, rounded: bool = True) -> None:
     for graph in [*model.graph.graphs()]:
         wide: dict[Value, Value] = {}
         for node in [*graph.nodes]:
-            if not _computes_in_half(node, model.opset):
+            if not rounded and node.qualified == "Cast" and node.output.dtype is DType.FLOAT32:
+                node.set_inputs([value and wide.get(value, value) for value in node.inputs])
+            if not _computes_in_half(node, model.opset) or (rounded and rounds_inside(node)):
                 continue
             for index, value in enumerate(node.inputs):
                 if value is not None and value.dtype in HALVES:
@@ -92,6 +94,12 @@ def round_halves(model: Model, rounded: bool = True) -> None:
                     value.producer.outputs = [value]
                     if not rounded:
                         wide[value] = exact
+
+
+def rounds_inside(node: Node) -> bool:
+    """Whether it is an Attention that adds a float16 mask. How that rounds decides a fully masked row."""
+    mask = node.input(3) if node.qualified == "Attention" else None
+    return mask is not None and mask.dtype is node.output.dtype is DType.FLOAT16
 
 
 def _computes_in_half(node: Node, opset: int) -> bool:

@@ -1,5 +1,6 @@
 """The contents of the small integer tensors that exporters compute from shapes."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import reduce
@@ -14,6 +15,7 @@ from graphopt.graph.records import VIEWS
 from graphopt.graph.shapes.facts import (
     UnknownError,
     at,
+    attribute,
     axis_of,
     elements_of,
     ints_of,
@@ -128,6 +130,12 @@ def _concat(node: Node) -> Shape:
     return _flat(np.concatenate([_array(v) for v in node.inputs], axis_of(node)))
 
 
+def _filled(node: Node) -> Shape:
+    fill = attribute(node, "value")
+    require(fill.size == 1)
+    return (int(fill.array().item()),) * math.prod(numbers(shape_of(node.output)))
+
+
 def _product(node: Node) -> Shape:
     contents = elements_of(node.input(0))
     if dims.product(shape_of(node.output)) != 1 or any(map(dims.is_datum, contents)):
@@ -145,6 +153,7 @@ CONTENTS: dict[str, Callable[[Node], Shape]] = {
     "Add": _elementwise(operator.add),
     "Cast": _cast,
     "Concat": _concat,
+    "ConstantOfShape": _filled,
     "Div": _elementwise(_divide),
     "Equal": _elementwise(_equal),
     "Expand": lambda n: _spread(n.input(0), n),

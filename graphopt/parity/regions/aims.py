@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from graphopt.graph.dims import Dim, Shape, Sym
+from graphopt.graph.dims import Dim, Shape, Sym, is_datum
 from graphopt.graph.dtypes import FLOATS, HALVES, INTEGERS, PRECISION, Array, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.properties import Kind, Trait, Use
@@ -66,6 +66,8 @@ class Aims:
             varying = [value for value in given if value.const is None]
             if decides(node):
                 for number in _thresholds(node):
+                    if _is_mask_level(number, node):
+                        continue
                     self.follow(varying, [number], number in shared or node in region.context)
             elif record.kind is Kind.SELECTION and given:
                 self._selection(node, given, shared, _is_computed_from(given[0], unshared, region))
@@ -133,6 +135,8 @@ class Aims:
             for size in (value.shape if counts else value.elements) or ():
                 for number in wanted.tolist() if isinstance(size, Sym) else ():
                     self.sizes[size, abs(number)] = self.sizes.get((size, abs(number)), True) and is_shared
+            if node and value.elements and not any(map(is_datum, value.elements)):
+                continue  # these sizes say nothing of the others in the shape that they were taken from
             if node and accumulates(node) and (source := node.input(0)):
                 lengths = [size for size in source.shape or () if isinstance(size, Sym)]
                 self.sizes |= {
@@ -252,6 +256,12 @@ def _numbers(value: Value | None) -> list[float]:
         return []
     found = np.unique(value.const.array().astype(np.float64))
     return [number for number in found[:: len(found) // 8 + 1].tolist() if math.isfinite(number)]
+
+
+def _is_mask_level(number: float, node: Node) -> bool:
+    """Whether it is float16's lowest value or near it, which a mask holds and no size is compared with."""
+    is_half = any(value and value.dtype is DType.FLOAT16 for value in operands(node))
+    return is_half and node.op in ("Equal", "Where") and -65504 <= number <= -65472
 
 
 def _thresholds(node: Node) -> list[float]:

@@ -27,6 +27,7 @@ from graphopt.parity.regions.structure import Region, Structure
 from graphopt.parity.regions.trial import Outcome, Side, Test, run_test
 from graphopt.parity.verdict import Feed, Settings
 from graphopt.runtimes.executor import Executor, Part, Steps, key
+from graphopt.runtimes.instrument import rounds_inside
 from graphopt.runtimes.runtime import CrashError
 from graphopt.runtimes.session import RunError
 
@@ -228,6 +229,9 @@ class Checker:
             noisy_is_second=self.is_conversion,
             unrounded=self._side(unrounded, *sides[0][1:], ports)
             if has_halves and (unrounded := self.first.unrounded())
+            else None,
+            unrounded_second=self._side(exact, *sides[1][1:], ports)
+            if any(map(rounds_inside, with_nested(region.theirs))) and (exact := self.second.unrounded())
             else None,
         )
 

@@ -15,7 +15,7 @@ import numpy as np
 
 from graphopt.graph import dims
 from graphopt.graph.dims import Shape
-from graphopt.graph.dtypes import FLOATS
+from graphopt.graph.dtypes import FLOATS, INTEGERS
 from graphopt.graph.inference import infer_node
 from graphopt.graph.ir import Model, Node, Value
 from graphopt.graph.properties import Kind, Trait
@@ -87,6 +87,18 @@ def _constants(nodes: list[Node], result: Value) -> dict[Value, Hashable]:
     return {value: constant_key(value.const) for value in values if value.const is not None}
 
 
+@dataclass(frozen=True, slots=True)
+class _Without:
+    """The values of a boundary, less those that equal one of a few. A copy for each region would be slow."""
+
+    boundary: set[Value]
+    removed: set[Value | None]
+    first: Mapping[Value, Value]
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, Value) and value in self.boundary and self.first[value] not in self.removed
+
+
 @dataclass(eq=False)
 class Structure:
     """Both models are sorted and inferred, and their inputs have the same names for the same sizes."""
@@ -143,9 +155,12 @@ class Structure:
         theirs = cone(value, partners) if is_own else []
         reads = [v for node in theirs for v in node.reads()] if theirs else [value]
         sources = {v: partners[v] for v in reads if v in partners}
-        ours = [] if first.get(partner) in sources.values() else cone(partner, boundary)
+        # What the second side computes on its way, as Attention does its cache, the first must compute too.
+        own = {partners.get(v) for node in theirs for v in node.outputs} - {*sources.values()}
+        ends = _Without(boundary, own, first)
+        ours = [] if first.get(partner) in sources.values() else cone(partner, ends)
         reads = [v for node in ours for v in node.reads()] if ours else [partner]
-        sources |= {v: first[v] for v in reads if v in boundary or (v in first and not v.producer)}
+        sources |= {v: first[v] for v in reads if v in ends or (v in first and not v.producer)}
         region = Region(partner, value, ours, theirs, sources, [*dict.fromkeys(sources.values())])
         return self._with_links(region, boundary)
 
@@ -194,6 +209,8 @@ class Structure:
         for value in pending:
             node = value.producer
             if node is None or node in context or len(context) >= _CONTEXT or is_random(node):
+                continue
+            if value in self.fixed and value.dtype in INTEGERS:  # it keeps its real contents anyway
                 continue
             # Tests may never reach a comparison's other side or a long sum's range, so those prove nothing.
             compares = record_of(node).kind is Kind.COMPARISON and value not in self.fixed

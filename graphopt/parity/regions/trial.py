@@ -66,6 +66,9 @@ class Test:
     noisy_context: Part | None = None
     noisy_is_second: bool = False
     unrounded: Side | None = None
+    #: The second side likewise, if it has a float16 Attention. Large scores overflow or tie in their own way
+    #: there.
+    unrounded_second: Side | None = None
     #: For each changed branch, a side that fails if that branch is taken.
     traps: Mapping[str, Part] = field(default_factory=dict)
     #: For each float operand, a size so large that only nan_to_num can have made it, from an infinity.
@@ -243,6 +246,8 @@ class _Run:
         if (first := self._first(given)) is None:
             return None
         (feed, want), test = first, self.test
+        if test.lenient and any(_has_nan(feed[name]) for name in feed.keys() - given.keys()):
+            return None  # the nodes before the region made it, and nothing is promised of NaN
         self.result_size = getattr(want, "size", 0)
         kind = (
             Kind.LARGE
@@ -281,6 +286,10 @@ class _Run:
                 exact = self._run(test.unrounded, feed)
                 if not (closer := difference(exact, got, test.tolerance, kind)).fault:
                     return replace(closer, rounds=True)
+                if test.unrounded_second and kind is not Kind.ORDINARY and not found.inexcusable:
+                    other = self._run(test.unrounded_second, feed)
+                    if not (closer := difference(exact, other, test.tolerance, kind)).fault:
+                        return replace(closer, rounds=True)
                 slack = _moved(want, exact) / _MARGIN * 1.5
             for count in _PERTURBED if test.noisy and not found.inexcusable else ():
                 assert test.noisy is not None
@@ -320,6 +329,10 @@ def _saturated(feed: dict[str, Any], limits: Mapping[str, float]) -> bool:
     """Whether an operand holds numbers near the largest, which is what nan_to_num makes of Inf."""
     sizes = ((abs(feed[name]), limit) for name, limit in limits.items() if name in feed)
     return any(((size > limit) & np.isfinite(size)).any() for size, limit in sizes)
+
+
+def _has_nan(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and bool(np.isnan(value).any())
 
 
 def _contents(value: Any) -> object:

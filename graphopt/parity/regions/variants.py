@@ -125,7 +125,7 @@ def _around(aim: Aim, dtype: np.dtype[Any]) -> Array:
     """Each mark, and numbers on both sides of it."""
     marks = np.array(aim.marks, np.float64)
     if dtype.kind == "f":
-        marks = marks[abs(marks) <= min(FARTHEST, np.finfo(dtype).max / 4)]
+        marks = marks[abs(marks) <= min(FARTHEST, float(np.finfo(dtype).max) / 4)]
         near = [np.nextafter(marks.astype(dtype), dtype.type(end))[marks != 0] for end in (-np.inf, np.inf)]
         return np.concatenate([marks, marks * 1.01, marks * 0.99, marks * 2, *near]).astype(dtype)
     if dtype.kind == "b" or aim.is_mask:
