@@ -97,4 +97,5 @@ def main() -> None:
     gc.set_threshold(200_000, 50, 100)
     with dependable_streams():
         code = run()
+    gc.freeze()  # or Python scans them all once more as it exits
     sys.exit(code)

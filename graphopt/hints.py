@@ -4,7 +4,7 @@ from graphopt.errors import GraphoptError
 from graphopt.graph.ir import Model
 from graphopt.rewrites.catalog import Selection, is_users
 from graphopt.rewrites.editor import Log
-from graphopt.rewrites.language.syntax import OPT_IN, TAGS
+from graphopt.rewrites.language.syntax import DEFAULT, OPT_IN, TAGS
 from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.simplify import apply_rules
 
@@ -12,26 +12,37 @@ from graphopt.rewrites.simplify import apply_rules
 def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
     """Name the latest opset that a rule asked for, if a copy of the model moves there and gets smaller."""
     for opset in sorted({*log.later.values()}, reverse=True):
-        if loadable_opset(model, opset)[0] != opset or model.functions:
-            continue
-        try:
-            convert_opset(trial := model.clone(), opset)
-            fired = apply_rules(trial, selection.chosen).fired
-        except GraphoptError:
-            continue
-        fused = {name: fired[name] for name in sorted(log.later) if fired[name]}
-        needed = any(log.later[name] == opset for name in fused)
-        if needed and trial.operator_counts().total() < model.operator_counts().total():
+        if fused := fused_at(opset, model, log, selection):
             places = sum(fused.values())
             where = f"{places} place{'s' * (places > 1)}: {', '.join(fused)}"
             return [f"--opset {opset} would fuse more, in {where}."]
     return []
 
 
+def fused_at(opset: int, model: Model, log: Log, selection: Selection) -> dict[str, int]:
+    """How often each rule that asked for a later opset fires in a copy at this one, if the copy shrinks."""
+    if loadable_opset(model, opset)[0] != opset or model.functions:
+        return {}
+    try:
+        convert_opset(trial := model.clone(), opset)
+        fired = apply_rules(trial, selection.chosen).fired
+    except GraphoptError:
+        return {}
+    fused = {name: fired[name] for name in sorted(log.later) if fired[name]}
+    needed = any(log.later[name] == opset for name in fused)
+    return fused if needed and trial.operator_counts().total() < model.operator_counts().total() else {}
+
+
 def hints(log: Log, selection: Selection) -> list[str]:
     found = []
     if idle := [r.name for r in selection.chosen if is_users(r) and not log.fired[r.name]]:
         found.append(f"Your rule{'s' * (len(idle) > 1)} {', '.join(idle)} never fired.")
+    if free := [
+        r.name for r in selection.chosen if DEFAULT in r.tags and r.tags & OPT_IN and log.fired[r.name]
+    ]:
+        found.append(
+            f"After {' and '.join(free)}, {TAGS['changes-nan']}. --ignore {','.join(free)} avoids that."
+        )
     if log.declined:
         tags = {tag for r in selection.offered if r.name in log.declined for tag in r.tags & OPT_IN}
         risk = TAGS["unsafe" if "unsafe" in tags else "changes-nan"]

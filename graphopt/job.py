@@ -155,7 +155,9 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
                 runtime=checker.runtime,
             ).apply
         request = Request(
-            selection=catalog.select(options.select, options.ignore, options.rules),
+            selection=catalog.select(
+                options.select, options.ignore, options.rules, bool(target or options.opset)
+            ),
             meaning=Meaning(
                 options.sanitize_relu,
                 options.propagate_nan,

@@ -10,11 +10,12 @@ from graphopt.formats.meaning import Meaning, record, record_ranges
 from graphopt.formats.onnx.functions import inline_functions
 from graphopt.graph.ir import Model
 from graphopt.graph.nonfinite import Excluded
-from graphopt.hints import hints, opset_hint
+from graphopt.hints import fused_at, hints, opset_hint
 from graphopt.rewrites import declarations, interface
-from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection, topic_rules
+from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection, phase_of, topic_rules
 from graphopt.rewrites.editor import Constraints, Editor, Log
-from graphopt.rewrites.language.syntax import OPT_IN
+from graphopt.rewrites.engine import apply_once
+from graphopt.rewrites.language.syntax import OPT_IN, Rule
 from graphopt.rewrites.opsets import convert_opset, loadable_opset, lower_ir_version
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.phases import SWEEPS, Phase
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
     from graphopt.runtimes.targets.table import Target
 
 _IDLE_CAST = "cast-same-type"
+_ATTENTION_OPSET = 23
+#: These rely on Attention giving zeros for a fully masked row, which not every runtime does.
+_NEED_ZEROS = ("attention-guard", "attention-idle-guard")
+#: This keeps the empty batches that a move to Attention would lose. Otherwise Attention is the faster.
+_KEEPS_EMPTY = "multi-head-attention"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +69,8 @@ class _Work:
     opset: int | None
     #: Whether the user asked for an older opset, and so wants no hint about a newer one.
     lowered: bool = False
+    #: Whether the opset was raised for the target, though the user did not ask for that.
+    raised: bool = False
 
 
 def transform(model: Model, request: Request) -> Log:
@@ -165,11 +173,43 @@ def _lower_opset(work: _Work) -> None:
 
 
 def _simplify(work: _Work) -> None:
-    model, request = work.model, work.request
+    model, request, log = work.model, work.request, work.log
+    constraints, selection = Constraints.for_target(request.target, model), request.selection
+    if request.target and request.target.name != "onnxruntime":
+        selection = selection.without(*_NEED_ZEROS)
     with declarations.sharded_nodes_pinned(model):
-        simplify(model, request.selection, Constraints.for_target(request.target, model), work.log)
+        simplify(model, selection, constraints, log)
+        if _gains_by_attention(work):
+            work.raised = True
+            log.notes.append(
+                f"The opset went from {model.opset} to {_ATTENTION_OPSET}, where attention is one operator. "
+                f"--opset {model.opset} keeps it."
+            )
+            convert_opset(model, _ATTENTION_OPSET, log)
+            simplify(model, selection, constraints, log)
     if not (work.lowered or request.precision or request.target):
-        work.log.notes += opset_hint(model, work.log, request.selection)
+        log.notes += opset_hint(model, log, request.selection)
+
+
+def _gains_by_attention(work: _Work) -> bool:
+    """Whether to raise the opset unasked. In an older onnxruntime, Attention has faults or is missing."""
+    request = work.request
+    if not (request.target and request.target.name == "onnxruntime") or request.opset:
+        return False
+    asked = {name for name in work.log.later if name.startswith("attention")}
+    return bool(asked and asked & fused_at(_ATTENTION_OPSET, work.model, work.log, request.selection).keys())
+
+
+def _tune(work: _Work) -> None:
+    if target := work.request.target:
+        chosen = work.request.selection.without(*[_KEEPS_EMPTY] * (not work.raised)).chosen
+        rules = [
+            r
+            for r in chosen
+            if isinstance(r, Rule) and (phase_of(r), r.topic) == (Phase.TUNE, target.runtime)
+        ]
+        with declarations.sharded_nodes_pinned(work.model):
+            apply_once(work.model, rules, work.log, Constraints.for_target(target, work.model))
 
 
 def _change_precision(work: _Work) -> None:
@@ -245,6 +285,7 @@ _STEPS: dict[str, dict[Phase, Callable[[_Work], None]]] = {
         Phase.LOWER_OPSET: _lower_opset,
         Phase.SIMPLIFY: _simplify,
         Phase.PRECISION: _change_precision,
+        Phase.TUNE: _tune,
         Phase.LOWER: _fit_to_target,
         Phase.DECLARE: _declare,
     },

@@ -9,19 +9,22 @@ from pathlib import Path
 from graphopt.errors import RuleError, UsageError
 from graphopt.rewrites.folder import FOLDER, is_built_in
 from graphopt.rewrites.language.parse import read_rules
-from graphopt.rewrites.language.syntax import OPT_IN, TAGS, Rule
+from graphopt.rewrites.language.syntax import DEFAULT, OPT_IN, TAGS, Rule
 from graphopt.rewrites.language.vocabulary import suggestion
 from graphopt.rewrites.passes import (
     ModelPass,
     Pass,
+    caching,
     control_flow,
     folding,
     inlining,
     layout,
     lowering,
+    projections,
     redundancy,
     shape_values,
     splitting,
+    tying,
     withholding,
 )
 from graphopt.rewrites.phases import SWEEPS, TOPICS, Phase
@@ -52,6 +55,9 @@ PASSES = (
     control_flow.CONSTANT_LOOP,
     splitting.SLICES_TO_SPLIT,
     layout.CHOOSE_LAYOUT,
+    caching.ATTENTION_CACHE,
+    projections.MERGE_PROJECTIONS,
+    tying.TIE_WEIGHTS,
     *lowering.LOWERING_PASSES,
 )
 #: Topics whose rules change meaning. Only the option of the same name applies them.
@@ -76,7 +82,11 @@ class Selection:
     def without_patterns(self) -> "Selection":
         """With only the passes that remove or fold nodes, and the lowerings."""
         kept = (redundancy.DEAD_CODE, folding.FOLD_CONSTANTS, control_flow.CONSTANT_IF)
-        return Selection(tuple(r for r in self.chosen if r in kept or phase_of(r) not in SWEEPS))
+        return Selection(
+            tuple(
+                r for r in self.chosen if r in kept or phase_of(r) not in (*SWEEPS, Phase.SHARE, Phase.TUNE)
+            )
+        )
 
     def without_liberties(self) -> "Selection":
         """Without the lowerings that may change the meaning."""
@@ -107,10 +117,12 @@ def phase_of(rewrite: Rewrite) -> Phase:
     return Phase.SIMPLIFY if is_users(rewrite) else TOPICS[rewrite.topic]
 
 
-def everything(rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Rewrite]:
+def everything(
+    rule_files: Iterable[str | os.PathLike[str]] = (), topics: Iterable[str] = TOPICS
+) -> list[Rewrite]:
     """The passes, then the user's rules, which so get the first try, then the built-in ones."""
     found: dict[str, Rewrite] = {p.name: p for p in PASSES}
-    found |= {rule.name: rule for topic in TOPICS for rule in topic_rules(topic)}
+    found |= {rule.name: rule for topic in topics for rule in topic_rules(topic)}
     own: dict[str, Rule] = {}
     for path in dict.fromkeys(map(Path, rule_files)):
         for rule in read_rules(path):
@@ -124,13 +136,18 @@ def everything(rule_files: Iterable[str | os.PathLike[str]] = ()) -> list[Rewrit
 
 
 def select(
-    select: Sequence[str] = (), ignore: Sequence[str] = (), rule_files: Iterable[str | os.PathLike[str]] = ()
+    select: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+    rule_files: Sequence[str | os.PathLike[str]] = (),
+    lowers: bool = True,
 ) -> Selection:
     """Each word is a name, topic, tag, standing, `passes`, `default` or `all`.
 
-    A topic or a standing does not select its opt-in rules.
+    A topic or a standing does not select its opt-in rules. Without `lowers`, a plain rewrite is spared
+    reading the rules for targets and older opsets.
     """
-    known = everything(rule_files)
+    is_plain = not (lowers or select or ignore or rule_files)
+    known = everything(rule_files, [topic for topic in TOPICS if not is_plain or TOPICS[topic] in SWEEPS])
     wanted, unwanted = (
         {w.strip() for item in items for w in item.split(",")} - {""} for items in (select, ignore)
     )
@@ -157,8 +174,13 @@ def select(
 def proved_firings(fired: Mapping[str, int], selection: Selection) -> int:
     """How many of these firings were by proved rules. No pass is proved, except through its rules."""
     # These topics can fire without being selected, also where a user's rule has the same name.
-    unasked = [rule for topic in ("kernels", *OPTION_TOPICS) for rule in topic_rules(topic)]
-    behind: dict[str, list[Rule]] = {PROMOTE_TYPES.name: [*topic_rules("types")]}
+    is_usual = fired.keys() <= {rewrite.name for rewrite in selection.chosen if not is_users(rewrite)}
+    unasked = [
+        rule for topic in ("kernels", *(() if is_usual else OPTION_TOPICS)) for rule in topic_rules(topic)
+    ]
+    behind: dict[str, list[Rule]] = {}
+    if PROMOTE_TYPES.name in fired:
+        behind[PROMOTE_TYPES.name] = [*topic_rules("types")]
     for rule in dict.fromkeys([*selection.chosen, *unasked]):
         if isinstance(rule, Rule):
             behind.setdefault(rule.name, []).append(rule)
@@ -202,6 +224,8 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
             if r.topic in OPTION_TOPICS
             else f"where {'--target' if r.tags & OPT_IN else '--target or --opset'} needs it"
             if phase_of(r) is Phase.LOWER
+            else f"with --target {r.topic}; --ignore {r.name} turns it off"
+            if phase_of(r) is Phase.TUNE
             else f"with --select default,{r.name}"
             if _is_opt_in(r)
             else f"by default; --ignore {_switch(r).name} turns it off",
@@ -214,7 +238,7 @@ def describe(word: str | None = None, rule_files: Iterable[str | os.PathLike[str
 def _promise(rewrite: Rewrite) -> str:
     if stabilizes(rewrite):
         return "the same result but for rounding, wherever that was finite"
-    tags = "; ".join(TAGS[tag] for tag in sorted(rewrite.tags))
+    tags = "; ".join(TAGS[tag] for tag in sorted(rewrite.tags - {DEFAULT}))
     return tags or "the same bits, with any NaN counting as equal"
 
 
@@ -223,7 +247,11 @@ def _switch(rewrite: Rewrite) -> Rewrite:
 
 
 def _is_opt_in(rewrite: Rewrite) -> bool:
-    return rewrite.opt_in if isinstance(rewrite, Pass) else bool(rewrite.tags & OPT_IN)
+    return (
+        rewrite.opt_in
+        if isinstance(rewrite, Pass)
+        else bool(rewrite.tags & OPT_IN and DEFAULT not in rewrite.tags)
+    )
 
 
 def _kinds_among(words: set[str], known: list[Rewrite]) -> frozenset[str]:

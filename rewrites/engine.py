@@ -146,10 +146,10 @@ def _as_value(result: Any, old: Value, draft: Draft) -> Value:
     return draft.add("Expand", fill, shape) if shape else fill
 
 
-def apply_once(model: Model, rules: Iterable[Rule], log: Log) -> None:
+def apply_once(model: Model, rules: Iterable[Rule], log: Log, constraints: Constraints | None = None) -> None:
     """Try the rules on each node that is there now, and on none that they add.
 
     This is for rules that change meaning, whose right side often holds their left.
     """
-    index, editor = RuleIndex(rules), Editor(model, Constraints(), log)
+    index, editor = RuleIndex(rules), Editor(model, constraints or Constraints(), log)
     infer(model, partial(try_rules, editor, index))

@@ -24,8 +24,12 @@ class Phase(IntEnum):
     FUSE = auto()
     #: Folding a scale or a bias into weights would hide a part of a fusion's pattern.
     FOLD_WEIGHTS = auto()
+    #: A sweep would fold a tied weight's Transpose, and merged layers would hide from rules for one layer.
+    SHARE = auto()
     #: Ranges are measured on the graph that is written, and a fused operator needs fewer casts.
     PRECISION = auto()
+    #: No other rule knows a runtime's own operators, or the forms that steer it.
+    TUNE = auto()
     #: What a target takes depends on the final nodes and their types. A move to an older opset lowers nodes
     #: too.
     LOWER = auto()
@@ -54,6 +58,7 @@ TOPICS = {
     "lower-movement": Phase.LOWER,
     "nan": Phase.SIMPLIFY,
     "noop": Phase.SIMPLIFY,
+    "onnxruntime": Phase.TUNE,
     "propagate-nan": Phase.CHANGE_MEANING,
     "range": Phase.CHANGE_MEANING,
     "sanitize-relu": Phase.CHANGE_MEANING,

@@ -202,6 +202,8 @@ def at_most(a: Dim, b: Dim) -> bool:
         return a <= b
     if a == b or (isinstance(b, int) and b >= HUGE) or lowest(b - a) >= 0:
         return True
+    if len(either := _operands(a, "broadcast")) > 1 and all(at_most(size, b) for size in either):
+        return True
     return b in _operands(a, "min") or a in _operands(b, "max")
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from graphopt.graph.aten import ATEN_RECORDS
 from graphopt.graph.dtypes import DType
 from graphopt.graph.ir import Node
+from graphopt.graph.meanings import attention, movement, sums, windows
 from graphopt.graph.meanings import elementwise as each
-from graphopt.graph.meanings import movement, sums, windows
 from graphopt.graph.properties import Kind as K
 from graphopt.graph.properties import Operator, ShapeFunction, Special, TypeAttribute
 from graphopt.graph.properties import Promotion as P
@@ -60,6 +60,7 @@ RECORDS: dict[str, Operator] = {
     ),
     "Attention": Operator(
         K.HEAVY, P.INT_TO_FLOAT, T.LIMIT_AT_INF, shape=compute.attention_shape, range=products.attention,
+        meaning=attention.ATTENTION,
     ),
     "AveragePool": Operator(
         K.POOL, P.DEFAULT, T.WINDOWED | T.FOLDS, shape=compute.pool_shape, meaning=windows.AVERAGE_POOL,
@@ -479,6 +480,7 @@ RECORDS: dict[str, Operator] = {
     "RoiAlign": Operator(K.OTHER, P.INT_TO_FLOAT, T.COORDINATES, shape=compute.roi_align_shape),
     "RotaryEmbedding": Operator(
         K.OTHER, P.INT_TO_FLOAT, shape=compute.same_shape, indices={3: 1}, range=products.rotary,
+        meaning=attention.ROTARY_EMBEDDING,
     ),
     "Round": Operator(
         K.UNARY, P.ROUNDING, T.STEPPED, passes=Special.ANY, meaning=each.primitive("Round"),
@@ -612,15 +614,18 @@ RECORDS: dict[str, Operator] = {
     ),
     "Xor": Operator(K.BROADCASTING, P.LOGICAL, T.COMMUTATIVE, meaning=each.XOR, range=moved.zero_or_one),
     "com.microsoft.Attention": Operator(K.HEAVY, traits=T.LIMIT_AT_INF),
+    "com.microsoft.DynamicQuantizeLSTM": Operator(K.OTHER, shape=compute.recurrent_shape),
     "com.microsoft.EmbedLayerNormalization": Operator(
         K.OTHER, indices={0: 2, 1: 4}, ranks={2: (2,), 3: (2,), 4: (2,), 5: _VECTOR, 6: _VECTOR},
     ),
     "com.microsoft.GatherBlockQuantized": Operator(K.OTHER, indices={1: 0}),
-    "com.microsoft.MultiHeadAttention": Operator(K.HEAVY, traits=T.LIMIT_AT_INF),
-    "com.microsoft.Gelu": Operator(K.OTHER, activation=lambda _: ("gelu", {})),
+    "com.microsoft.MultiHeadAttention": Operator(
+        K.HEAVY, traits=T.LIMIT_AT_INF, shape=compute.multi_head_attention_shape,
+    ),
+    "com.microsoft.Gelu": Operator(K.OTHER, activation=lambda _: ("gelu", {}), meaning=each.ERF_GELU),
     "com.microsoft.FastGelu": Operator(K.OTHER, activation=lambda _: ("gelu_tanh", {}), ranks={1: _VECTOR}),
     "com.microsoft.FusedConv": Operator(K.OTHER, ranks={2: _VECTOR}),
-    "com.microsoft.BiasGelu": Operator(K.OTHER, ranks={1: _VECTOR}),
+    "com.microsoft.BiasGelu": Operator(K.OTHER, ranks={1: _VECTOR}, meaning=each.BIAS_GELU),
     "com.microsoft.SkipLayerNormalization": Operator(K.OTHER, ranks=dict.fromkeys((2, 3, 4), _VECTOR)),
     "com.microsoft.SkipSimplifiedLayerNormalization": Operator(K.OTHER, ranks={2: _VECTOR, 3: _VECTOR}),
 }  # fmt: skip

@@ -1,29 +1,19 @@
-"""Helpers for the operands of Attention and RotaryEmbedding."""
+"""Helpers for the operands of Attention."""
 
-import numpy as np
+import math
 
+from graphopt.graph import dims
 from graphopt.graph.dims import Shape
-from graphopt.graph.dtypes import LARGEST, DType
-from graphopt.graph.ir import Value
-from graphopt.graph.records import BROADCASTING, UNARY, VIEWS
-from graphopt.graph.shapes.facts import (
-    UndefinedError,
-    UnknownError,
-    at,
-    axis_of,
-    numbers,
-    only,
-    rank_of,
-    require,
-    shape_of,
-)
-from graphopt.graph.shapes.layout import slice_axes, slice_range
-from graphopt.rewrites.draft import Draft
-from graphopt.rewrites.helpers.dtypes import finite
+from graphopt.graph.dtypes import FLOATS, LARGEST, PRECISION, DType
+from graphopt.graph.ir import Node, Value
+from graphopt.graph.records import BROADCASTING, HEAVY, UNARY, VIEWS
+from graphopt.graph.shapes.facts import at, axis_of, ints_of, paired, rank_of, require, shape_of
+from graphopt.rewrites.draft import Draft, all_finite
 from graphopt.rewrites.helpers.views import with_rank
 
-_LOWEST = -LARGEST[DType.FLOAT32]
-_ABOVE_LOWEST = float(np.nextafter(np.float32(_LOWEST), np.float32(0)))
+#: How many nodes are searched for the layer that an operand comes from.
+_NEARBY = 24
+_KEEPING_WIDTH = UNARY | BROADCASTING | {"Cast", "LayerNormalization", "RMSNormalization", "Split"}
 
 
 def joined(x: Value) -> Shape:
@@ -33,89 +23,138 @@ def joined(x: Value) -> Shape:
     return *lead, heads * width
 
 
+def by_position(x: Value) -> Shape:
+    """For a tensor of batch, head, position and feature: its batch, its positions, and all features."""
+    batch, heads, length, width = shape_of(x, 4)
+    return batch, length, heads * width
+
+
+def no_larger(a: Shape, b: Shape) -> bool:
+    """Whether each size of `a` is known to be at most that of `b`."""
+    return all(dims.at_most(x, y) for x, y in paired(a, b))
+
+
 def attention_mask(
     draft: Draft, mask: Value | None, bias: Value | None, q: Value, keys: Value
 ) -> Value | None:
     """The mask with which Attention gives what adding `bias` and `mask` before a Softmax did.
 
     Attention gives zeros on a row that is all -Inf or all the lowest value, where the steps give NaN and the
-    mean of the values. So the lowest value is raised by one step, and a row of -Inf becomes NaN.
+    mean of the values. So a row of the lowest value is raised by one step, and a row of -Inf becomes NaN.
     """
-    if mask is None:
-        return None
-    require(mask.const is None or (mask.const.size and mask.dtype is not DType.STRING))
-    node = mask.producer
-    if (
-        bias is None
-        and node
-        and node.qualified == "Where"
-        and not node.malformed
-        and all(v and v.const and finite(v.const) for v in node.inputs[1:])
-    ):
-        mask = draft.add(
-            "Where", node.inputs[0], *(draft.add("Max", v, _ABOVE_LOWEST) for v in node.inputs[1:])
-        )
-    elif bias is not None or mask.const is None or not mask.const.array().min() > _LOWEST:
-        mask = mask if bias is None else draft.add("Add", bias, mask)
-        zero_or_nan = draft.add("Mul", draft.add("ReduceMax", with_rank(draft, mask, 4), axes=(-1,)), 0)
-        raised = draft.add("Where", draft.add("Equal", mask, _LOWEST), _ABOVE_LOWEST, mask)
-        mask = draft.add("Add", raised, zero_or_nan)
+    return mask and _spread(draft, _raised(draft, mask, bias, q.dtype, gives_nan=True), q, keys)
+
+
+def guarded_mask(draft: Draft, mask: Value | None, bias: Value | None, q: Value, keys: Value) -> Value | None:
+    """Like `attention_mask`, for a Softmax whose NaN is replaced with zeros. A row of -Inf stays as it is."""
+    return mask and _spread(draft, _raised(draft, mask, bias, q.dtype, gives_nan=False), q, keys)
+
+
+def _levels(mask: Value) -> list[float]:
+    """The least and greatest numbers of a constant mask, or of the constants that a Where picks it from."""
+    while (node := mask.producer) and node.qualified == "Expand" and (source := node.input(0)):
+        mask = source
+    picked = node.inputs[1:] if node and node.qualified == "Where" and not node.malformed else [mask]
+    tensors = [v.const for v in picked if v and v.const and v.const.size and v.dtype in FLOATS]
+    arrays = [tensor.array() for tensor in tensors] if len(tensors) == len(picked) else []
+    return [float(end) for array in arrays for end in (array.min(), array.max())]
+
+
+def _raised(draft: Draft, mask: Value, bias: Value | None, dtype: DType, gives_nan: bool) -> Value:
+    require(mask.dtype in FLOATS and dtype in FLOATS and (mask.const is None or mask.const.size))
+    if bias is not None:
+        mask = draft.add("Add", bias, mask)
+    lowest, levels, node = -LARGEST[dtype], _levels(mask), mask.producer
+    above = lowest + 2.0 ** (math.frexp(lowest)[1] - PRECISION[dtype])
+    picks = node is not None and node.op == "Where" and bool(levels)
+    if mask.dtype is not dtype:
+        require(picks and {*levels} <= {0, -math.inf} and levels[::2] == levels[1::2])
+        mask = draft.add("Cast", mask, to=dtype)
+    if levels and all(level > lowest for level in levels):
+        return mask
+    if node and picks and all(map(math.isfinite, levels)) and not any(lowest < n <= above for n in levels):
+        return draft.add("Where", node.inputs[0], *(draft.add("Max", v, above) for v in node.inputs[1:]))
+    if not gives_nan and picks and lowest not in levels and levels[::2] == levels[1::2]:
+        return mask
+    top = draft.add("ReduceMax", with_rank(draft, mask, 4), axes=(-1,))
+    otherwise = draft.add("Mul", top, 0) if gives_nan else draft.constant(0, dtype)
+    return draft.add(
+        "Add", mask, draft.add("Where", draft.add("Equal", top, lowest), above - lowest, otherwise)
+    )
+
+
+def _spread(draft: Draft, mask: Value, q: Value, keys: Value) -> Value:
+    """onnxruntime broadcasts a mask over batch and heads only."""
     mask = with_rank(draft, mask, 4)
     if shape_of(mask)[2:] == (at(shape_of(q), 2), at(shape_of(keys), 3)):
         return mask
-    # onnxruntime broadcasts a mask over batch and heads only.
+    if (node := keys.producer) and node.op == "Mul":  # a reader would keep the scale from being drawn in
+        keys = next((v for v in node.inputs if v and v.shape == keys.shape), keys)
     lengths = draft.add("Shape", q, start=2, end=3), draft.add("Shape", keys, start=3)
     return draft.add("Expand", mask, draft.add("Concat", *lengths, axis=0))
 
 
-def is_half_of(part: Value, index: int) -> bool:
-    """Whether a Slice or Split gives the first (0) or second (1) half of its input's last axis."""
-    node = part.producer
-    if node is None or node.malformed:
-        raise UndefinedError
-    whole = shape_of(node.input(0))
-    size = only(numbers(whole[-1:]))
-    if size % 2 or shape_of(part) != (*whole[:-1], size // 2):
-        return False
-    if node.op == "Split":
-        return len(node.outputs) == 2 and at(node.outputs, index) is part
-    _, start, end, step = only(slice_axes(node))
-    start, end = numbers((start, end))
-    return slice_range(size, start, end, step) == range(index * size // 2, (index + 1) * size // 2)
+def adds_no_nan(mask: Value | None) -> bool:
+    """Whether a mask is left out, or is known to hold no NaN and no +Inf."""
+    levels = _levels(mask) if mask else [0.0]
+    return bool(levels) and all(level < math.inf for level in levels)
 
 
-def doubled(x: Value) -> bool:
-    """Whether the two halves of the last axis of `x` are the same on every run."""
-    for _ in range(16):  # exporters put a few steps between the angles and their use
-        if x.const is not None:
-            require(at(x.const.shape, -1) % 2 == 0)
-            first, second = np.split(x.const.array(), 2, -1)
-            return first.tobytes() == second.tobytes()
-        node, last = x.producer, rank_of(x) - 1
-        if node is None or node.domain or node.malformed:
-            return False
-        if node.op == "Concat" and axis_of(node) == last:
-            return len(node.inputs) == 2 and node.inputs[0] is node.inputs[1]
-        data = [v for v in node.inputs if v and v.shape != ()] if node.op in BROADCASTING else node.inputs[:1]
-        rowwise = (
-            node.op in UNARY | VIEWS | BROADCASTING | {"Expand"}
-            or (node.op == "Gather" and axis_of(node) < rank_of(data[0]) - 1)
-            or (node.op == "Slice" and all(axis < last for axis, *_ in slice_axes(node)))
-        )
-        if not rowwise or len(data) != 1 or data[0] is None or shape_of(data[0])[-1:] != shape_of(x)[-1:]:
-            return False
-        x = data[0]
+def above_lowest(mask: Value) -> bool:
+    """Whether a mask is known to hold only numbers above the lowest of its type."""
+    levels = _levels(mask)
+    return bool(levels) and all(level > -LARGEST[mask.dtype] for level in levels)
+
+
+def follows_weights(x: Value) -> bool:
+    """Whether `x` comes from a layer of the model within a few steps, and not straight from its inputs."""
+    nodes: dict[Node, None] = {}
+    pending = [x]
+    for value in pending:
+        if (node := value.producer) and node not in nodes and len(nodes) < _NEARBY:
+            if node.op in HEAVY or node.op.startswith("MatMul"):
+                return True
+            nodes[node] = None
+            pending += filter(None, node.inputs[:2])
     return False
 
 
-def angle_table(draft: Draft, table: Value, x: Value) -> Value:
-    """The first half of a table that all heads of `x` share, with a row for each position of each batch."""
-    batch, _, length, width = shape_of(x, 4)
-    table = with_rank(draft, table, 4)
-    if shape_of(table)[1] != 1 or shape_of(table)[3] != width:
-        raise UnknownError
-    half = draft.add("Slice", draft.add("Squeeze", table, (1,)), (0,), (numbers([width])[0] // 2,), (2,))
-    if shape_of(half)[:2] == (batch, length):
-        return half
-    sizes = draft.add("Shape", x, end=1), draft.add("Shape", x, start=2, end=3)
-    return draft.add("Expand", half, draft.add("Concat", *sizes, (1,), axis=0))
+def projected_from(x: Value) -> Value:
+    """The tensor that a finite linear layer made `x` from, so that its NaN or Inf fills a row of `x`."""
+    node = x.producer
+    if node and node.qualified == "Split" and axis_of(node) == rank_of(x) - 1:
+        node = whole.producer if (whole := node.input(0)) else None
+    if node and node.qualified == "Add" and len(node.inputs) == 2:
+        product, bias = sorted(filter(None, node.inputs), key=lambda value: value.const is not None)
+        require(bias.const and all_finite(bias.const) and shape_of(product) == shape_of(node.output))
+        node = product.producer
+    source, weight = (
+        node.inputs if node and node.qualified == "MatMul" and not node.malformed else (None, None)
+    )
+    require(weight and weight.const and rank_of(weight) == 2 and all_finite(weight.const))
+    assert source is not None
+    return source
+
+
+def shows_width(x: Value) -> bool:
+    """Whether ONNX's own inference finds the last size of `x`, once that has rank 3.
+
+    If it does not find that of Attention's values, it infers a width of 0, and the model does not load.
+    """
+    node = x.producer
+    if rank_of(x) != 3:  # it gets a Reshape with a constant target, unless that undoes another
+        source = node.input(0) if node and node.op in VIEWS else None
+        return source is None or rank_of(source) != 3 or shows_width(source)
+    for _ in range(_NEARBY):
+        if node is None or node.op.startswith("MatMul"):
+            return True
+        sizes = node.input(1)
+        if node.op == "Reshape":
+            return sizes is not None and sizes.const is not None and at(ints_of(sizes), -1) > 0
+        if node.op in BROADCASTING and any(v and v.const and v.const.shape[-1:] > (1,) for v in node.inputs):
+            return True
+        source = next((v for v in node.inputs if v and v.const is None), None)
+        if source is None or node.op not in _KEEPING_WIDTH:
+            return False
+        node = source.producer
+    return False

@@ -27,6 +27,11 @@ def root(draft: Draft) -> Value:
     return draft.root.output
 
 
+def output_count(draft: Draft) -> int:
+    """How many outputs the outermost node of the left side has."""
+    return len(draft.root.outputs)
+
+
 def cost(condition: Any) -> bool:
     """The condition, marked as one of cost and not of truth. Without it the rule would still be right, but
     slower, larger, less accurate or of no use."""
@@ -160,6 +165,16 @@ def available(draft: Draft, op: str) -> bool:
 def made_by(x: Value, op: str) -> bool:
     """Whether `x` is the result of this operator."""
     return x.producer is not None and op in (x.producer.op, x.producer.qualified)
+
+
+def read_by(x: Value, op: str) -> bool:
+    """Whether a node of this operator is among the first readers of `x`."""
+    return any(user.qualified == op for user in islice(x.uses, _NEARBY))
+
+
+def feeds_layer_norm(x: Value) -> bool:
+    """Whether a LayerNormalization reads `x`, or the mean and the difference that one starts with."""
+    return read_by(x, "LayerNormalization") or (read_by(x, "ReduceMean") and read_by(x, "Sub"))
 
 
 def becomes_angle(x: Value) -> bool:

@@ -14,6 +14,7 @@ from graphopt.rewrites.language.examples import read_example
 from graphopt.rewrites.language.expressions import Scope, may_hold
 from graphopt.rewrites.language.patterns import FORMS, PatternReader, SubPattern, drops_operand, name_types
 from graphopt.rewrites.language.syntax import (
+    DEFAULT,
     TAGS,
     Literal,
     Name,
@@ -114,7 +115,7 @@ def _subpattern(entry: Entry) -> SubPattern:
 def _rule(entry: Entry, subpatterns: dict[str, SubPattern], topic: str, filename: str, text: str) -> Rule:
     head, header = entry.parts[0], entry.header
     tags = frozenset((header["tags"] or "").replace(",", " ").split())
-    if unknown := sorted(tags - TAGS.keys()):
+    if unknown := sorted(tags - {*TAGS, DEFAULT}):
         hint = suggestion(unknown[0], TAGS) or f"; the tags are {', '.join(TAGS)}"
         raise RuleSyntaxError(f"unknown tag {unknown[0]}{hint}", head.line, header.start("tags") + 1)
     left, arrow, right = head.text.partition("=>")

@@ -17,6 +17,8 @@ TAGS = {
     "unsafe": "results may differ at signed zeros, NaN, infinities, or outside a function's domain",
 }
 OPT_IN = frozenset({"changes-nan", "unsafe"})
+#: With this tag a rule runs by default, although it has one of those.
+DEFAULT = "default"
 
 
 class RuleSyntaxError(Exception):

@@ -93,10 +93,11 @@ def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
     """The first source of each size, and the nodes that only rearrange sizes which have one."""
     sources: dict[Dim, _Source] = {}
     assemblers: dict[Node, None] = {}
+    scores = _attention_scores(graph)
 
     def offer(value: Value, sizes: Shape | None, is_shape: bool) -> None:
         for size in sizes or ():
-            if isinstance(size, Sym) and size not in sources:
+            if isinstance(size, Sym) and size not in sources and value not in scores:
                 sources[size] = _Source(_past_constants(value) if is_shape else value, sizes or (), is_shape)
 
     for value in graph.inputs:
@@ -119,6 +120,24 @@ def _survey(graph: Graph) -> tuple[dict[Dim, _Source], dict[Node, None]]:
             else:
                 offer(value, sizes, False)
     return sources, assemblers
+
+
+def _attention_scores(graph: Graph) -> set[Value]:
+    """The values around the Softmax of an attention.
+
+    A reader of their shape would keep it from being fused.
+    """
+    found = [
+        node.output for node in graph.nodes if node.op == "Softmax" and len(node.output.shape or ()) == 4
+    ]
+    seen = {*found}
+    for value in found:
+        node = value.producer
+        if node and node.op in ("Softmax", "Add", "Where", "Cast"):
+            before = {v for v in node.inputs if v and v.shape == value.shape and v.producer} - seen
+            seen |= before
+            found += before
+    return seen
 
 
 def _past_constants(value: Value) -> Value:

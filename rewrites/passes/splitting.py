@@ -6,6 +6,7 @@ from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Editor
 from graphopt.rewrites.passes import ModelPass
+from graphopt.rewrites.phases import Phase
 
 
 def _merge_slices(editor: Editor) -> None:
@@ -47,4 +48,5 @@ SLICES_TO_SPLIT = ModelPass(
     "slices",
     "Replace Slices that together cover one axis of a tensor with one Split.",
     _merge_slices,
+    phase=Phase.FOLD_WEIGHTS,  # a fusion may take some of the Slices
 )

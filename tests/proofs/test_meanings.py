@@ -32,6 +32,8 @@ NAN, INF = math.nan, math.inf
 #: The attributes that no meaning reads, and why.
 WITHOUT_EFFECT = {
     "momentum": "it serves training, which has no meaning",
+    "qk_matmul_output_mode": "it changes only Attention's fourth output, which has no meaning",
+    "softmax_precision": "it changes only the rounding",
     "round_mode": "it serves casts to float8, which are unknown functions",
     "saturate": "it serves casts to float8, which are unknown functions",
     "seed": "what Dropout gives in training is left open",

@@ -9,6 +9,7 @@ import numpy as np
 from graphopt.graph.dtypes import FLOATS, INTEGERS, LARGEST, DType
 from graphopt.graph.records import BROADCASTING, RECORDS, REDUCTIONS, UNARY
 from graphopt.graph.signatures import MOVED, NUMBERS, schema, signature
+from graphopt.graph.vendors import vendor_schema
 
 #: The newest opset that onnxruntime 1.32 loads.
 _LAST_OPSET = 28
@@ -64,7 +65,9 @@ class Draw(random.Random):
         super().__init__(f"{op} {seed}")
         self.op, opsets = op, [n for n in range(7, _LAST_OPSET + 1) if signature(op, n)]
         self.opset = self.choice(opsets or [21])
-        self.schema = signature(op if opsets else "Softplus", self.opset)
+        self.schema = vendor_schema(*op.rpartition(".")[::2]) or signature(
+            op if opsets else "Softplus", self.opset
+        )
         self.kind = self.choice(("plain", "plain", "special", "edge"))
         self.type = self.type_of(1 if op == "Where" else 0)
 
@@ -400,9 +403,49 @@ DRAWS = {
     "Trilu": _shaped(lambda d, s: [d.maybe(ints(d.randint(-4, 4))), d.flags("upper")], 2),
     "Unsqueeze": _unsqueeze,
 }  # fmt: skip
+
+
+def _by_heads(d, is_flat, batch, heads, length, width):
+    return d.array([batch, length, heads * width] if is_flat else [batch, heads, length, width])
+
+
+def _attention(d):
+    """Small, since each element is a sum of sums. Large numbers would overflow in the scores."""
+    d.kind, d.type = d.choice(("plain", "plain", "special")), DType.FLOAT32
+    batch, queries, keys, groups, each, width = (d.randint(1, 2) for _ in range(6))
+    old, is_flat, heads = d.choice((0, 0, 1)), d.chance(), groups * each
+    operands = [
+        _by_heads(d, is_flat, batch, *sizes, width) for sizes in ((heads, queries), *[(groups, keys)] * 2)
+    ]
+    past = [d.array([batch, groups, old, width]) for _ in range(2 * old)]
+    mask = d.maybe(
+        d.array(
+            [*d.choice(([], [batch, 1], [1, heads])), queries, keys + old], d.choice((d.type, DType.BOOL))
+        ),
+        0.7,
+    )
+    counts = {"q_num_heads": heads, "kv_num_heads": groups} if is_flat else {}
+    windows = {f"{side}_window_size": d.maybe(d.randint(-1, 1), 0.3) for side in ("left", "right")}
+    lengths = d.maybe(ints([d.randint(0, keys) for _ in range(batch)]), 0.3 * (not old))
+    return d.node(*operands, mask, *(past or [None, None]), lengths, count=1 + 2 * old, scale=d.maybe(0.25), is_causal=d.maybe(1, 0.3), softcap=d.maybe(2.0, 0.2), **counts, **windows)  # fmt: skip
+
+
+def _rotary(d):
+    d.kind = d.choice(("plain", "special"))
+    batch, heads, length, half = (d.randint(1, 3) for _ in range(4))
+    rest, is_flat, positions = d.choice((0, 0, 2)), d.chance(), d.maybe(abs(d.positions([batch, length], 3)))
+    tables = [d.array([batch, length, half] if positions is None else [4, half]) for _ in range(2)]
+    x = _by_heads(d, is_flat, batch, heads, length, 2 * half + rest)
+    return d.node(x, *tables, positions, num_heads=heads if is_flat or rest else None, rotary_embedding_dim=2 * half if rest else None, **d.flags("interleaved"))  # fmt: skip
+
+
 #: These serve only the tests of meanings. The probes of targets have their own, or use ONNX's node tests.
 MEANING_DRAWS = DRAWS | {
     **dict.fromkeys(("DequantizeLinear", "QuantizeLinear"), _quantizer),
+    "com.microsoft.BiasGelu": _shaped(lambda d, s: [d.array(s[-1:]), {}], 1),
+    "com.microsoft.Gelu": _shaped(lambda d, s: [{}]),
+    "Attention": _attention,
+    "RotaryEmbedding": _rotary,
     "GlobalLpPool": _shaped(lambda d, s: [{"p": d.choice((None, 1, 3))}], 3, 4),
     "ReverseSequence": _reverse_sequence,
 }

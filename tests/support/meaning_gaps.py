@@ -30,6 +30,26 @@ def _has_empty_misfit(node):
     return len(others) > 1 and any(x.size == 0 for x in node.inputs)
 
 
+def _has_misfit_heads(node):
+    (q, k, v), mask, past = node.inputs[:3], node.input(3), node.input(4)
+    if (
+        len({(x.ndim, len(x)) for x in (q, k, v)}) > 1
+        or k.shape[:-1] != v.shape[:-1]
+        or (q.ndim == 4 and q.shape[3] != k.shape[3])
+    ):
+        return True
+    keys = k.shape[-2] + (0 if past is None else past.shape[-2])
+    return mask is not None and (mask.ndim > 4 or mask.shape[-1] != keys)
+
+
+def _hides_a_nan(node):
+    hides = (
+        node.attrs.keys() & {"is_causal", "left_window_size", "right_window_size"}
+        or node.input(6) is not None
+    )
+    return hides and not all(np.isfinite(x).all() for x in node.inputs if x is not None)
+
+
 def _overflows(node):
     x = node.inputs[0]
     if x.dtype.kind not in "iu":
@@ -52,6 +72,10 @@ INVALID_BUT_RUN = (
     Gap({"Conv", "ConvTranspose"}, "strict", "each spatial axis has one stride", lambda n: len(n.attrs.get("strides", ())) > n.inputs[0].ndim - 2),
     Gap({"Reshape"}, "strict", "with allowzero, a 0 cannot stand beside a -1", lambda n: n.attrs.get("allowzero") and {0, -1} <= {*n.inputs[1].flat}),
     Gap({"GlobalLpPool"}, "strict", "a norm needs a positive p", lambda n: n.attrs.get("p", 2) < 1),
+    Gap({"Attention"}, "strict", "the operands' shapes must go together", _has_misfit_heads),
+    Gap({"Attention"}, "lax", "ONNX allows empty operands", lambda n: any(x is not None and not x.size for x in n.inputs)),
+    Gap({"Attention"}, "number", "a kernel may skip the keys that a query cannot see, with their NaN", _hides_a_nan),
+    Gap({"Attention"}, "number", "the kernel lets a single query see all new keys", lambda n: n.attrs.get("is_causal") and n.input(4) is not None and n.inputs[0].shape[-2] == 1 < n.inputs[1].shape[-2]),
     Gap({"Gemm"}, "strict", "an operand must be a matrix", lambda n: n.inputs[0].ndim == 1),
     Gap({"Pad"}, "strict", "an axis may be named once", lambda n: n.input(3) is not None and len({*(n.input(3) % n.inputs[0].ndim).flat}) < n.input(3).size),
     Gap({"PRelu"}, "strict", "the slope may not make the result larger", lambda n: np.broadcast(*n.inputs).shape != n.inputs[0].shape),

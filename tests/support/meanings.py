@@ -52,14 +52,18 @@ def model_of(node):
     inputs, attrs = in_file(node)
     feed = {f"x{k}": x for k, x in enumerate(inputs) if x is not None}
     names = [f"y{k}" for k in range(node.count)]
-    made = helper.make_node(node.op, [f"x{k}" * (x is not None) for k, x in enumerate(inputs)], names)
+    domain, _, op = node.op.rpartition(".")
+    made = helper.make_node(
+        op, [f"x{k}" * (x is not None) for k, x in enumerate(inputs)], names, domain=domain
+    )
     for name, given in attrs.items():
         given = numpy_helper.from_array(given) if isinstance(given, np.ndarray) else given
         kind = AttributeProto.INTS if isinstance(given, list | tuple) else None
         made.attribute.append(helper.make_attribute(name, given, attr_type=kind))
     ports = [helper.make_tensor_value_info(name, int(DType.of(x)), None) for name, x in feed.items()]
     graph = helper.make_graph([made], "g", ports, [*map(helper.make_empty_tensor_value_info, names)])
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", node.opset)])
+    opsets = [helper.make_opsetid(*pair) for pair in ({domain: 1} | {"": node.opset}).items()]
+    model = helper.make_model(graph, ir_version=10, opset_imports=opsets)
     if node.options:
         model.graph.output[0].type.tensor_type.elem_type = int(
             DType.INT64 if "Arg" in node.op else DType.of(inputs[0])

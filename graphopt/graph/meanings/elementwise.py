@@ -203,9 +203,19 @@ def _is_inf(call: Call) -> Callable[[Element], Element]:
     return lambda x: reduce(Element.__or__, [equals(x, top) for top in signs] or [x < x])
 
 
+def _erf_gelu(x: Element) -> Element:
+    return x * 0.5 * (function("Erf", x * math.sqrt(0.5)) + 1)
+
+
+def _bias_gelu(call: Call) -> Callable[[Element, Element], Element]:
+    call.require(both(call[0].rank >= 1, call[1].rank == 1))
+    call.require(call[0].shape[-1] == call[1].shape[0])
+    return lambda x, bias: _erf_gelu(x + bias)
+
+
 def _gelu(call: Call) -> Callable[[Element], Element]:
     if call.word("approximate", "none", "tanh") == "none":
-        return lambda x: x * 0.5 * (function("Erf", x * math.sqrt(0.5)) + 1)
+        return _erf_gelu
     return lambda x: x * 0.5 * (function("Tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1)
 
 
@@ -320,6 +330,7 @@ ABS = plain(abs)
 ADD = primitive("Add")
 AND = primitive("And")
 BIT_SHIFT = elementwise(_bit_shift)
+BIAS_GELU = elementwise(_bias_gelu, exact=False)
 CAST = _same_shape(_cast)
 CELU = activation(_celu, "alpha")
 CLIP = _same_shape(_clip)
@@ -328,6 +339,7 @@ DIV = primitive("Div")
 DROPOUT = Meaning(_dropout)
 ELU = activation(_elu, "alpha")
 EQUAL = elementwise(_equal)
+ERF_GELU = plain(_erf_gelu, exact=False)
 GELU = elementwise(_gelu, exact=False)
 GREATER = plain(lambda a, b: a > b)
 GREATER_OR_EQUAL = plain(lambda a, b: a >= b)

@@ -132,7 +132,11 @@ def conv_transpose_shape(node: Node) -> Shape:
 
 
 def recurrent_shape(node: Node) -> list[Shape]:
-    (steps, batch, _), hidden = shape_of(node.input(0), 3), at(shape_of(node.input(2)), 2)
+    # onnxruntime's quantized LSTM holds its weights transposed.
+    (steps, batch, _), hidden = (
+        shape_of(node.input(0), 3),
+        at(shape_of(node.input(2)), 1 if node.domain else 2),
+    )
     ways = 2 if node.attrs.get("direction") == "bidirectional" else 1
     if node.attrs.get("layout"):
         return [(steps, batch, ways, hidden), *[(steps, ways, hidden)] * 2]
@@ -156,9 +160,24 @@ def einsum_shape(node: Node) -> Shape:
 def attention_shape(node: Node) -> list[Shape]:
     query, value = shape_of(node.input(0)), shape_of(node.input(2))
     if len(query) == 4:
-        return [(*query[:3], at(value, 3))]
+        return [(*query[:3], at(value, 3)), *_cache_shapes(node, 4, at(value, 2))]
     width = dims.floor_divide(at(value, 2), attribute(node, "kv_num_heads"))
-    return [(*query[:2], width * attribute(node, "q_num_heads"))]
+    return [(*query[:2], width * attribute(node, "q_num_heads")), *_cache_shapes(node, 4, at(value, 1))]
+
+
+def multi_head_attention_shape(node: Node) -> list[Shape]:
+    """For separate queries, keys and values."""
+    query, value = shape_of(node.input(0), 3), shape_of(node.input(2))
+    if len(value) == 4:
+        return [(*query[:2], value[1] * value[3])]
+    require(node.input(8) is None)  # else the cache is a buffer of fixed size
+    return [(*query[:2], at(value, 2)), *_cache_shapes(node, 6, at(value, 1))]
+
+
+def _cache_shapes(node: Node, place: int, added: Dim) -> list[Shape]:
+    """The keys and values of the cache at this place among the inputs, with some more positions."""
+    shapes = [past.shape for past in node.inputs[place : place + 2] if past and past.shape]
+    return [with_dim(shape, 2, at(shape, 2) + added) for shape in shapes if len(shapes) == 2]
 
 
 def grid_sample_shape(node: Node) -> Shape:

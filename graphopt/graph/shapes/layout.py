@@ -162,7 +162,7 @@ def slice_bound(size: Dim, index: Dim) -> Dim:
         return dims.minimum(index, size)
     if isinstance(index, int):
         return 0 if index <= -dims.HUGE else dims.maximum(size + index, 0)
-    return size if index == size else dims.symbol("bound", size, index)
+    return size if index == size else 0 if index == -size else dims.symbol("bound", size, index)
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
@@ -174,7 +174,12 @@ def _slice_length(size: Dim, start: Dim, end: Dim, step: int) -> Dim:
     first, last = slice_bound(size, start), slice_bound(size, end)
     if step == 1 and last == size and isinstance(start, int) and start < 0:
         return dims.minimum(size, -start)
-    length = last - first if first == 0 or last == size else dims.maximum(last - first, 0)
+    if first == 0 or last == size:
+        length = last - first
+    elif isinstance(start, dims.Sym) and dims.lowest(start) >= 0 and dims.at_most(start, end):
+        length = dims.minimum(end - start, dims.maximum(size - start, 0))  # plainly at most end - start
+    else:
+        length = dims.maximum(last - first, 0)
     return dims.floor_divide(length + (step - 1), step)
 
 

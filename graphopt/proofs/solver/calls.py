@@ -31,6 +31,7 @@ from graphopt.graph.properties import Kind
 from graphopt.graph.records import RECORDS
 from graphopt.graph.shapes.facts import UnknownError
 from graphopt.graph.signatures import NEWEST_OPSET, Formal, Schema, signature, versions
+from graphopt.graph.vendors import vendor_schema
 from graphopt.proofs.solver.folds import Folds
 from graphopt.proofs.solver.numbers import Number
 from graphopt.proofs.solver.paths import Choice, ImpossibleError, Path
@@ -77,6 +78,9 @@ class Case:
 @cache
 def schema_of(op: str) -> Schema:
     """The newest signature, with every type that any opset allows."""
+    domain, _, name = op.rpartition(".")
+    if op in RECORDS and RECORDS[op].meaning and (vendors := vendor_schema(domain, name)):
+        return vendors
     if op not in RECORDS or "." in op or RECORDS[op].kind in (Kind.CONTAINER, Kind.CONTROL, Kind.RANDOM):
         raise NoMeaningError(f"{op} has no meaning")
     newest = signature(op, NEWEST_OPSET) or _LIKE_RELU
@@ -310,16 +314,19 @@ class Call:
         return bool(found is not None and self._whole(found))
 
     def number(self, name: str) -> Element:
-        def anything() -> Number:
-            made = variable(self.path.name(name), DType.FLOAT32)
-            return Number(self.path, cast(made, DType.FLOAT64))
-
-        found = self._attribute(name, anything)
+        found = self._attribute(name, lambda: self._any_number(name))
         if isinstance(found, tuple) and len(found) == 1:
             found = found[0]
         if not isinstance(found, int | float):
             raise self._refuse()
         return element_of(self.case, found, self.case.fixed(DType.FLOAT32))
+
+    def optional_number(self, name: str) -> Element | None:
+        found = self._attribute(name, lambda: self.path.choose((None, self._any_number(name))))
+        return None if found is None else self.number(name)
+
+    def _any_number(self, name: str) -> Number:
+        return Number(self.path, cast(variable(self.path.name(name), DType.FLOAT32), DType.FLOAT64))
 
     def word(self, name: str, *options: str) -> str:
         found = self._attribute(name, lambda: self.path.choose(options))

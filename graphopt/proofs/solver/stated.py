@@ -284,6 +284,7 @@ STATED: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(
         ("becomes_angle", "drops_nan", "made_by", "marks_ties", "static", "used_once"), _any_answer
     ),
+    **dict.fromkeys(("feeds_layer_norm", "follows_weights", "read_by", "shows_width"), _any_answer),
     **dict.fromkeys(("is_shifted", "may_be_negative", "may_exceed_one"), _any_answer),
     **dict.fromkeys(("may_mask_row", "may_overflow", "may_vanish"), _any_answer),
     **{name: _known(name) for name in ("fits", "keeps_order", "never_empty")},
@@ -319,6 +320,7 @@ STATED: dict[str, Callable[..., Any]] = {
     "number": lambda rule, x: rule.number(x),
     "opset": lambda rule: rule.case.opset,
     "ordinary": _all(lambda x: is_finite(x) & ~equals(x, 0), FLOATS),
+    "output_count": lambda rule: rule.root_call.count,
     "piece": _piece,
     "positions": _positions,
     "rank": _rank,

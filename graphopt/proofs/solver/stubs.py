@@ -5,6 +5,7 @@ from typing import Any
 
 from graphopt.graph.ir import Graph, Model, Node, Value
 from graphopt.graph.signatures import signature, versions
+from graphopt.graph.vendors import vendor_schema
 from graphopt.proofs.solver.calls import Call, Case
 from graphopt.proofs.solver.tensors import Tensor
 from graphopt.rewrites.editor import Constraints, Editor, Log
@@ -43,5 +44,6 @@ def firing_opsets(
 
 
 def _is_valid(node: Node, opset: int) -> bool:
-    schema = signature(node.op, opset)
+    domain, _, name = node.op.rpartition(".")
+    schema = vendor_schema(domain, name) if domain else signature(node.op, opset)
     return schema is not None and all(value.dtype in schema.types[f.type] for f, value in schema.pairs(node))

@@ -1,0 +1,159 @@
+"""Attention as models export it: with a cache, grouped heads, rotations, masks and guards."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from models import f32, i64, ops, parse, rand, run, write
+from needs import needs_onnxruntime
+from transformers_in_small import (
+    FAMILIES,
+    chat_inputs,
+    chat_model,
+    encoder_inputs,
+    encoder_model,
+    exported,
+)
+
+import graphopt
+
+pytestmark = needs_onnxruntime("1.28", "Attention gives zeros on a row that is all masked")
+
+
+def fused(model, **options):
+    result = graphopt.optimize(model, verify=False, **options or {"opset": 23})
+    onnx.checker.check_model(result, full_check=True)
+    return result
+
+
+def assert_alike(model, result, feed, tolerance=1e-4):
+    for want, got in zip(run(model, **feed), run(result, **feed), strict=True):
+        np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(("name", "dynamo"), [*((name, False) for name in FAMILIES), ("qwen2", True)])
+def test_a_decoder_layer_is_one_attention_with_its_cache(name, dynamo):
+    family, model = FAMILIES[name], chat_model(name, dynamo)
+    result = fused(model)
+    (attention,) = (node for node in result.graph.node if node.op_type == "Attention")
+    assert attention.input[4:] == ["past_keys", "past_values"]
+    assert attention.output[1:] == [port.name for port in result.graph.output[1:]]
+    assert {a.name: a.i for a in attention.attribute}["kv_num_heads"] == family.groups
+    assert ops(result).count("RotaryEmbedding") == 2 * bool(family.turned)
+    assert not {"Softmax", "IsNaN", "Neg"} & {*ops(result)}
+    is_half = family.dtype is torch.float16
+    # A first step, padded so that two rows see nothing; several tokens onto a cache; and one token.
+    for sizes in ({"past": 0, "padding": 0 if is_half else 2}, {"padding": 1}, {"length": 1}):
+        assert_alike(model, result, chat_inputs(family, **sizes), 0.05 if is_half else 1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-half"])
+def test_a_decoder_is_verified(tmp_path, name):
+    report = graphopt.rewrite(write(tmp_path, chat_model(name)), opset=23)
+    assert report.status == "verified", report.reason
+    assert any("attention-guard" in note for note in report.notes) == (name == "llama")
+
+
+@pytest.mark.parametrize("attribute", ["scale", "interleaved"])
+def test_a_fused_decoder_with_a_wrong_attribute_is_a_mismatch(tmp_path, attribute):
+    result = fused(model := chat_model("llama"))
+    node = next(
+        n
+        for n in result.graph.node
+        if n.op_type == ("Attention" if attribute == "scale" else "RotaryEmbedding")
+    )
+    kept = [a for a in node.attribute if a.name != attribute]
+    del node.attribute[:]
+    node.attribute.extend([*kept, onnx.helper.make_attribute(attribute, 0.29 if attribute == "scale" else 1)])
+    assert graphopt.verify(write(tmp_path, model), write(tmp_path, result, "b.onnx")).status == "mismatch"
+
+
+def test_the_guard_can_be_kept_for_a_nan_in_the_cache():
+    model, feed = chat_model("llama"), chat_inputs(FAMILIES["llama"], padding=3)
+    feed["past_keys"][1, 0, 0, 0] = feed["past_values"][0, 1, 1, 1] = np.nan
+    result = fused(model, opset=23, ignore=["attention-guard"])
+    assert "Softmax" not in ops(result) and not result.metadata_props
+    assert_alike(model, result, feed)
+    assert "edge_values_change" in fused(model).metadata_props[0].value
+
+
+@pytest.mark.parametrize("place", ["q", "k", "v"])
+def test_a_guard_on_free_operands_hides_the_same_nan(place):
+    class Bare(torch.nn.Module):
+        def forward(self, q, k, v, keep):
+            return torch.nn.functional.scaled_dot_product_attention(q, k, v, keep)
+
+    feed = {name: rand(2, 2, 3, 4, seed=k) for k, name in enumerate("qkv")}
+    feed["keep"] = np.tril(np.ones((2, 1, 3, 3), bool), -1)
+    result = fused(model := exported(Bare(), feed, [{0: "batch"}] * 4))
+    feed[place][0, 1, 1, 2] = np.nan
+    assert "Attention" in ops(result) and not result.metadata_props
+    assert_alike(model, result, feed)
+
+
+def test_the_guard_of_self_attention_goes_with_nothing_changed():
+    result, feed = fused(model := encoder_model("sdpa")), encoder_inputs(3)
+    feed["x"][1, 1, 1], feed["x"][0, 0, 0] = np.inf, np.nan
+    assert not {"IsNaN", "Softmax", "Transpose"} & {*ops(result)} and not result.metadata_props
+    assert_alike(model, result, feed)
+
+
+@pytest.mark.parametrize("masking", ["sdpa", "added", "filled"])
+def test_cross_attention_keeps_a_fully_masked_row(masking):
+    result = fused(model := encoder_model(masking, crosses=True))
+    assert not {"Softmax", "Transpose"} & {*ops(result)}
+    assert_alike(model, result, encoder_inputs(keys=5))
+
+
+def test_the_target_raises_the_opset_and_keeps_an_empty_batch():
+    result = fused(model := encoder_model("added"), target="onnxruntime")
+    assert ops(result).count("MultiHeadAttention") == 1 and ops(result).count("Sum") == 1
+    for batch in (2, 0):
+        assert_alike(model, result, encoder_inputs(batch))
+
+
+def test_the_target_keeps_attention_where_a_row_must_give_zeros():
+    result = fused(model := encoder_model("sdpa"), target="onnxruntime")
+    assert "Attention" in ops(result)
+    assert_alike(model, result, encoder_inputs())
+
+
+@pytest.mark.parametrize(
+    "options", [{"target": "onnxruntime", "opset": 17}, {"target": "onnxruntime:1.24"}, {"seed": 0}]
+)
+def test_the_opset_is_raised_for_no_one_else(options):
+    result = fused(encoder_model("added"), **options)
+    assert [(entry.domain, entry.version) for entry in result.opset_import] == [("", 17)]
+    assert ("Sum" in ops(result)) == ("target" in options)
+
+
+CACHED = """(float[1,2,3,4] q, float[1,2,{new},4] k, float[1,2,p,4] pk, float[1,2,p,4] pv)
+    => (float[1,2,3,4] y, float[1,2,t,4] keys) {{
+    keys = Concat<axis=2>(pk, k)  values = Concat<axis=2>(pv, k)  {more}  y = Attention{attrs}(q, keys, values{mask}) }}"""
+
+
+@pytest.mark.parametrize(
+    ("parts", "is_drawn_in"),
+    [
+        ({}, True),
+        ({"attrs": "<is_causal=1>"}, False),  # the cache would shift the diagonal
+        ({"new": "n"}, False),  # onnxruntime refuses to append nothing
+        ({"more": "m = Einsum<equation='bhik,bhjk->bhij'>(q, keys)".replace("'", '"'), "mask": ", m"}, False),
+    ],
+)
+def test_a_cache_is_drawn_in_only_where_that_is_the_same(parts, is_drawn_in):
+    model = parse(CACHED.format(**{"new": 3, "more": "", "attrs": "", "mask": ""} | parts), 23, 10)
+    result = fused(model)
+    assert ("Concat" not in ops(result)) == is_drawn_in
+    assert_alike(
+        model, result, {name: rand(1, 2, 3, 4, seed=k) for k, name in enumerate(("q", "k", "pk", "pv"))}
+    )
+
+
+def test_heads_stay_apart_where_onnx_would_infer_a_width_of_zero():
+    text = """(float[n,8] x, float[b,s,2] like, float[8,2] w) => (float[b,s,2] y) {
+        sizes = Shape<end=2>(like)  target = Concat<axis=0>(sizes, eight)  v = Reshape<allowzero=1>(x, target)
+        split = Reshape(v, heads)  h = Transpose<perm=[0,2,1,3]>(split)  a = Attention(h, h, h)
+        t = Transpose<perm=[0,2,1,3]>(a)  joined = Reshape(t, flat)  y = MatMul(joined, w) }"""
+    model = parse(text, 23, 10, eight=i64([8]), heads=i64([0, 0, 2, 4]), flat=i64([0, 0, 8]))
+    assert_alike(model, fused(model), {"x": rand(6, 8), "like": rand(2, 3, 2), "w": f32(rand(8, 2))})
