@@ -288,3 +288,9 @@ def test_a_program_is_tested_where_it_differs(saved):
     assert graphopt.verify(lookup(0), lookup(2345)).node == "embedding"
     a, b = (saved(lambda x, top=top: (x * 2).clamp(max=top), torch.rand(3)) for top in (500.0, 501.0))
     assert graphopt.verify(a, b).status == "mismatch"
+
+
+def test_a_converted_program_keeps_its_weights_until_they_are_written(saved, tmp_path):
+    path = saved(nn.Linear(32, 32), torch.rand(8, 32))
+    assert graphopt.rewrite(path, tmp_path / "m.onnx").status == "verified"
+    assert graphopt.verify(path, tmp_path / "m.onnx").status == "verified"

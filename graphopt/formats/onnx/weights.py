@@ -110,7 +110,7 @@ class WeightReader:
                 f"the weight file {location!r} is too short: tensor {proto.name!r} needs "
                 f"{offset + length:,} bytes and it has {size:,}. It is {cause}"
             )
-        return FileRange(path, offset, length)
+        return FileRange(path, offset, length, self.owner)
 
     def _locate(self, location: object, name: str) -> tuple[Path, int]:
         if not self.folders:
