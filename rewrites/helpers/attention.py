@@ -6,14 +6,29 @@ from graphopt.graph import dims
 from graphopt.graph.dims import Shape
 from graphopt.graph.dtypes import FLOATS, LARGEST, PRECISION, DType
 from graphopt.graph.ir import Node, Value
-from graphopt.graph.records import BROADCASTING, HEAVY, UNARY, VIEWS
+from graphopt.graph.records import BROADCASTING, HEAVY, UNARY, VIEWS, record_of
 from graphopt.graph.shapes.facts import at, axis_of, ints_of, paired, rank_of, require, shape_of
 from graphopt.rewrites.draft import Draft, all_finite
 from graphopt.rewrites.helpers.views import with_rank
 
-#: How many nodes are searched for the layer that an operand comes from.
-_NEARBY = 24
-_KEEPING_WIDTH = UNARY | BROADCASTING | {"Cast", "LayerNormalization", "RMSNormalization", "Split"}
+#: How many nodes are searched for the layer that an operand comes from, along one way and along all.
+_NEARBY, _FARTHEST = 24, 96
+_NORMS = {"LayerNormalization", "RMSNormalization"}
+_FINITE = {
+    "Add",
+    "Cast",
+    "Clip",
+    "Cos",
+    "MatMul",
+    "Mul",
+    "Neg",
+    "Range",
+    "RotaryEmbedding",
+    "Sin",
+    "Sub",
+    "Tanh",
+}
+_KEEPING_WIDTH = UNARY | BROADCASTING | _NORMS | {"Cast", "Split"}
 
 
 def joined(x: Value) -> Shape:
@@ -106,17 +121,46 @@ def above_lowest(mask: Value) -> bool:
     return bool(levels) and all(level > -LARGEST[mask.dtype] for level in levels)
 
 
-def follows_weights(x: Value) -> bool:
-    """Whether `x` comes from a layer of the model within a few steps, and not straight from its inputs."""
+def _is_layer(node: Node) -> bool:
+    """Whether it applies weights, which may be quantized, and is no product of two activations."""
+    weights = node.input(1)
+    while weights and weights.producer and weights.producer.op in ("Cast", "DequantizeLinear", "Transpose"):
+        weights = weights.producer.input(0)
+    is_product = node.op in HEAVY or node.op.startswith("MatMul")
+    return is_product and weights is not None and weights.const is not None
+
+
+def _since_layers(x: Value) -> list[Node]:
+    """The nodes that compute the floats of `x`, back to and with the nearest layers."""
     nodes: dict[Node, None] = {}
     pending = [x]
     for value in pending:
-        if (node := value.producer) and node not in nodes and len(nodes) < _NEARBY:
-            if node.op in HEAVY or node.op.startswith("MatMul"):
-                return True
+        if (node := value.producer) and node not in nodes and value.dtype in FLOATS:
             nodes[node] = None
-            pending += filter(None, node.inputs[:2])
-    return False
+            require(len(nodes) < _FARTHEST)
+            pending += () if _is_layer(node) else filter(None, node.inputs)
+    return [*nodes]
+
+
+def follows_weights(x: Value) -> bool:
+    """Whether `x` comes from a layer of the model, and not straight from its inputs."""
+    return any(map(_is_layer, _since_layers(x)))
+
+
+def makes_no_nan(x: Value) -> bool:
+    """Whether the steps since the layers before `x` keep finite numbers finite, unless they overflow."""
+
+    def is_safe(node: Node) -> bool:
+        constants = [v.const for v in node.inputs if v and v.const and v.dtype in FLOATS]
+        if node.op == "Div":
+            return (divisor := node.input(1)) is not None and bool(
+                divisor.const and divisor.const.array().all()
+            )
+        if node.op.endswith("Normalization"):
+            return node.op in _NORMS and bool(node.attrs.get("epsilon", 1) > 0)
+        return (node.qualified in _FINITE or record_of(node).moves) and all(map(all_finite, constants))
+
+    return all(_is_layer(node) or is_safe(node) for node in _since_layers(x))
 
 
 def projected_from(x: Value) -> Value:

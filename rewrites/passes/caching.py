@@ -80,7 +80,7 @@ def _shape_without(draft: Draft, reader: Node) -> Value:
     concat = reader.inputs[0] and reader.inputs[0].producer
     assert isinstance(concat, Node)
     past, new = (draft.add("Shape", part, **reader.attrs) for part in concat.inputs)
-    is_length = (0, 0, 1, 0)[shape_slice(reader)]
+    is_length = tuple(int(axis == 2) for axis in range(4)[shape_slice(reader)])
     return draft.add("Add", past, new if is_length == (1,) else draft.add("Mul", new, is_length))
 
 

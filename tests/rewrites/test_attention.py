@@ -74,7 +74,7 @@ def test_the_guard_can_be_kept_for_a_nan_in_the_cache():
     result = fused(model, opset=23, ignore=["attention-guard"])
     assert "Softmax" not in ops(result) and not result.metadata_props
     assert_alike(model, result, feed)
-    assert "edge_values_change" in fused(model).metadata_props[0].value
+    assert "assumes_finite" in fused(model).metadata_props[0].value
 
 
 @pytest.mark.parametrize("place", ["q", "k", "v"])
@@ -157,3 +157,17 @@ def test_heads_stay_apart_where_onnx_would_infer_a_width_of_zero():
         t = Transpose<perm=[0,2,1,3]>(a)  joined = Reshape(t, flat)  y = MatMul(joined, w) }"""
     model = parse(text, 23, 10, eight=i64([8]), heads=i64([0, 0, 2, 4]), flat=i64([0, 0, 8]))
     assert_alike(model, fused(model), {"x": rand(6, 8), "like": rand(2, 3, 2), "w": f32(rand(8, 2))})
+
+
+def test_a_filled_mask_stays_over_scores_that_the_model_can_make_nan():
+    text = """(float[1,2,3,4] x, bool[1,1,3,3] keep) => (float[1,2,3,4] y) {
+        p = MatMul(x, w)  norm = ReduceL2(p, last)  k = Div(p, norm)  keys = Transpose<perm=[0,1,3,2]>(k)
+        s = MatMul(p, keys)  m = Where(keep, s, low)  weights = Softmax(m)  y = MatMul(weights, x) }"""
+    model = parse(text, 23, 10, w=rand(4, 4), last=i64([-1]), low=f32(-np.inf))
+    feed = {"x": rand(1, 2, 3, 4), "keep": np.broadcast_to(np.arange(3) < 2, (1, 1, 3, 3)).copy()}
+    feed["x"][:, :, 2] = 0
+    assert np.isfinite(run(fused(model), **feed)[0]).all()
+
+
+def test_the_target_leaves_half_precision_unfused():
+    assert "Softmax" in ops(fused(chat_model("llama-half"), target="onnxruntime"))

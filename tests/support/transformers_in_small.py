@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import torch
 from torch import nn
-from torch.nn import functional as F  # noqa: N812
+from torch.nn import functional as F
 
 WORDS, WIDTH, HEADS, SIZE = 96, 48, 4, 12
 

@@ -285,7 +285,7 @@ STATED: dict[str, Callable[..., Any]] = {
         ("becomes_angle", "drops_nan", "made_by", "marks_ties", "static", "used_once"), _any_answer
     ),
     **dict.fromkeys(("feeds_layer_norm", "follows_weights", "read_by", "shows_width"), _any_answer),
-    **dict.fromkeys(("is_shifted", "may_be_negative", "may_exceed_one"), _any_answer),
+    **dict.fromkeys(("is_shifted", "makes_no_nan", "may_be_negative", "may_exceed_one"), _any_answer),
     **dict.fromkeys(("may_mask_row", "may_overflow", "may_vanish"), _any_answer),
     **{name: _known(name) for name in ("fits", "keeps_order", "never_empty")},
     **{name: _of_root(name) for name in ("kernel_type", "lacks_kernel")},
