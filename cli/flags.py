@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import click
 
-from graphopt.options import BACKENDS
+from graphopt.options import BACKENDS, METRICS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 #: A path that shells complete. Whether it can be read is for the code that reads it to say.
@@ -88,6 +88,14 @@ def target(purpose: str) -> Callable[[Command], Command]:
     names = "onnxruntime, onnxruntime:1.17 and the like, openvino, tract, opencv or tensorrt"
     return click.option(
         "--target", metavar="NAME", shell_complete=_complete_target, help=f"{purpose} NAME is {names}."
+    )
+
+
+def budget(purpose: str) -> Callable[[Command], Command]:
+    measures = "l2 (the default) of each output, kl of the first one's softmax, or the share of top1 changes."
+    return stack(
+        click.option("--max-error", type=float, metavar="E", help=purpose),
+        click.option("--metric", type=click.Choice(METRICS), help=f"What --max-error measures: {measures}"),
     )
 
 

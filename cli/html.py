@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from graphopt.cli.html_plot import plot
+from graphopt.cli.html_plot import plot, trade_off
 from graphopt.cli.summary import (
     counted,
     coverage_text,
     finite_text,
     nodes_text,
     proofs_text,
+    quantization_lines,
     size_text,
     standing_rows,
     target_text,
@@ -65,6 +66,11 @@ def render_html(report: Report) -> str:
     parts += [f'<p id="proofs">Proofs: {_text(text)}.</p>'] if (text := proofs_text(report)) else []
     facts = (f"<div><dt>{label}</dt><dd>{_text(fact)}</dd></div>" for label, fact in _facts(report))
     parts.append(f"<dl>{''.join(facts)}</dl>")
+    if isinstance(report, RewriteReport) and (found := report.quantization):
+        parts += ["<h2>Error against size</h2>", trade_off(found["trials"], found["budget"])]
+        parts += [
+            f"<p>{label.capitalize()}: {_text(text)}.</p>" for label, text in quantization_lines(report, None)
+        ]
     if report._trace:
         parts += ["<h2>Along the graph</h2>", plot(report._trace, report.node)]
     if isinstance(report, RewriteReport):

@@ -1,9 +1,10 @@
 """Error and value range along a graph, drawn as SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Any
 
 from graphopt.cli.terminal import printable
 from graphopt.graph.dtypes import LARGEST, DType
@@ -101,3 +102,24 @@ def _label(point: TracePoint) -> str:
     parts += [f"proved {point.proved[0]:.4g} to {point.proved[1]:.4g}"] if point.proved else []
     parts += [] if point.error is None else [f"error {point.error:.2g}"]
     return f"{point.node} ({point.op}): {', '.join(parts) or 'empty'}"
+
+
+def trade_off(trials: Sequence[Mapping[str, Any]], budget: float) -> str:
+    """Each quantization that was tried, at the size of its weights and its error."""
+    axis = _Axis.fitted(_GAP - 10, [budget, *(trial["error"] for trial in trials)], _DECADES["error"])
+    largest, bottom = max(trial["weight_bytes"] for trial in trials), axis.top + _PANEL
+    shapes = axis.frame("Error on the inputs held out (dashed: the budget; the large mark: what was chosen)")
+    shapes.append(f'<path class="fault" d="M{_LEFT} {axis.y(budget)}h{_WIDTH}"/>')
+    for share in (0, 0.25, 0.5, 0.75, 1):
+        place = f'x="{_LEFT + share * _WIDTH / 1.05:.0f}" y="{bottom + 18}"'
+        shapes.append(f'<text {place} text-anchor="middle">{share * largest / 2**20:,.1f} MiB</text>')
+    for trial in trials:
+        x, kind = (
+            _LEFT + trial["weight_bytes"] / largest * _WIDTH / 1.05,
+            "bad" if trial["error"] > budget else "error",
+        )
+        place = f'cx="{x:.1f}" cy="{axis.y(trial["error"])}" r="{7 if trial["chosen"] else 3}"'
+        title = f"{trial['weight_bytes']:,} bytes, error {trial['error']:.2g}"
+        shapes.append(f'<circle class="{kind}" {place}><title>{title}</title></circle>')
+    box = f"0 0 {_LEFT + _WIDTH + 8} {bottom + 28}"
+    return f'<svg id="trade-off" viewBox="{box}" role="img">{"".join(shapes)}</svg>'

@@ -10,7 +10,7 @@ import click
 
 from graphopt.cli import flags, terminal
 from graphopt.errors import GraphoptError, UsageError
-from graphopt.options import FLOAT_TYPES, Options
+from graphopt.options import FLOAT_TYPES, QUANTIZED_TYPES, Options
 from graphopt.report import Report
 
 
@@ -34,6 +34,10 @@ def _rule_names(flag: str, purpose: str) -> Callable[[flags.Command], flags.Comm
     "--dtype", type=click.Choice(FLOAT_TYPES), help="Convert; a half type keeps float32 where it would fail."
 )
 @click.option("--io-dtype", type=click.Choice(FLOAT_TYPES), help="The type of the float inputs and outputs.")
+@click.option(
+    "--quantize", type=click.Choice([*QUANTIZED_TYPES]), help="Quantize as far as --max-error allows."
+)
+@flags.budget("The error that --quantize or --dtype may cause.")
 @flags.target("Fit the model to this runtime, and check it there.")
 @click.option(
     "--compute-at-float", is_flag=True, help="Compute a half model's activations and norms in float32."

@@ -23,7 +23,7 @@ _LEVEL_COLOURS = {
     "failed": "red",
     "refuted": "red",
 }
-_ROWS = 10
+_ROWS, _WIDER = 10, 3
 
 
 def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool = True) -> None:
@@ -40,6 +40,9 @@ def show(report: Report, as_json: bool, quiet: bool, verbose: bool, warn: bool =
     if isinstance(report, SelfTestReport) and (report._own or verbose):
         _standings(out, report)
     _verdict(out, report)
+    if isinstance(report, RewriteReport) and report.quantization:
+        for label, text in quantization_lines(report, None if verbose else _WIDER):
+            _line(out, label, "bold", text)
     if report.regions:
         _line(out, "covered", "bold", coverage_text(report))
     elif report.assumed and not report.finite:
@@ -82,6 +85,21 @@ def coverage_text(report: Report) -> str:
     ]
     parts += [f"{counts['unchecked']:,} unchecked"] * bool(counts["unchecked"])
     return ", ".join(parts) + f"; for {'; '.join(report.assumed)}" * bool(report.assumed)
+
+
+def quantization_lines(report: RewriteReport, most: int | None) -> list[tuple[str, str]]:
+    """Each with its label. `most` limits the layers that are named."""
+    found = report.quantization or {}
+    sets = counted(found["held_out_sets"], "held-out set" if found["calibration_sets"] else "generated set")
+    parts = [
+        f"{found['metric']} error {found['error']:.2g} on {sets}, {found['bound']:.2g} with its margin",
+        f"{report.bytes_after / report.bytes_before:.2f} of the size",
+        f"{found['speed']:.2f} times as fast on one thread" if found["speed"] else "not timed",
+    ]
+    wider = [f"{each['layer']!r} stays {each['form']}: {each['why']}" for each in found["wider"][:most]]
+    wider += [f"{left:,} more (-v)"] if (left := len(found["wider"]) - len(wider)) else []
+    forms = "; ".join(f"{form}: {count:,}" for form, count in found["layers"].items())
+    return [("quantized", "; ".join(parts)), ("layers", forms), *(("wider", text) for text in wider)]
 
 
 def finite_text(report: Report) -> str:
@@ -202,6 +220,10 @@ def _verdict(out: Console, report: Report) -> None:
     text = report.reason
     if report.status == "verified" and isinstance(report, SelfTestReport):
         text = f"all {report.rules_checked} rules pass their tests"
+    elif report.status == "verified" and report.reason and report.tolerance and not report.regions:
+        # The result was held to a budget.
+        sets = counted(report.input_sets, "set")
+        text = f"{report.reason.removesuffix('.')} ({sets}, budget {report.tolerance:g})"
     elif report.status == "verified" and (error := _error_text(report)):
         text = f"{error} on {counted(report.input_sets, 'input set')}"
         text += "" if report.tolerance is None else f" (tolerance {report.tolerance:.2g})"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -13,6 +14,8 @@ import click
 if TYPE_CHECKING:
     from rich.console import Console
     from rich.table import Table
+
+_SILENT_SECONDS = 30
 
 
 def printable(text: str, lines: bool = False) -> str:
@@ -56,11 +59,24 @@ def print_error_json(reason: str, exit_code: int, model: str | None = None) -> N
 
 @contextmanager
 def progress(quiet: bool, verbose: bool) -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal. Elsewhere, steps are listed only when asked for."""
+    """A spinner on a terminal.
+
+    Elsewhere, long work gets a line now and then, and all steps when asked for.
+    """
     if verbose and not quiet:
         yield lambda step: click.echo(printable(step), err=True)
-    elif quiet or not sys.stderr.isatty():
+    elif quiet:
         yield lambda step: None
+    elif not sys.stderr.isatty():
+        last = time.monotonic()
+
+        def now_and_then(step: str) -> None:
+            nonlocal last
+            if time.monotonic() - last > _SILENT_SECONDS:
+                last = time.monotonic()
+                click.echo(printable(step), err=True)
+
+        yield now_and_then
     else:
         from rich.live import Live
         from rich.spinner import Spinner

@@ -20,6 +20,7 @@ from graphopt.report import Report
     metavar="DIR",
     help="Save two models and their inputs for each refuted rule.",
 )
+@flags.budget("Judge B by this error at its outputs.")
 @flags.target("Run the model, or B, in this runtime too.")
 @flags.checking
 @flags.reporting

@@ -16,6 +16,7 @@ from graphopt.kernels.report import KernelReport, require_backend
 from graphopt.options import Options
 from graphopt.parity.activations import check_activations, observed_values
 from graphopt.parity.border import lost_at_border
+from graphopt.parity.budget import Budget
 from graphopt.parity.check import compare_models
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs.bounds import check_ranges, flags_text, phrase
@@ -130,7 +131,7 @@ class Checker:
         TorchExecutor(program, self.runtime).export_to_onnx(path)
 
     def _with_activations(self, verdict: Verdict, model: Model, failing_status: str) -> Report:
-        if verdict.status != "verified":
+        if verdict.status != "verified" or self.settings.budget:
             return _report(verdict)
         self.settings.progress("Checking activations against native kernels")
         kernels = check_activations(model, verdict.feeds, self.backend, self.runtime, verdict.observed)
@@ -153,6 +154,7 @@ def open_checker(
         ranges=options.range,
         rtol=options.rtol,
         atol=options.atol,
+        budget=None if options.quantize else budget_of(options),
         seed=options.seed,
         provider=options.provider,
         custom_ops=tuple(map(Path, options.custom_ops)),
@@ -168,6 +170,10 @@ def open_checker(
     with ExitStack() as stack:
         runtime = (stack.enter_context if is_urgent else stack.push)(Runtime(settings))
         yield Checker(settings, runtime, options.backend, options.io_dtype == "float16")
+
+
+def budget_of(options: Options) -> Budget | None:
+    return None if options.max_error is None else Budget(options.max_error, options.metric or "l2")
 
 
 def _report(verdict: Verdict) -> Report:

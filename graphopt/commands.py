@@ -62,6 +62,8 @@ def verify_files(a: PathLike, b: PathLike | None, options: Options, progress: Pr
     ):
         if is_given:
             raise UsageError(f"{flag} goes with a bare `graphopt verify`, which tests the rules")
+    if b is None and options.max_error is not None:
+        raise UsageError("--max-error compares two models; give both")
     sources = [open_source(location) for location in (a, b) if location is not None]
     if options.provider and all("provider" in format_of(source).unfit_options for source in sources):
         raise UsageError("--provider applies to ONNX models; drop it")

@@ -12,25 +12,28 @@ from graphopt.rewrites.simplify import apply_rules
 def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
     """Name the latest opset that a rule asked for, if a copy of the model moves there and gets smaller."""
     for opset in sorted({*log.later.values()}, reverse=True):
-        if fused := fused_at(opset, model, log, selection):
+        fused, shrinks = fused_at(opset, model, log, selection)
+        if fused and (
+            shrinks or "attention" in fused
+        ):  # which takes several sweeps to draw in its neighbours
             places = sum(fused.values())
             where = f"{places} place{'s' * (places > 1)}: {', '.join(fused)}"
             return [f"--opset {opset} would fuse more, in {where}."]
     return []
 
 
-def fused_at(opset: int, model: Model, log: Log, selection: Selection) -> dict[str, int]:
-    """How often each rule that asked for a later opset fires in a copy at this one, if the copy shrinks."""
+def fused_at(opset: int, model: Model, log: Log, selection: Selection) -> tuple[dict[str, int], bool]:
+    """How often each rule that asked for a later opset fires in a copy at this one, and if it shrinks."""
     if loadable_opset(model, opset)[0] != opset or model.functions:
-        return {}
+        return {}, False
     try:
         convert_opset(trial := model.clone(), opset)
         fired = apply_rules(trial, selection.chosen).fired
     except GraphoptError:
-        return {}
+        return {}, False
     fused = {name: fired[name] for name in sorted(log.later) if fired[name]}
-    needed = any(log.later[name] == opset for name in fused)
-    return fused if needed and trial.operator_counts().total() < model.operator_counts().total() else {}
+    is_needed = any(log.later[name] == opset for name in fused)
+    return fused if is_needed else {}, trial.operator_counts().total() < model.operator_counts().total()
 
 
 def hints(log: Log, selection: Selection) -> list[str]:

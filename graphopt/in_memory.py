@@ -30,7 +30,7 @@ def optimize_proto(proto: pb.ModelProto, options: Options, progress: Progress) -
         original = Original(model, Stored(content, is_cut=bool(options.outputs or options.io_dtype)), model)
         job, result, log = produce(job, original)
         written = to_proto(result)
-        if not options.verify:
+        if not (options.verify or job.settled):
             return written
         report = job.with_target(job.blame(original, log, job.check(original, result))[1])
     if report.status == "mismatch":

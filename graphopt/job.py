@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from graphopt.errors import UsageError
 from graphopt.formats.files import open_source
 from graphopt.formats.format import Stored, format_named, load
 from graphopt.formats.meaning import Meaning
 from graphopt.graph.ir import Model
-from graphopt.options import Options
+from graphopt.options import QUANTIZED_TYPES, Options
 from graphopt.report import Report
 from graphopt.rewrites import catalog
 from graphopt.rewrites.editor import Log
@@ -23,6 +23,7 @@ from graphopt.transform import Request, transform
 
 if TYPE_CHECKING:
     from graphopt.checking import Checker
+    from graphopt.parity.budget import Budget
     from graphopt.parity.in_target import TargetVerdict
 
 Progress = Callable[[str], None]
@@ -42,6 +43,35 @@ class Original:
 
 
 @dataclass(frozen=True, slots=True)
+class Judged:
+    """How a quantized model is checked: against its float form, by a checker that has the budget."""
+
+    floats: Model
+    checker: Checker
+    #: What the check of the float form found, unless it was skipped.
+    earlier: Report | None
+    #: For the report's `quantization`.
+    figures: dict[str, Any]
+
+    def report(self, original: Stored, path: Path) -> Report:
+        if self.earlier is None:
+            return Report(status="unverified", reason="The check was skipped.")
+        result = load(source := open_source(path))
+        found = self.checker.rewrite(self.floats, result, (original, Stored.of(source, result)))
+        if found.status != "verified":
+            return found
+        measured = {name: getattr(found, name) for name in ("max_error", "tolerance", "input_sets")}
+        reason, notes = (
+            self.earlier.reason if self.earlier.status != "verified" else found.reason,
+            (*self.earlier.notes, *found.notes),
+        )
+        unmeasured: dict[str, Any] = {"region_error": None, "regions": None, "assumed": (), "_trace": None}
+        return replace(
+            self.earlier, reason=reason, notes=tuple(dict.fromkeys(notes)), **measured, **unmeasured
+        )
+
+
+@dataclass(frozen=True, slots=True)
 class Job:
     request: Request
     progress: Progress
@@ -53,6 +83,9 @@ class Job:
     in_target: TargetVerdict | None = None
     #: What an earlier step of the check found, if no later one can improve on it.
     settled: Report | None = None
+    #: The bits and the budget of `--quantize`, and once that is done, how its result is checked.
+    quantize: tuple[int, Budget] | None = None
+    judged: Judged | None = None
 
     def without(self, name: str) -> Job:
         return replace(self, request=replace(self.request, selection=self.request.selection.without(name)))
@@ -60,16 +93,18 @@ class Job:
     def transform(self, original: Original) -> tuple[Model, Log]:
         """The original is left as it is if it will be needed again: for the check, or for another try."""
         self.progress("Rewriting")
-        is_needed = self.verify or original.start.functions or self.request.target
+        is_needed = self.verify or original.start.functions or self.request.target or self.quantize
         model = original.start.clone() if is_needed else original.start
         return model, transform(model, self.request)
 
     def check_file(self, original: Original, path: Path) -> Report:
         """What is checked is the written file, so that a fault in writing it is caught too."""
-        if not self.verify or self.checker is None:
-            return Report(status="unverified", reason="The check was skipped.")
         if self.settled:
             return self.settled
+        if self.judged:
+            return self.judged.report(original.stored, path)
+        if not self.verify or self.checker is None:
+            return Report(status="unverified", reason="The check was skipped.")
         result = load(source := open_source(path))
         return self.checker.rewrite(original.model, result, (original.stored, Stored.of(source, result)))
 
@@ -79,6 +114,16 @@ class Job:
             path = Path(folder, f"trial.{result.format}")
             format_named(result.format).save(result, path, self.external_data, f"{path.name}.data")
             return self.check_file(original, path)
+
+    def checked_before_converting(self, original: Original) -> Job:
+        """A budget would pass a wrong rule too, so the rewrite is first checked without the conversion."""
+        if not (self.verify and self.checker and self.checker.settings.budget):
+            return self
+        checker = replace(self.checker, settings=replace(self.checker.settings, budget=None, converts=False))
+        plain = replace(self, checker=checker, request=replace(self.request, precision=None))
+        result, log = plain.transform(original)
+        report = plain.blame(original, log, plain.check(original, result))[1]
+        return self if report.status == "verified" else replace(self, settled=report)
 
     def with_target(self, report: Report) -> Report:
         target, verdict = self.request.target, self.in_target
@@ -94,6 +139,8 @@ class Job:
             report.status != "mismatch"
             or self.checker is None
             or self.request.precision
+            or self.judged
+            or (self.settled and self.quantize)
             or log.fired[NARROW_TYPE.name]
         ):
             return None, report
@@ -129,10 +176,21 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
 
         target = target_named(options.target)
     changes_precision = options.dtype or options.compute_at_float
+    if (
+        options.max_error is not None
+        and not options.quantize
+        and options.dtype not in ("float16", "bfloat16")
+    ):
+        raise UsageError(
+            "--max-error goes with --quantize or a half-precision --dtype; other rewrites keep the results"
+        )
     with ExitStack() as stack:
-        checker = precision = None
-        if options.verify or changes_precision or converts or target:
-            from graphopt.checking import open_checker
+        checker = precision = quantize = None
+        if options.verify or changes_precision or converts or target or options.quantize:
+            from graphopt.checking import budget_of, open_checker
+
+            if options.quantize and (budget := budget_of(options)):
+                quantize = QUANTIZED_TYPES[options.quantize], budget
 
             checker = stack.enter_context(
                 open_checker(
@@ -173,5 +231,6 @@ def start(options: Options, progress: Progress, converts: bool = False) -> Itera
             precision=precision,
             narrows=options.dtype in ("float16", "bfloat16"),
             target=target,
+            quantizes=bool(quantize),
         )
-        yield Job(request, progress, checker, options.verify, options.external_data)
+        yield Job(request, progress, checker, options.verify, options.external_data, quantize=quantize)

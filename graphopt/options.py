@@ -11,6 +11,8 @@ from graphopt.errors import UsageError
 PathLike = str | os.PathLike[str]
 BACKENDS = ("auto", "cuda", "metal", "host")
 FLOAT_TYPES = ("float32", "float16", "bfloat16")
+QUANTIZED_TYPES = {"int8": 8, "int4": 4}
+METRICS = ("l2", "kl", "top1")
 ONLY_ONNX_TARGETS = (
     "--target applies to ONNX models; convert the program with `graphopt rewrite -o MODEL.onnx`"
 )
@@ -24,6 +26,8 @@ CHECK_FIELDS = PROOF_FIELDS | frozenset(
         "range",
         "rtol",
         "atol",
+        "max_error",
+        "metric",
         "seed",
         "backend",
         "provider",
@@ -78,6 +82,10 @@ class Options:
     external_data: bool | None = None
     dry_run: bool = False
     html: PathLike | None = None
+    # The error that the user can bear, and what to spend it on.
+    quantize: str | None = None
+    max_error: float | None = None
+    metric: str | None = None
 
     def __post_init__(self) -> None:
         for name in _LISTS:  # one item serves as a list of one
@@ -102,6 +110,35 @@ class Options:
             raise UsageError("--shape takes sizes of 1 or more, and -1 for a size that stays free")
         if not all(0 < size < 2**62 for size in self.dim.values()):
             raise UsageError("--dim takes sizes of 1 or more")
+        self._check_budget()
+
+    def _check_budget(self) -> None:
+        for flag, given, known in (
+            ("--quantize", self.quantize, QUANTIZED_TYPES),
+            ("--metric", self.metric, METRICS),
+        ):
+            if given not in (None, *known):
+                raise UsageError(f"{flag} is one of {', '.join(known)}, not {given!r}")
+        if self.max_error is None:
+            if self.quantize or self.metric:
+                flag = "--quantize" if self.quantize else "--metric"
+                raise UsageError(f"{flag} needs --max-error, the error that you can bear, such as 0.02")
+        elif not isinstance(self.max_error, int | float) or not 0 <= self.max_error < math.inf:
+            raise UsageError("--max-error must be a finite number above 0")
+        elif self.max_error == 0:
+            raise UsageError(
+                "--max-error 0 leaves no room for any rounding; give the error that you can bear, such "
+                "as 0.02"
+            )
+        elif self.metric == "top1" and self.max_error >= 1:
+            raise UsageError(
+                f"a top1 error is a share of the rows, so {self.max_error:g}% is --max-error "
+                f"{self.max_error / 100:g}"
+            )
+        elif self.rtol is not None or self.atol is not None:
+            raise UsageError("--max-error takes the place of --rtol and --atol; give one or the other")
+        if self.quantize and (self.dtype in FLOAT_TYPES[1:] or self.compute_at_float):
+            raise UsageError("--quantize works on float32, so it does not go with half precision")
 
 
 def _ranges(given: Any) -> dict[str, tuple[float, float]]:

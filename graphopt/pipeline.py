@@ -84,6 +84,7 @@ def rewrite_source(
             proved_firings=proved_firings(log.fired, job.request.selection),
             operators_before=before,
             operators_after=after,
+            quantization=job.judged.figures if job.judged else None,
             _saved=dict(log.saved),
             _converted=read is not written,
         )
@@ -98,12 +99,19 @@ def is_accepted(report: RewriteReport, options: Options) -> bool:
 
 
 def produce(job: Job, original: Original) -> tuple[Job, Model, Log]:
-    """The code for targets is imported only for a rewrite that has one."""
+    """The code for targets and for quantizing is imported only for a rewrite that needs it."""
+    job = job.checked_before_converting(original)
     if job.request.target is None:
-        return job, *job.transform(original)
-    from graphopt.targeting import fitted
+        result, log = job.transform(original)
+    else:
+        from graphopt.targeting import fitted
 
-    return fitted(job, original)
+        job, result, log = fitted(job, original)
+    if job.quantize:
+        from graphopt.quantizing import quantized
+
+        job, result = quantized(job, original, result, log)
+    return job, result, log
 
 
 def _formats(source: files.Source, destination: str, options: Options) -> tuple[Format, Format]:

@@ -81,6 +81,8 @@ class RewriteReport(Report):
     operators_after: Mapping[str, int]
     #: On a mismatch, the rule that causes it.
     rule: str | None = None
+    #: With `--quantize`: the error, the speed and each layer's form. docs/quantization.md lists the fields.
+    quantization: Mapping[str, Any] | None = None
     #: How many nodes each rule removed.
     _saved: Mapping[str, int] = field(default_factory=dict, repr=False, compare=False)
     #: Whether a program became an ONNX model, whose operators are other ones.

@@ -69,7 +69,11 @@ def _attempt(job: Job, original: Original) -> _Attempt:
     # A table may refuse too much, so the runtime is asked before a model is refused, even without a check.
     if not (job.verify or attempt.refused):
         return attempt
-    changes = {*recorded(result).names()} - {"edge_values_change", *recorded(original.model).names()}
+    changes = {*recorded(result).names()} - {
+        "assumes_finite",
+        "edge_values_change",
+        *recorded(original.model).names(),
+    }
     differs = (
         changes
         or job.request.precision

@@ -8,14 +8,15 @@ from graphopt.errors import UsageError
 from graphopt.formats.format import format_named
 from graphopt.formats.meaning import Meaning, record, record_ranges
 from graphopt.formats.onnx.functions import inline_functions
+from graphopt.graph.dtypes import HALVES
 from graphopt.graph.ir import Model
 from graphopt.graph.nonfinite import Excluded
 from graphopt.hints import fused_at, hints, opset_hint
 from graphopt.rewrites import declarations, interface
-from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection, phase_of, topic_rules
+from graphopt.rewrites.catalog import PROMOTE_TYPES, Selection, is_users, phase_of, topic_rules
 from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.engine import apply_once
-from graphopt.rewrites.language.syntax import OPT_IN, Rule
+from graphopt.rewrites.language.syntax import DEFAULT, OPT_IN, Rule
 from graphopt.rewrites.opsets import convert_opset, loadable_opset, lower_ir_version
 from graphopt.rewrites.passes.inlining import INLINE_FUNCTIONS
 from graphopt.rewrites.phases import SWEEPS, Phase
@@ -51,11 +52,20 @@ class Request:
     narrows: bool = False
     #: The runtime that the model is going to.
     target: "Target | None" = None
+    #: Whether the result will be quantized.
+    quantizes: bool = False
 
     @property
     def needs_inlining(self) -> bool:
         """Whether something must reach every node, those in functions too."""
-        return bool(self.meaning.names() or self.ranges or self.opset or self.precision or self.target)
+        return bool(
+            self.meaning.names()
+            or self.ranges
+            or self.opset
+            or self.precision
+            or self.target
+            or self.quantizes
+        )
 
 
 @dataclass(slots=True)
@@ -84,9 +94,11 @@ def transform(model: Model, request: Request) -> Log:
         if phase not in (Phase.PRUNE, *SWEEPS):  # `simplify` runs these
             for chosen in selection.model_passes(phase):
                 chosen.run(Editor(model, Constraints(), log))
-    took_liberties = any(rewrite.tags & OPT_IN and log.fired[rewrite.name] for rewrite in selection.chosen)
+    free = [rewrite for rewrite in selection.chosen if rewrite.tags & OPT_IN and log.fired[rewrite.name]]
+    mild = [rewrite for rewrite in free if rewrite.tags == {"changes-nan", DEFAULT} and not is_users(rewrite)]
+    liberties = Meaning(edge_values_change=free != mild, assumes_finite=bool(mild))
     stabilized = request.meaning.stabilize and any(log.fired[rule.name] for rule in topic_rules("stabilize"))
-    record(model, replace(request.meaning, stabilize=stabilized) | Meaning(edge_values_change=took_liberties))
+    record(model, replace(request.meaning, stabilize=stabilized) | liberties)
     log.notes += hints(log, selection)
     return log
 
@@ -192,24 +204,31 @@ def _simplify(work: _Work) -> None:
 
 
 def _gains_by_attention(work: _Work) -> bool:
-    """Whether to raise the opset unasked. In an older onnxruntime, Attention has faults or is missing."""
-    request = work.request
+    """Whether to raise the opset unasked.
+
+    In an older onnxruntime, Attention has faults or is missing. In float16 it is slower on a CPU than the
+    separate nodes, and rounds a fully masked row in another way.
+    """
+    request, model = work.request, work.model
     if not (request.target and request.target.name == "onnxruntime") or request.opset:
         return False
+    if any(node.op == "MatMul" and node.output.dtype in HALVES for node in model.graph.walk()):
+        return False
     asked = {name for name in work.log.later if name.startswith("attention")}
-    return bool(asked and asked & fused_at(_ATTENTION_OPSET, work.model, work.log, request.selection).keys())
+    return bool(asked and asked & fused_at(_ATTENTION_OPSET, model, work.log, request.selection)[0].keys())
 
 
 def _tune(work: _Work) -> None:
-    if target := work.request.target:
-        chosen = work.request.selection.without(*[_KEEPS_EMPTY] * (not work.raised)).chosen
-        rules = [
-            r
-            for r in chosen
-            if isinstance(r, Rule) and (phase_of(r), r.topic) == (Phase.TUNE, target.runtime)
-        ]
-        with declarations.sharded_nodes_pinned(work.model):
-            apply_once(work.model, rules, work.log, Constraints.for_target(target, work.model))
+    if (target := work.request.target) is None:
+        return
+    selection = work.request.selection if work.raised else work.request.selection.without(_KEEPS_EMPTY)
+    rules = [
+        r
+        for r in selection.chosen
+        if isinstance(r, Rule) and phase_of(r) is Phase.TUNE and r.topic == target.runtime
+    ]
+    with declarations.sharded_nodes_pinned(work.model):
+        apply_once(work.model, rules, work.log, Constraints.for_target(target, work.model))
 
 
 def _change_precision(work: _Work) -> None:

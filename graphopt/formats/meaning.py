@@ -31,6 +31,8 @@ class Meaning:
     propagate_nan_ties: bool = False
     #: A rule of the topic `stabilize` fired, so results may differ where they were not finite or accurate.
     stabilize: bool = False
+    #: A default rule tagged `changes-nan` fired, so results are promised for finite inputs alone.
+    assumes_finite: bool = False
 
     def __or__(self, other: "Meaning") -> "Meaning":
         return Meaning(**dict.fromkeys((*self.names(), *other.names()), True))

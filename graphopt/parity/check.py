@@ -9,6 +9,7 @@ from graphopt.formats.meaning import Meaning, recorded
 from graphopt.graph.ir import Model
 from graphopt.parity.comparison import Comparison
 from graphopt.parity.formats import checks_for
+from graphopt.parity.in_budget import judge_by_budget
 from graphopt.parity.inputs import Trial
 from graphopt.parity.inputs.given import save_feed
 from graphopt.parity.inputs.probes import Kind
@@ -18,6 +19,11 @@ from graphopt.parity.summary import trace
 from graphopt.parity.verdict import Feed, Settings, Verdict, cannot_run
 from graphopt.runtimes.executor import Executor, executor_for
 from graphopt.runtimes.runtime import Runtime
+
+_RULES = {
+    "edge-values-change": "an opt-in rule or lowering",
+    "assumes-finite": "a rule that assumes finite inputs",
+}
 
 
 def compare_models(
@@ -45,8 +51,22 @@ def compare_models(
     second = checks.executor(b, lacking if lacking.names() or not alike else None, runtime)
     if alike:
         first, second = checks.share_seeds(first, second)
+    if settings.budget:
+        try:
+            verdict, ran = judge_by_budget(first, second, interface, settings, settings.budget)
+        except CannotVerifyError as error:
+            return Verdict("unverified", cannot_run(error, first, settings.first, settings))
+        if stored and verdict.status == "verified":
+            sets = [Trial(ran[0].kind, interface.feed(ran[0].feed), {})]
+            opened = checks.try_files(
+                replace(verdict, notes=()), (a, b), stored, sets, settings, runtime, first.model is a
+            )[0]
+            verdict = replace(opened, notes=(*verdict.notes, *opened.notes))
+        return replace(verdict, notes=(*verdict.notes, *notes))
     lenient = recorded(a).edge_values_change or recorded(b).edge_values_change
     kinds, present = _probe_kinds(alike, lenient, empty), _present(observe, second.model)
+    if recorded(a).assumes_finite or recorded(b).assumes_finite:
+        kinds, settings = kinds - {Kind.NON_FINITE}, replace(settings, assumes_finite=True)
     was_stable, is_stable = recorded(a).stabilize and not settings.stabilizes, recorded(b).stabilize
     stabilized = None if was_stable == is_stable else int(is_stable)
     comparison = Comparison(first, second, interface, settings, kinds, present, [*notes], lenient, stabilized)
@@ -81,8 +101,8 @@ def compare_models(
             verdict, (a, b), stored, trials, settings, runtime, first_ran
         )
         comparison.notes += verdict.notes
-    ran = [side.model for side in (first, second) if side.name == second.name]
-    phrase = checks.excuse(verdict, ran, comparison.failing, runtime)
+    run = [side.model for side in (first, second) if side.name == second.name]
+    phrase = checks.excuse(verdict, run, comparison.failing, runtime)
     if phrase and any(t.kind is Kind.EMPTY and t.feed is comparison.failing for t in comparison.trials):
         verdict = compare_models(a, b, settings, runtime, observe, stored, empty=False)
         return replace(verdict, notes=(*verdict.notes, f"An empty batch is unverified: {phrase}."))
@@ -106,10 +126,10 @@ def _lacking(model: Model, other: Model, other_name: str, notes: list[str]) -> M
     names = [name for name in recorded(other).names() if name not in recorded(model).names()]
     lacking = Meaning(**dict.fromkeys(names, True))
     notes += [
-        f"The {other_name} was written with "
-        f"{'a rule that changes edge values' if option == 'edge-values-change' else f'--{option}'}, "
+        f"The {other_name} was written with {_RULES.get(option, f'--{option}')}, "
         "so the check expects that change of behaviour and no other."
         for option in lacking.options()
+        if (option, other_name) != ("assumes-finite", "result")  # a rewrite has a note of its own for that
     ]
     return lacking
 

@@ -221,7 +221,10 @@ class Evidence:
         yield [(variants.kind_of(feed.values()), feed) for feed in (*first, *longer)]
         rng, wanted = np.random.default_rng(abs(self.settings.seed)), self._input_aims(aims, base)
         others = [feed for feed in (*longer, *bases) if feed is not base][:_BASES]
-        streams = [variants.variants(feed, wanted, rng, not self.lenient) for feed in (base, *others)]
+        streams = [
+            variants.variants(feed, wanted, rng, not (self.lenient or self.settings.assumes_finite))
+            for feed in (base, *others)
+        ]
         # Most sets vary the small base, and every fourth one of the other sizes.
         turns = (s for other in itertools.cycle(streams) for s in (*[streams[0]] * 3, other))
         drawn = itertools.takewhile(bool, (next(stream, None) for stream in turns))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import CannotVerifyError
-from graphopt.formats.meaning import Meaning
+from graphopt.formats.meaning import Meaning, recorded
 from graphopt.graph.dtypes import FLOATS, HALVES, NATIVE, DType
 from graphopt.graph.ir import Model, Node, Port, Value
 from graphopt.parity.comparison import NOISE_MARGIN, PERTURBATIONS
@@ -122,11 +122,8 @@ class _Check:
 
     def _guarded(self) -> set[Kind]:
         """A model that asks for NaN or Inf is meant for such inputs."""
-        return (
-            {Kind.NON_FINITE}
-            if any(n.op in ("IsNaN", "IsInf") for n in self.reference.graph.walk())
-            else set()
-        )
+        asks = any(node.op in ("IsNaN", "IsInf") for node in self.reference.graph.walk())
+        return {Kind.NON_FINITE} if asks and not recorded(self.model).assumes_finite else set()
 
     def _compare(self, trials: list[Trial], is_repeatable: bool) -> TargetVerdict:
         worst, doubt, compared = Difference(), None, set()

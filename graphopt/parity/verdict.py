@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 from graphopt.errors import CannotVerifyError
 from graphopt.graph.ir import Node
+from graphopt.parity.budget import Budget
 from graphopt.runtimes.executor import Executor, UnavailableError
 from graphopt.runtimes.runtime import CrashError
 from graphopt.runtimes.session import LoadError, RunError
@@ -30,6 +31,8 @@ class Settings(RunSettings):
     ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
     rtol: float | None = None
     atol: float | None = None
+    #: With a budget, two models are judged by it alone.
+    budget: Budget | None = None
     #: Where to save the inputs that show a mismatch.
     save_inputs: Path | None = None
     #: Whether to measure error and range at every node.
@@ -40,6 +43,8 @@ class Settings(RunSettings):
     narrows_float64: bool = False
     #: Whether this is a rewrite with --stabilize.
     stabilizes: bool = False
+    #: Whether one of the models was written for finite inputs alone.
+    assumes_finite: bool = False
     progress: Callable[[str], None] = _quiet
     #: What messages call the two models, after "the".
     first: str = "first model"

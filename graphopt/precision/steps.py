@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from graphopt.errors import UsageError
+from graphopt.errors import MismatchError, UsageError
 from graphopt.graph.dtypes import HALVES, DType
 from graphopt.graph.inference import infer
 from graphopt.graph.ir import Model, Node
@@ -21,6 +21,7 @@ from graphopt.precision.ranges import Ranges
 from graphopt.precision.retype import retype
 from graphopt.precision.trials import Trial, best_trial, target_error
 from graphopt.precision.weights import WeightCache
+from graphopt.precision.within_budget import kept_for
 from graphopt.rewrites.catalog import Selection
 from graphopt.rewrites.editor import Log
 from graphopt.rewrites.opsets import convert_opset
@@ -93,7 +94,17 @@ def _convert(model: Model, half: DType, log: Log, selection: Selection, change: 
     if given and half is DType.FLOAT16:
         change.settings.progress("Proving the range of every value")
         wide |= kept_finite(model, given, ranges, wide, weights)
-    if not measured.failure:
+    if not measured.failure and (budget := change.settings.budget):
+        kept, error = kept_for(
+            budget, model, ranges, measured, wide.keys(), weights, change.runtime, change.settings.progress
+        )
+        if error.value > budget.limit and not change.is_checked:
+            raise MismatchError(
+                f"no conversion with any gain keeps to --max-error {budget.limit:g}; "
+                f"the least {budget.metric} error that can be had is {error.value:.2g}"
+            )
+        wide = dict.fromkeys(kept, Reason.SENSITIVE) | wide
+    elif not measured.failure:
         change.settings.progress("Trying the conversion")
         trial = best_trial(model, ranges, measured, wide.keys(), weights, change.runtime)
         wide = dict.fromkeys(trial.kept if trial else (), Reason.SENSITIVE) | wide

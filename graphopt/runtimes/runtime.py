@@ -51,6 +51,7 @@ class Runtime:
         self.runs = 0
         #: Seconds that the next requests may take.
         self.time_limit = self.settings.time_limit
+        self._optimizes = False
         self._process: subprocess.Popen[bytes] | None = None
         self._loaded: Program | None = None
         self._scratch: tempfile.TemporaryDirectory[str] | None = None
@@ -90,7 +91,7 @@ class Runtime:
     def load(self, program: Program) -> None:
         if self._loaded is not program:
             self._loaded = None
-            self.call(Worker.load, program, self.settings.provider, self.settings.custom_ops)
+            self.call(Worker.load, program, self.settings.provider, self.settings.custom_ops, self._optimizes)
             self._loaded = program
 
     @contextlib.contextmanager
@@ -101,6 +102,16 @@ class Runtime:
             yield
         finally:
             self.time_limit = self.settings.time_limit
+
+    @contextlib.contextmanager
+    def optimizing(self) -> Iterator[None]:
+        """Load models with onnxruntime's own optimizations, which make integer kernels of quantized nodes."""
+        self._optimizes, self._loaded = True, None
+        try:
+            yield
+        finally:
+            self._optimizes = False
+            self.unload()
 
     def loads(self, model: Model) -> bool:
         try:

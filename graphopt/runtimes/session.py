@@ -56,7 +56,10 @@ class Program:
 
 
 class Session:
-    """`Session(compile_model(model)).run(feed)` gives the results by name. Nothing is optimized."""
+    """`Session(compile_model(model)).run(feed)` gives the results by name.
+
+    By default nothing is optimized.
+    """
 
     def __init__(
         self,
@@ -64,14 +67,16 @@ class Session:
         provider: str | None = None,
         custom_ops: tuple[Path, ...] = (),
         threads: int = 1,
+        optimize: bool = False,
     ) -> None:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
-        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         # A few runs never repay a packed copy of each weight, a memory plan, or threads that spin.
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")
         options.enable_mem_pattern = False
-        options.add_session_config_entry("session.disable_prepacking", "1")
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # The planner shares buffers between values whose declared shapes agree, and those may be stale.
         options.enable_mem_reuse = False

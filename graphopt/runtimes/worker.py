@@ -25,9 +25,11 @@ class Worker:
     #: Values that stay here between requests, by input set and name.
     values: list[dict[str, Any]] = field(default_factory=list)
 
-    def load(self, program: Program, provider: str | None, custom_ops: tuple[Path, ...]) -> None:
+    def load(
+        self, program: Program, provider: str | None, custom_ops: tuple[Path, ...], optimize: bool
+    ) -> None:
         self.unload()
-        self.session = Session(program, provider, custom_ops, threads=thread_count())
+        self.session = Session(program, provider, custom_ops, thread_count(), optimize)
 
     def unload(self) -> None:
         self.session = None

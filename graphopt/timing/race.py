@@ -1,5 +1,7 @@
 """Give several models the same inputs, and let them take turns in a runtime."""
 
+import statistics
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ import numpy as np
 from graphopt.errors import CannotVerifyError, ModelError, UsageError
 from graphopt.formats.files import Source, open_source
 from graphopt.formats.format import load
+from graphopt.formats.onnx.save import save
 from graphopt.graph.ir import Model
 from graphopt.options import Options
 from graphopt.parity.inputs import Inputs
@@ -20,11 +23,14 @@ from graphopt.runtimes.executor import executor_for
 from graphopt.runtimes.runtime import Runtime
 from graphopt.runtimes.session import RunError
 from graphopt.runtimes.settings import RunSettings
+from graphopt.runtimes.targets.drivers import DRIVERS
 from graphopt.runtimes.targets.running import AbsentError, running
 from graphopt.runtimes.targets.table import target_named
 from graphopt.runtimes.worker import thread_count
 from graphopt.timing.figures import ROUNDS, Figures, figures_of
 from graphopt.timing.rounds import Entrant, Round, operator_shares, timed
+
+_QUICK_ROUNDS, _QUICK_SECONDS = 3, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +89,36 @@ def race(
         {name: x.shape for name, x in feed.items() if isinstance(x, np.ndarray)} for feed in entrants[0].feeds
     ]
     return Race(target.runtime, release, threads, bool(options.inputs), shapes, figures)
+
+
+def quick_speed(models: Sequence[Model], runtime: str, feed: Feed, settings: RunSettings) -> float | None:
+    """How many times as fast as the first model the second is, from a few short rounds.
+
+    None if one cannot run.
+    """
+    if runtime not in DRIVERS:
+        return None
+    settings = RunSettings(settings.seed, settings.provider, settings.custom_ops)
+    with (
+        tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True) as folder,
+        Runtime(settings) as worker,
+    ):
+        entrants = [
+            Entrant(
+                str(save(model, Path(folder, f"{k}.onnx"), None).path),
+                tuple(p.name for p in model.graph.output_ports),
+                [feed],
+            )
+            for k, model in enumerate(models)
+        ]
+        try:
+            turns = [
+                [worker.call(timed, runtime, each, settings, 1, _QUICK_SECONDS) for each in entrants]
+                for _ in range(_QUICK_ROUNDS)
+            ]
+        except RunError:
+            return None
+    return statistics.median(min(first.seconds) / min(second.seconds) for first, second in turns)
 
 
 def _read(source: Source) -> Model:

@@ -209,7 +209,7 @@ def test_recorded_liberties_are_taken_and_named():
     record(b, Meaning(edge_values_change=True))
     verdict = compare(a, b)
     assert verdict.status == "verified"
-    assert "a rule that changes edge values" in verdict.notes[0]
+    assert "an opt-in rule" in verdict.notes[0]
 
 
 def halved(body, to=10, **keywords):

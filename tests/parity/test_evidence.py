@@ -218,3 +218,19 @@ def test_no_single_edit_that_moves_an_output_is_verified():
     statuses = [status for _, _, moves, status in mutations.outcomes(range(40)) if moves]
     assert len(statuses) >= 20 and "verified" not in statuses
     assert statuses.count("mismatch") >= 0.95 * len(statuses)
+
+
+@pytest.mark.parametrize("fill", [-np.inf, np.nan])
+def test_a_dropped_mask_of_infinities_is_not_taken_for_an_overflow(fill):
+    masked = "{ l = Neg(x)  g = Greater(x, c)  y = Where(g, fill, l) }"
+    first = model(V.format("") + masked, c=f32(20), fill=f32(fill))
+    assert compare(first, model(V.format("") + "{ y = Neg(x) }")).status != "verified"
+
+
+@pytest.mark.parametrize("op", ["Add", "Sub"])
+def test_a_switch_at_one_sum_of_two_sizes_is_found(op):
+    head = "(float[n,m] x) => (float[n,m] y)"
+    switch = f"""{{ s = Shape(x)  n = Gather(s, zero)  m = Gather(s, one)  t = {op}(n, m)  e = Equal(t, c)
+        a = Neg(x)  y = Where(e, x, a) }}"""
+    second = model(head + switch, zero=i64(0), one=i64(1), c=i64(300))
+    assert compare(model(head + "{ y = Neg(x) }"), second).status == "mismatch"

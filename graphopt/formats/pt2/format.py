@@ -30,6 +30,7 @@ FORMAT = Format(
     unfit_options=(
         "dtype",
         "io_dtype",
+        "quantize",
         "target",
         "compute_at_float",
         "opset",

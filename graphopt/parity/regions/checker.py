@@ -9,6 +9,8 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from graphopt.graph import dims
 from graphopt.graph.dtypes import FLOATS, HALVES, LARGEST, PRECISION, DType
 from graphopt.graph.ir import Graph, Model, Node, Port, Value
@@ -160,6 +162,8 @@ class Checker:
             self._context(region, ports),
             seed=abs(self.settings.seed),
             lenient=self.lenient,
+            assumes_finite=self.settings.assumes_finite,
+            fills=_fills(region),
             limits={
                 key(v): LARGEST[v.dtype] ** 0.75
                 for v in region.sources.values()
@@ -251,6 +255,13 @@ class Checker:
                     f"the {name} of {graph.parent}",
                     executor.part(model, nodes, [result], ports.sources, trap=graph),
                 )
+
+
+def _fills(region: Region) -> bool:
+    """Whether a Where of the first side has a NaN or an infinity that the second lacks, as a mask does."""
+    fills = {v for node in region.ours if node.op == "Where" for v in node.inputs[1:] if v and v.const}
+    fills = {v for v in fills if v.const and v.dtype in FLOATS and not np.isfinite(v.const.array()).all()}
+    return bool(fills and fills & region.unshared()) and region.value.dtype not in HALVES
 
 
 def _is_data(value: Value) -> bool:

@@ -35,6 +35,7 @@ _ASSORTED = (17, 5, 32, 2, 3, 19, 35, 64)
 #: A run may compute this many elements in all, and this many in one value.
 _WORK, _PEAK = 1 << 31, 1 << 27
 _DEPTH = 64
+_RARE = 0.005
 _ATOMS: dict[str, Any] = {
     "floordiv": lambda a, b: np.floor(a / b),
     "div": lambda a, b: np.trunc(a / b),
@@ -189,7 +190,9 @@ class Sweep:
         for point in dict.fromkeys([*found[:1], *together[:1], *whole[:1]][:count]):
             at = dict(zip(self._places, map(int, self._points[point]), strict=True))
             # A dimension that rests at 1 is left to the generator, which knows what else it must equal.
-            pins = tuple((*self._places[a], n) for a, n in at.items() if n != 1 or self._together[point])
+            # Where few points will do, as for a sum that must equal a number, it counts too.
+            is_exact = self._together[point] or (need and chosen.mean() < _RARE)
+            pins = tuple((*self._places[a], n) for a, n in at.items() if n != 1 or is_exact)
             yield Sizes(pins, region, need, self._fits(at))
 
     def _fits(self, at: dict[Atom, int]) -> bool:

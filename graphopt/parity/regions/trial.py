@@ -61,6 +61,9 @@ class Test:
     #: Whether to try NaN and Inf, and whether a result counts where only the first side is not finite.
     non_finite: bool = False
     lenient: bool = False
+    assumes_finite: bool = False
+    #: Whether the first side alone fills in NaN or Inf on purpose, which is then no overflow.
+    fills: bool = False
     #: One side with errors of a few ulps at each node, and the first side without rounding to half.
     noisy: Side | None = None
     noisy_context: Part | None = None
@@ -246,7 +249,7 @@ class _Run:
         if (first := self._first(given)) is None:
             return None
         (feed, want), test = first, self.test
-        if test.lenient and any(_has_nan(feed[name]) for name in feed.keys() - given.keys()):
+        if test.assumes_finite and any(_has_nan(feed[name]) for name in feed.keys() - given.keys()):
             return None  # the nodes before the region made it, and nothing is promised of NaN
         self.result_size = getattr(want, "size", 0)
         kind = (
@@ -254,6 +257,8 @@ class _Run:
             if test.lenient and kind is not Kind.NON_FINITE and kind is not Kind.THRESHOLD
             else kind
         )
+        if test.fills and kind in (Kind.LARGE, Kind.UNUSUAL):
+            kind = Kind.ORDINARY
         try:
             got = self._run(test.second, feed)
         except RunError as error:
