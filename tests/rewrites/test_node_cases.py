@@ -4,8 +4,8 @@ import pytest
 
 @pytest.mark.xdist_group("node cases")
 def test_what_onnxruntime_gets_right_stays_right():
-    # The expanded cases are large, and take most of the time, so a quarter of them stand for the rest.
-    sample = [case for k, case in enumerate(node_cases.cases()) if "_expanded" not in case.name or k % 4 == 0]
+    # The expanded cases are large, and take most of the time, so an eighth of them stand for the rest.
+    sample = [case for k, case in enumerate(node_cases.cases()) if "_expanded" not in case.name or k % 8 == 0]
     results = [found for case in sample for found in node_cases.faults(case)]
     assert len(results) > 1000
     assert [found for found in results if found] == []

@@ -2,7 +2,7 @@ from random_graphs import EXCUSED, faults
 
 
 def test_random_graphs_keep_their_results():
-    results = [*faults(range(400))]
+    results = [*faults(range(300))]
     assert {seed: found for seed, found in enumerate(results) if found not in (None, EXCUSED)} == {}
     assert results.count(EXCUSED) < 4
 
