@@ -51,7 +51,8 @@ elif how == "ort-static":
     class Reader(q.CalibrationDataReader):
         feeds = (dict(np.load(path)) for path in sets)
         def get_next(self): return next(self.feeds, None)
-    q.quantize_static(out, out, Reader(), per_channel=True, activation_type=q.QuantType.QUInt8)
+    has_axis = any(o.version >= 13 for o in onnx.load(out).opset_import if not o.domain)
+    q.quantize_static(out, out, Reader(), per_channel=has_axis, activation_type=q.QuantType.QUInt8)
 else:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer as Tool
     tool = Tool(onnx.load(out), bits=8, block_size=32, is_symmetric=True, accuracy_level=4)
@@ -183,9 +184,8 @@ def main():
     tools = options.tools.split(",")
     for name in [options.chat.name] if options.chat else options.names:
         for tool, row in judge_chat(options.chat, tools) if options.chat else judge(name, tools):
-            print(
-                name, tool, *(f"{label} {figure:.4g}" for label, figure in row.items()), sep=", ", flush=True
-            )
+            figures = (f"{label} {figure:.4g}" for label, figure in row.items())
+            print(name, tool, *figures, sep=", ", flush=True)
 
 
 if __name__ == "__main__":

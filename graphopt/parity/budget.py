@@ -13,8 +13,9 @@ from graphopt.runtimes.settings import Feed
 
 #: Rows are measured about this many elements at a time.
 _CHUNK = 1 << 20
-#: The error on other inputs may be this share higher than on one set. More sets narrow that.
-_SPREAD = 0.3
+#: The error on other inputs may be this share higher than on one set. More sets narrow that. An L2 distance
+#: leaps where rounding tips one row of a model into another state, which few sets seldom show.
+_L2_SPREAD, _KL_SPREAD = 0.6, 0.3
 #: A few rows' divergence scatters far more than their mean, and a step of a chat model has few rows.
 _FEW_ROWS = 1.5
 #: A negative number is taken for a mask if it is this large, and so many times the numbers above that.
@@ -44,7 +45,7 @@ class Budget:
             want.keys() <= have.keys() and all(_fits(want[n], have[n]) for n in want) for want, have in pairs
         ):
             return Error(math.inf, math.inf)
-        margin = 1 + _SPREAD / math.sqrt(len(pairs))
+        margin = 1 + (_L2_SPREAD if self.metric == "l2" else _KL_SPREAD) / math.sqrt(len(pairs))
         if self.metric == "l2":
             worst = max(_worst_distance(want, have) for want, have in pairs)
             return Error(worst, worst * margin)

@@ -88,3 +88,12 @@ def test_outputs_that_a_metric_leaves_out():
         assert budget.error(want, [want[0] | {"more": more}]).value == math.inf
     assert budget.error(want, changed).value == 0 and budget.note_on_others(want, want) == []
     assert "'labels' differs in 25.0%" in budget.note_on_others(want, changed)[0]
+
+
+@pytest.mark.parametrize("width", [1, 256, 600])
+def test_factoring_in_panels_gives_the_cholesky_factor(width):
+    rows = np.random.default_rng(0).standard_normal((2 * width, width))
+    products = (rows.T @ rows).astype(np.float32)
+    wanted = np.linalg.cholesky(products[::-1, ::-1])[::-1, ::-1]
+    rounding._factor(products)
+    np.testing.assert_allclose(products, wanted, atol=1e-4)

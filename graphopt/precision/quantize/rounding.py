@@ -10,6 +10,8 @@ from graphopt.graph.dtypes import Array
 _STRIDE = 64
 #: Above this many inputs the matrix of their products would take over 1 GiB.
 _MOST_INPUTS = 1 << 14
+#: That matrix is factored this many columns at a time.
+_PANEL = 256
 #: Columns are rounded about this many weights at a time.
 _CHUNK = 1 << 22
 #: Without VNNI, x86 adds the products of two neighbouring weights with inputs up to 255 in 16 bits, and
@@ -40,12 +42,28 @@ def feedback_for(rows: Array) -> Array | None:
     count, width = rows.shape
     if width > _MOST_INPUTS or not count or not (largest := float(abs(rows).max())):
         return None
-    products = (rows / largest).T @ (rows / largest)
+    rows = rows / largest
+    products = rows.T @ rows
     # Few rows show only some directions, and other inputs would get the error that is pushed out of those.
     damping, diagonal = min(max(0.25 * width / count, 0.02), 1), products.diagonal()
     products[np.diag_indices(width)] += damping * diagonal + 0.01 * diagonal.mean()
-    upper = np.linalg.cholesky(products[::-1, ::-1])[::-1, ::-1]
-    return np.ascontiguousarray(upper / upper.diagonal())
+    _factor(products)
+    products /= products.diagonal().copy()
+    return np.asarray(products)
+
+
+def _factor(matrix: Array) -> None:
+    """Overwrite it with the upper triangle U for which it is U U^T.
+
+    NumPy's Cholesky of the whole would hold three copies in float64.
+    """
+    for stop in range(len(matrix), 0, -_PANEL):
+        start = max(stop - _PANEL, 0)
+        panel = matrix[:, start:stop]
+        panel[:stop] -= matrix[:stop, stop:] @ matrix[start:stop, stop:].T
+        corner = np.linalg.cholesky(panel[start:stop][::-1, ::-1])[::-1, ::-1]
+        panel[:start] = panel[:start] @ np.linalg.inv(corner).T
+        panel[start:stop], panel[stop:] = corner, 0
 
 
 def in_blocks(weights: Array, bits: int, block: int, feedback: Array | None = None) -> Rounded:
