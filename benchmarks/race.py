@@ -252,9 +252,9 @@ def main():
     models = [options.dir / f"{n}.onnx" for n in options.names] or sorted(options.dir.glob("*.onnx"))
     columns = {"seconds": ".2f", "peak_mib": ".0f", "nodes": "d", "file_mib": ".1f", "latency": ".2f"}
     print(f"{'model':20}{'tool':16}" + "".join(f"{c:>11}" for c in columns) + "  verdict")
-    rows = []
+    rows, ours = [], [tool for tool in tools if tool.startswith("graphopt") and tool != "graphopt+check"]
     for model in models:
-        for row in race(model, tools, options.runs, tools if options.latency else ()):
+        for row in race(model, tools, options.runs, ours if options.latency else ()):
             cells = "".join(f"{format(row[c], f) if c in row else '-':>11}" for c, f in columns.items())
             print(f"{row['model']:20}{row['tool']:16}{cells}  {row['verdict']}", flush=True)
             rows.append(row)
