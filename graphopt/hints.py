@@ -13,9 +13,8 @@ def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
     """Name the latest opset that a rule asked for, if a copy of the model moves there and gets smaller."""
     for opset in sorted({*log.later.values()}, reverse=True):
         fused, shrinks = fused_at(opset, model, log, selection)
-        if fused and (
-            shrinks or "attention" in fused
-        ):  # which takes several sweeps to draw in its neighbours
+        # An Attention takes several sweeps to draw in its neighbours, so the copy need not be smaller yet.
+        if fused and (shrinks or "attention" in fused):
             places = sum(fused.values())
             where = f"{places} place{'s' * (places > 1)}: {', '.join(fused)}"
             return [f"--opset {opset} would fuse more, in {where}."]

@@ -30,6 +30,8 @@ Progress = Callable[[str], None]
 # Finding the rule at fault takes one more rewrite and check for each suspect.
 _MAX_SUSPECTS = 4
 
+_SKIPPED = Report(status="unverified", reason="The check was skipped.")
+
 
 @dataclass(frozen=True, slots=True)
 class Original:
@@ -55,7 +57,7 @@ class Judged:
 
     def report(self, original: Stored, path: Path) -> Report:
         if self.earlier is None:
-            return Report(status="unverified", reason="The check was skipped.")
+            return _SKIPPED
         result = load(source := open_source(path))
         found = self.checker.rewrite(self.floats, result, (original, Stored.of(source, result)))
         if found.status != "verified":
@@ -104,7 +106,7 @@ class Job:
         if self.judged:
             return self.judged.report(original.stored, path)
         if not self.verify or self.checker is None:
-            return Report(status="unverified", reason="The check was skipped.")
+            return _SKIPPED
         result = load(source := open_source(path))
         return self.checker.rewrite(original.model, result, (original.stored, Stored.of(source, result)))
 

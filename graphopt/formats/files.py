@@ -7,7 +7,7 @@ import stat
 import sys
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
@@ -16,6 +16,7 @@ from typing import IO
 
 from graphopt.errors import ModelError, UsageError
 from graphopt.formats.sniff import describe_foreign, text_form
+from graphopt.graph.tensor import FileRange
 
 STANDARD_STREAM = "-"
 
@@ -75,6 +76,14 @@ class Scratch:
     def __init__(self) -> None:
         self.path = Path(tempfile.mkdtemp(prefix="graphopt-"))
         weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+
+    def append(self, pieces: Iterable[bytes | memoryview], alignment: int) -> FileRange:
+        """Add one tensor's bytes to the folder's weight file. The range keeps the folder alive."""
+        with (path := self.path / "weights").open("ab") as file:
+            file.write(bytes(-file.tell() % alignment))
+            start = file.tell()
+            file.writelines(pieces)
+            return FileRange(path, start, file.tell() - start, self)
 
 
 def _spool(pipe: IO[bytes]) -> tuple[object, Path]:

@@ -153,6 +153,11 @@ class Node:
     def subgraphs(self) -> list[Graph]:
         return [a for a in self.attrs.values() if type(a) is Graph] if self.attrs else []
 
+    def only_reader(self) -> Node | None:
+        """The node that alone reads the first result, if it lies in the same graph."""
+        reader = next(iter(self.output.uses)) if len(self.output.uses) == 1 else None
+        return reader if reader and reader.graph is self.graph else None
+
     def reads(self) -> list[Value]:
         """The inputs, and the outer values that the node's subgraphs capture."""
         found = [v for v in self.inputs if v is not None]

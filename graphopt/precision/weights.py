@@ -6,7 +6,7 @@ import numpy as np
 
 from graphopt.formats.files import Scratch
 from graphopt.graph.dtypes import HALVES, LARGEST, Array, DType
-from graphopt.graph.tensor import LARGE, Deferred, FileRange, Tensor
+from graphopt.graph.tensor import LARGE, Deferred, Tensor
 
 _PIECE = 1 << 20
 
@@ -28,13 +28,7 @@ class WeightCache:
         if tensor.nbytes < 2 * LARGE:
             return converted(tensor, dtype)
         if (tensor, dtype) not in self._done:
-            path = self._folder.path / "weights"
-            with path.open("ab") as file:
-                file.write(bytes(-file.tell() % 64))
-                start = file.tell()
-                for values in pieces(tensor):
-                    file.write(_cast(values, dtype).tobytes())
-                place = FileRange(path, start, file.tell() - start, self._folder)
+            place = self._folder.append((_cast(values, dtype).tobytes() for values in pieces(tensor)), 64)
             self._done[tensor, dtype] = Tensor(dtype, tensor.shape, place)
         return self._done[tensor, dtype]
 

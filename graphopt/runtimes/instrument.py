@@ -17,9 +17,9 @@ from graphopt.graph.signatures import signature_of
 from graphopt.graph.tensor import Tensor
 
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype", "output_datatype")
-#: The operators that round their results.
 #: Their error follows the largest element, since their sines and cosines are rounded.
 FOURIER = frozenset({"DFT", "STFT"})
+#: The operators that round their results.
 _ROUNDING = (
     (
         having(Kind.UNARY, Kind.BROADCASTING, Kind.REDUCTION, Kind.NORMALIZATION, Kind.HEAVY, Kind.POOL)

@@ -60,9 +60,8 @@ def timed(
 
 
 def _peak_bytes() -> int | None:
-    if (
-        sys.platform == "linux"
-    ):  # there, `getrusage` would count the parent's memory from before the worker began
+    if sys.platform == "linux":
+        # There, `getrusage` would count the parent's memory from before the worker began.
         found = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text("utf-8", "replace"))
         return int(found[1]) * 1024 if found else None
     if sys.platform == "darwin":

@@ -56,9 +56,9 @@ def _projection(node: Node) -> _Projection | None:
             if not bias or (bias.const and bias.shape == row)
             else None
         )
-    for add in node.output.uses if len(node.output.uses) == 1 else ():
+    if add := node.only_reader():
         bias = next((v for v in add.inputs if v and v.const and v.shape == row), None)
-        is_free = not (add.pinned or add.malformed) and add.graph is node.graph
+        is_free = not (add.pinned or add.malformed)
         if add.qualified == "Add" and bias and is_free and not add.output.pinned:
             return _Projection((node, add), weights, bias, axis)
     return _Projection((node,), weights, None, axis)

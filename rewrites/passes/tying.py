@@ -15,7 +15,7 @@ from graphopt.rewrites.phases import Phase
 _LEAST_BYTES = 1 << 14
 #: Two matrices are compared this many bytes at a time.
 _BLOCK = 1 << 23
-#: Each matrix is compared with at most so many that have its shape and its first element.
+#: Each matrix is compared with at most so many tables of its transposed shape.
 _TRIES = 4
 
 

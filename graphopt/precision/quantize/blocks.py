@@ -8,7 +8,7 @@ from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.shapes.facts import rank_of
 from graphopt.graph.tensor import Tensor
-from graphopt.precision.quantize.building import Builder, Scratch
+from graphopt.precision.quantize.building import ArrayFile, Builder
 from graphopt.precision.quantize.layers import Layer
 from graphopt.precision.quantize.rounding import Rounded
 
@@ -37,7 +37,7 @@ class Blocks:
     scales: Tensor
 
     @staticmethod
-    def of(layer: Layer, rounded: Rounded, bits: int, scratch: Scratch) -> "Blocks":
+    def of(layer: Layer, rounded: Rounded, bits: int, scratch: ArrayFile) -> "Blocks":
         codes = (rounded.codes.T.view(np.uint8) + np.uint8(2 ** (bits - 1))).reshape(
             *rounded.scales.T.shape, -1
         )
@@ -113,7 +113,7 @@ class StandardBlocks:
     scales: Tensor
 
     @staticmethod
-    def of(rounded: Rounded, scratch: Scratch) -> "StandardBlocks":
+    def of(rounded: Rounded, scratch: ArrayFile) -> "StandardBlocks":
         packed = _packed(rounded.codes.view(np.uint8).reshape(-1) & 15)
         return StandardBlocks(
             scratch.keep(packed, DType.INT4, rounded.codes.shape), scratch.keep(rounded.scales)

@@ -1,16 +1,15 @@
 """Add the nodes of a quantized layer, and keep its integers in a scratch file."""
 
-import tempfile
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from graphopt.formats.files import Scratch
 from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.ir import Value, constant
-from graphopt.graph.tensor import LARGE, FileRange, Tensor
+from graphopt.graph.tensor import LARGE, Tensor
 from graphopt.rewrites.draft import Draft
 
 _T = TypeVar("_T")
@@ -18,25 +17,17 @@ _T = TypeVar("_T")
 _ALIGNMENT = 4096
 
 
-class Scratch:
+class ArrayFile:
     """Holds every form of every layer on disk, for as long as a tensor of it is in use."""
 
     def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="graphopt-", ignore_cleanup_errors=True)
-        self._path = Path(self._folder.name, "forms")
+        self._folder = Scratch()
 
     def keep(self, array: Array, dtype: DType | None = None, shape: tuple[int, ...] | None = None) -> Tensor:
         """With `dtype` and `shape`, the array holds that tensor's packed bytes."""
         array = np.ascontiguousarray(array)
-        data: bytes | FileRange = array.tobytes() if array.nbytes < LARGE else self._written(array)
+        data = array.tobytes() if array.nbytes < LARGE else self._folder.append([array.data], _ALIGNMENT)
         return Tensor(dtype or DType.of(array), shape or array.shape, data)
-
-    def _written(self, array: Array) -> FileRange:
-        with self._path.open("ab") as file:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            offset = file.tell()
-            file.write(array.data)
-        return FileRange(self._path, offset, array.nbytes, self._folder)
 
 
 @dataclass(slots=True)

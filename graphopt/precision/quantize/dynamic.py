@@ -9,7 +9,7 @@ from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.shapes.facts import rank_of
 from graphopt.graph.tensor import Tensor
-from graphopt.precision.quantize.building import Builder, Scratch
+from graphopt.precision.quantize.building import ArrayFile, Builder
 from graphopt.precision.quantize.layers import Layer, bias_after
 from graphopt.precision.quantize.rounding import Rounded
 
@@ -74,7 +74,7 @@ class Dynamic:
 
     @staticmethod
     def of(
-        layer: Layer, smoothing: Smoothing, matrix: Array, rounded: Rounded, scratch: Scratch
+        layer: Layer, smoothing: Smoothing, matrix: Array, rounded: Rounded, scratch: ArrayFile
     ) -> "Dynamic":
         codes = scratch.keep(rounded.codes.T if _is_table(layer) else rounded.codes)
         return Dynamic(

@@ -12,7 +12,7 @@ import numpy as np
 from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.ir import Model, Node, Value, constant
 from graphopt.graph.tensor import Tensor
-from graphopt.precision.quantize.building import Scratch
+from graphopt.precision.quantize.building import ArrayFile
 
 #: For these, f(s * x) is s * f(x) where s is positive.
 _HOMOGENEOUS = frozenset({"Add", "AveragePool", "LeakyRelu", "MaxPool", "Relu"})
@@ -55,7 +55,7 @@ def _passes(node: Node, like: Value) -> bool:
     )
 
 
-def equalize(group: Group, peaks: Mapping[Value, Array], scratch: Scratch) -> None:
+def equalize(group: Group, peaks: Mapping[Value, Array], scratch: ArrayFile) -> None:
     """`peaks` has each channel's largest magnitude in the values that convolutions read."""
     inputs = np.max([peaks[node.inputs[0]] for node in group.readers if node.inputs[0]], 0)
     weights = np.sqrt(np.mean([_input_shares(node) for node in group.readers], 0))
@@ -111,6 +111,6 @@ def _input_shares(node: Node) -> Array:
     return np.asarray((squares / np.maximum(squares.sum(2, keepdims=True), 1e-30)).mean(1)).ravel()
 
 
-def _store(node: Node, place: int, array: Array, scratch: Scratch) -> None:
+def _store(node: Node, place: int, array: Array, scratch: ArrayFile) -> None:
     old = node.inputs[place]
     node.set_input(place, constant(scratch.keep(array), old.name if old else ""))

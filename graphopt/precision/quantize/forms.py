@@ -7,7 +7,7 @@ import numpy as np
 
 from graphopt.graph.dtypes import Array
 from graphopt.precision.quantize import blocks, costs, rounding, static
-from graphopt.precision.quantize.building import Scratch
+from graphopt.precision.quantize.building import ArrayFile
 from graphopt.precision.quantize.dynamic import Dynamic, Smoothing, quantized_rows
 from graphopt.precision.quantize.layers import Build, Form, Kind, Layer
 
@@ -41,7 +41,7 @@ class Maker:
     is_for_onnxruntime: bool
     #: Whether a run usually has one row, whatever the given inputs have.
     decodes: bool
-    scratch: Scratch
+    scratch: ArrayFile
 
     def make_forms(self, layer: Layer, sample: Sample | None) -> None:
         matrix = layer.matrix()

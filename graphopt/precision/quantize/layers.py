@@ -103,8 +103,7 @@ class Layer:
         if node.op not in ("MatMul", "Gemm") or len(self.shape) != 2:
             return False
         is_plain = all(node.attrs.get(name, usual) == usual for name, usual in _PLAIN_GEMM.items())
-        is_transposed = (node.inputs[1] is not self.weight) != bool(node.attrs.get("transB"))
-        return is_plain and is_transposed != self.is_direct
+        return is_plain and _reads_as_stored(node, self.weight) == self.is_direct
 
     def looks_up(self, node: Node) -> bool:
         """Whether the node picks columns of the matrix, by indices of a known rank."""
@@ -132,11 +131,14 @@ def find_layers(model: Model) -> list[Layer]:
             if readers and not weight.pinned and all(_takes_weights(node, k) for node, k in readers):
                 readers.sort(key=lambda each: (each[0].op != "Gather", each[0].rank))
                 first = readers[0][0]
-                is_direct = first.op in ("MatMul", "Gemm") and (first.inputs[1] is weight) != bool(
-                    first.attrs.get("transB")
-                )
+                is_direct = first.op in ("MatMul", "Gemm") and _reads_as_stored(first, weight)
                 layers.append(Layer(weight, readers, is_direct))
     return layers
+
+
+def _reads_as_stored(product: Node, weight: Value) -> bool:
+    """A Transpose before the product and its `transB` cancel."""
+    return (product.inputs[1] is weight) != bool(product.attrs.get("transB"))
 
 
 def _through_transpose(node: Node, place: int) -> list[tuple[Node, int]]:
@@ -152,13 +154,8 @@ def _takes_weights(node: Node, place: int) -> bool:
 
 def bias_after(node: Node) -> tuple[Node, Value] | None:
     """The node that alone reads a product and adds a constant row to it, and that row."""
-    add = next(iter(node.output.uses), None) if len(node.output.uses) == 1 else None
-    if (
-        add is None
-        or add.qualified not in ("Add", "Sum")
-        or len(add.inputs) != 2
-        or add.graph is not node.graph
-    ):
+    add = node.only_reader()
+    if add is None or add.qualified not in ("Add", "Sum") or len(add.inputs) != 2:
         return None
     rows = [v for v in add.inputs if v and v.const and v.const.shape == (node.output.shape or ())[-1:] != ()]
     return (add, rows[0]) if rows and not (add.pinned or add.output.pinned) else None

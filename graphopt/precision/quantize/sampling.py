@@ -9,7 +9,7 @@ from graphopt.graph.dtypes import Array
 from graphopt.graph.ir import Model, Value
 from graphopt.parity.verdict import Feed
 from graphopt.precision.quantize import equalizing, static
-from graphopt.precision.quantize.building import Scratch
+from graphopt.precision.quantize.building import ArrayFile
 from graphopt.precision.quantize.dynamic import Smoothing
 from graphopt.precision.quantize.forms import Sample
 from graphopt.precision.quantize.layers import Layer, find_layers
@@ -30,7 +30,7 @@ class Sampler:
     held_out: Sequence[Feed]
     runtime: Runtime
 
-    def equalize(self, scratch: Scratch) -> None:
+    def equalize(self, scratch: ArrayFile) -> None:
         """Even out the channels between the model's convolutions, in place."""
         convolutions = {layer.readers[0][0] for layer in find_layers(self.model) if len(_watched(layer)) == 2}
         if self.calibration and (groups := equalizing.find_groups(self.model, convolutions)):

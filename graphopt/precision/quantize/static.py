@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from graphopt.graph.dtypes import Array, DType
 from graphopt.graph.ir import Node, Value
 from graphopt.graph.tensor import Tensor
-from graphopt.precision.quantize.building import Builder, Scratch
+from graphopt.precision.quantize.building import ArrayFile, Builder
 from graphopt.precision.quantize.rounding import Rounded
 
 #: A range may be cut to these shares of what was seen, if finer steps are worth the clipping.
@@ -45,8 +45,8 @@ class Grid:
 
 def result_of(conv: Node) -> Value:
     """The value that is quantized after a convolution. A Relu costs nothing there, and halves the range."""
-    user = next(iter(conv.output.uses), None) if len(conv.output.uses) == 1 else None
-    if user is None or user.qualified not in ("Relu", "Clip") or user.graph is not conv.graph:
+    user = conv.only_reader()
+    if user is None or user.qualified not in ("Relu", "Clip"):
         return conv.output
     is_free = not (user.pinned or user.output.pinned) and all(v is None or v.const for v in user.inputs[1:])
     return user.output if is_free else conv.output
@@ -86,7 +86,7 @@ class Static:
 
     @staticmethod
     def of(
-        grids: tuple[Grid, Grid], rounded: Rounded, kernel: tuple[int, ...], bias: Array, scratch: Scratch
+        grids: tuple[Grid, Grid], rounded: Rounded, kernel: tuple[int, ...], bias: Array, scratch: ArrayFile
     ) -> "Static | None":
         """None if the bias does not fit 32 bits."""
         codes = np.moveaxis(rounded.codes.T.reshape(kernel[0], *kernel[2:], kernel[1]), -1, 1)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from graphopt.graph.ir import Model, Node
 from graphopt.parity.budget import Budget, Error, has_numbers
 from graphopt.parity.verdict import Feed
 from graphopt.precision.quantize.applying import SWITCH, applied, nodes_of, switched
-from graphopt.precision.quantize.building import Scratch
+from graphopt.precision.quantize.building import ArrayFile
 from graphopt.precision.quantize.forms import Maker
 from graphopt.precision.quantize.layers import Form, Kind, Layer, find_layers
 from graphopt.precision.quantize.sampling import Sampler
@@ -80,7 +81,7 @@ class Quantizer:
                 "--inputs, or use --metric kl"
             )
         sampler = Sampler(self.model, self.calibration, self.held_out, self.runtime)
-        maker = Maker(self.bits, self.is_for_onnxruntime, self.decodes, Scratch())
+        maker = Maker(self.bits, self.is_for_onnxruntime, self.decodes, ArrayFile())
         sampler.equalize(maker.scratch)
         self.layers = find_layers(self.model)
         for k, (layer, sample) in enumerate(sampler.samples(self.layers), 1):
@@ -108,7 +109,7 @@ class Quantizer:
 
     def changes_of(self, layer: Layer, without: Collection[Kind] = ()) -> list[Change[Layer, Form]]:
         """From float to each of the layer's forms."""
-        time, size = (sum(getattr(each, name) for each in self.layers) or 1 for name in ("time", "nbytes"))
+        time, size = self._totals
         return [
             Change(
                 layer,
@@ -120,6 +121,11 @@ class Quantizer:
             for form in layer.forms
             if form.kind not in without
         ]
+
+    @cached_property
+    def _totals(self) -> tuple[float, int]:
+        """The time and the bytes of all layers in float, which `prepare` settles."""
+        return sum(each.time for each in self.layers) or 1, sum(each.nbytes for each in self.layers) or 1
 
     def _is_allowed(self, layer: Layer, form: Form) -> bool:
         return all(node is not None and self.allows(node) for node in nodes_of(self.model, layer, form))
