@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from graphopt.graph.dtypes import FLOATS, INTEGERS
-from graphopt.graph.ir import Node, Value
+from graphopt.graph.ir import Node, Port, Value
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs import Inputs, Trial
 from graphopt.parity.inputs.aimed import Pins, aimed_sets, is_mask, sized
@@ -213,7 +213,9 @@ class Evidence:
         bases = [trial.feed for trial in trials if trial.kind is not Kind.EMPTY]
         first: list[Feed] = [{**feed, **given} for given in direct for feed in bases if _takes(feed, given)]
         del first[_BASES:]
-        first += [{**base, **given} for given in direct]
+        # An operand may come from a set of other sizes, and inputs that share a size must keep to one.
+        mixed, ports = ({**base, **given} for given in direct), self.first.inputs
+        first += [feed for feed in mixed if _count_of_sizes(feed, ports) <= _count_of_sizes(base, ports)]
         # A setting and a size may have to come together.
         marks = {value.name: [*aims.marks.get(value, ())] for value in self.structure.a.graph.inputs}
         for feed in (base, *longer[-_BASES:]) if generator.cheap else ():
@@ -311,6 +313,12 @@ def _base(trials: Sequence[Trial]) -> Feed:
 
 def _takes(feed: Feed, given: Feed) -> bool:
     return all(getattr(feed.get(name), "shape", None) == array.shape for name, array in given.items())
+
+
+def _count_of_sizes(feed: Feed, ports: Sequence[Port]) -> int:
+    """How many sizes the named dimensions take in this set. Each should take one."""
+    shapes = ((port.shape or (), getattr(feed.get(port.name), "shape", ())) for port in ports)
+    return len({pair for both in shapes for pair in zip(*both, strict=False) if isinstance(pair[0], str)})
 
 
 def _not_run(sizes: Sizes) -> str:

@@ -10,6 +10,8 @@ from models import f32, i64, parse, rand, session, write
 from needs import has_onnxruntime
 
 import graphopt
+from graphopt.parity.evidence import Evidence
+from graphopt.parity.inputs import Inputs
 from graphopt.parity.regions import checker
 from graphopt.runtimes import ort_executor, stepper
 
@@ -234,3 +236,24 @@ def test_a_switch_at_one_sum_of_two_sizes_is_found(op):
         a = Neg(x)  y = Where(e, x, a) }}"""
     second = model(head + switch, zero=i64(0), one=i64(1), c=i64(300))
     assert compare(model(head + "{ y = Neg(x) }"), second).status == "mismatch"
+
+
+def test_the_search_keeps_inputs_that_share_a_size_in_step(tmp_path, monkeypatch):
+    # The difference never reaches the output, so the whole search runs.
+    text = """(float[b,n] x, float[b,n] z) => (float[b] y) {{ u = {op}<axis=0>(x)
+        low = Less(u, zero)  none = Cast<to=1>(low)  a = ReduceSum<keepdims=0>(none)
+        c = ReduceSum<keepdims=0>(z, last)  y = Add(a, c) }}"""
+    constants = {"last": i64([1]), "zero": f32(0)}
+    feeds, that_run = [], Inputs.that_run
+
+    def recorded(self, sets):
+        sets = [*sets]
+        feeds.extend(feed for _, feed in sets)
+        return that_run(self, sets)
+
+    monkeypatch.setattr(Inputs, "that_run", recorded)
+    aims_at, of_other_sizes = Evidence._aims_at, [{"x": rand(5, 3)}]
+    monkeypatch.setattr(Evidence, "_aims_at", lambda *given: (aims_at(*given)[0], of_other_sizes))
+    pair = {op: parse(text.format(op=op), **constants) for op in ("Softmax", "Hardmax")}
+    assert graphopt.verify(*(write(tmp_path, m, f"{op}.onnx") for op, m in pair.items())).status != "mismatch"
+    assert len(feeds) > 100 and all(feed["x"].shape == feed["z"].shape for feed in feeds)
