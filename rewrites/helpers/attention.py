@@ -101,11 +101,12 @@ def _raised(draft: Draft, mask: Value, bias: Value | None, dtype: DType, gives_n
 def _spread(draft: Draft, mask: Value, q: Value, keys: Value) -> Value:
     """onnxruntime broadcasts a mask over batch and heads only."""
     mask = with_rank(draft, mask, 4)
-    if shape_of(mask)[2:] == (at(shape_of(q), 2), at(shape_of(keys), 3)):
+    if shape_of(mask)[2:] == (at(shape_of(q), -2), at(shape_of(keys), -1)):
         return mask
     if (node := keys.producer) and node.op == "Mul":  # a reader would keep the scale from being drawn in
         keys = next((v for v in node.inputs if v and v.shape == keys.shape), keys)
-    lengths = draft.add("Shape", q, start=2, end=3), draft.add("Shape", keys, start=3)
+    last = rank_of(q) - 1
+    lengths = draft.add("Shape", q, start=last - 1, end=last), draft.add("Shape", keys, start=last)
     return draft.add("Expand", mask, draft.add("Concat", *lengths, axis=0))
 
 

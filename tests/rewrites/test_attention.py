@@ -31,7 +31,9 @@ def assert_alike(model, result, feed, tolerance=1e-4):
         np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(("name", "dynamo"), [*((name, False) for name in FAMILIES), ("qwen2", True)])
+@pytest.mark.parametrize(
+    ("name", "dynamo"), [*((name, False) for name in FAMILIES), ("qwen2", True), ("glm", True)]
+)
 def test_a_decoder_layer_is_one_attention_with_its_cache(name, dynamo):
     family, model = FAMILIES[name], chat_model(name, dynamo)
     result = fused(model)
@@ -98,11 +100,17 @@ def test_the_guard_of_self_attention_goes_with_nothing_changed():
     assert_alike(model, result, feed)
 
 
-@pytest.mark.parametrize("masking", ["sdpa", "added", "filled"])
+@pytest.mark.parametrize("masking", ["sdpa", "added", "filled", "scaled", "folded"])
 def test_cross_attention_keeps_a_fully_masked_row(masking):
     result = fused(model := encoder_model(masking, crosses=True))
     assert not {"Softmax", "Transpose"} & {*ops(result)}
     assert_alike(model, result, encoder_inputs(keys=5))
+
+
+def test_folded_heads_fuse_in_self_attention():
+    result = fused(model := encoder_model("folded"))
+    assert not {"Softmax", "Transpose"} & {*ops(result)}
+    assert_alike(model, result, encoder_inputs())
 
 
 def test_the_target_raises_the_opset_and_keeps_an_empty_batch():
@@ -171,3 +179,70 @@ def test_a_filled_mask_stays_over_scores_that_the_model_can_make_nan():
 
 def test_the_target_leaves_half_precision_unfused():
     assert "Softmax" in ops(fused(chat_model("llama-half"), target="onnxruntime"))
+
+
+def test_pytorchs_own_layer_keeps_a_fully_masked_row():
+    class Layer(torch.nn.MultiheadAttention):
+        def forward(self, x, padding):
+            return super().forward(x, x, x, key_padding_mask=padding)[0]
+
+    feed = {"x": rand(3, 5, 8), "padding": np.arange(5) >= np.array([[5], [2], [0]])}
+    result = fused(model := exported(Layer(8, 2, batch_first=True).eval(), feed, [{0: "batch"}] * 2))
+    assert "Softmax" not in ops(result) and np.isnan(run(model, **feed)[0][2]).all()
+    assert_alike(model, result, feed)
+
+
+PAIRS = """(float[1,2,3,4] x, float[3,2] f, float[3,2] g) => (float[1,2,3,4] y) {{
+    {table}  even = Slice(x, zero, four, last, two)  odd = Slice(x, one, four, last, two)  minus = Neg(odd)
+    a = Unsqueeze(minus, last)  b = Unsqueeze(even, last)  both = Concat<axis=-1>(a, b)  partners = Reshape(both, whole)
+    cos = Cos(t)  sin = Sin(t)  p = Mul(x, cos)  q = Mul(partners, sin)  y = Add(p, q) }}"""
+# As PyTorch exports repeat_interleave.
+INTERLEAVED = """r = Transpose(f)  u = Unsqueeze(r, one)  w = Concat<axis=1>(u, u)
+    picks = Constant<value = int64[4,2] {{{picks}}}>()  c = GatherND(w, picks)  t = Transpose(c)"""
+
+
+@pytest.mark.parametrize(
+    ("table", "is_paired"),
+    [
+        ("u = Unsqueeze(f, last)  w = Concat<axis=2>(u, u)  t = Reshape(w, rows)", True),
+        (
+            "u = Unsqueeze(f, last)  v = Unsqueeze(g, last)  w = Concat<axis=2>(u, v)  t = Reshape(w, rows)",
+            False,
+        ),
+        ("u = Unsqueeze(f, one)  w = Concat<axis=1>(u, u)  t = Reshape(w, rows)", False),
+        ("u = Unsqueeze(f, zero)  w = Concat<axis=0>(u, u)  t = Reshape(w, rows)", False),
+        ("t = Concat<axis=1>(f, f)", False),
+        (INTERLEAVED.format(picks="0,0, 0,1, 1,0, 1,1"), True),
+        (INTERLEAVED.format(picks="0,0, 1,0, 0,1, 1,1"), False),
+        (INTERLEAVED.format(picks="0,0, 1,1, 0,1, 1,0"), False),
+        ("u = ReduceSum(f, last)  t = Mul(u, paired)", True),
+        ("u = Concat<axis=1>(f, g)  t = Mul(u, paired)", False),
+        ("u = ReduceSum(f, last)  t = Mul(u, halved)", False),
+    ],
+)
+def test_neighbours_turn_together_only_by_one_angle(table, is_paired):
+    numbers = {
+        "zero": [0],
+        "one": [1],
+        "two": [2],
+        "four": [4],
+        "last": [-1],
+        "rows": [3, 4],
+        "whole": [1, 2, 3, 4],
+    }
+    constants = {name: i64(value) for name, value in numbers.items()}
+    model = parse(
+        PAIRS.format(table=table), 23, 10, paired=f32([1, 1, 2, 2]), halved=f32([1, 2, 1, 2]), **constants
+    )
+    result = fused(model)
+    assert ("RotaryEmbedding" in ops(result)) == is_paired
+    assert_alike(model, result, {"x": rand(1, 2, 3, 4), "f": rand(3, 2, seed=1), "g": rand(3, 2, seed=2)})
+
+
+def test_halves_of_a_dynamic_width_are_doubled(tmp_path):
+    rules = tmp_path / "mine.rules"
+    rules.write_text("halves: Relu(x) => Abs(x)\n    if doubled(x)\n")
+    for second, fires in (("f", True), ("g", False)):
+        text = f"(float[n] f, float[n] g) => (float[m] y) {{ t = Concat<axis=0>(f, {second})  e = Exp(t)  y = Relu(e) }}"
+        result = graphopt.optimize(parse(text), rules=[rules], select=["mine"], verify=False)
+        assert ("Abs" in ops(result)) == fires

@@ -21,7 +21,10 @@ class Family:
     turned: int = 0
     has_bias: bool = False
     norms_heads: bool = False
-    #: "sdpa", "added", "filled" or "capped".
+    #: Whether neighbouring features turn together, and whether that is done before the heads are moved.
+    turns_pairs: bool = False
+    turns_early: bool = False
+    #: "sdpa", "added", "filled", "capped", "scaled" or "folded".
     masking: str = "sdpa"
     dtype: torch.dtype = torch.float32
 
@@ -35,20 +38,33 @@ FAMILIES = {
     "gemma2": Family(groups=2, turned=SIZE, masking="capped"),
     "phi": Family(turned=4, has_bias=True),
     "gpt2": Family(has_bias=True, masking="filled"),
+    "glm": Family(groups=2, turned=8, turns_pairs=True),
+    "codegen": Family(turned=4, turns_pairs=True, turns_early=True, masking="scaled"),
 }
 
 
 def attend(q, k, v, keep, masking):
     if masking == "sdpa":
         return F.scaled_dot_product_attention(q, k, v, keep)
-    scores, lowest = q @ k.transpose(2, 3) * SIZE**-0.5, torch.finfo(q.dtype).min
+    lowest = torch.finfo(q.dtype).min
+    added = torch.where(keep, torch.tensor(0, dtype=q.dtype), lowest)
+    if masking == "scaled":
+        return torch.softmax((q @ k.transpose(2, 3) + added) / SIZE**0.5, -1) @ v
+    if masking == "folded":
+        return attend_folded(q, k, v, added)
+    scores = q @ k.transpose(2, 3) * SIZE**-0.5
     if masking == "capped":
         scores = torch.tanh(scores / 3) * 3
-    if masking == "filled":
-        scores = scores.masked_fill(~keep, lowest)
-    else:
-        scores = scores + torch.where(keep, torch.tensor(0, dtype=q.dtype), lowest)
+    scores = scores.masked_fill(~keep, lowest) if masking == "filled" else scores + added
     return torch.softmax(scores, -1, dtype=torch.float32).to(q.dtype) @ v
+
+
+def attend_folded(q, k, v, mask):
+    (batch, _, length, _), total = q.shape, k.shape[2]
+    q, k, v = (t.reshape(batch * HEADS, -1, SIZE) for t in (q * SIZE**-0.5, k, v))
+    scores = torch.bmm(q, k.transpose(1, 2)).view(batch, HEADS, length, total) + mask
+    weights = torch.softmax(scores.view(batch * HEADS, length, total), -1)
+    return torch.bmm(weights, v).view(batch, HEADS, length, SIZE)
 
 
 class Chat(nn.Module):
@@ -61,26 +77,34 @@ class Chat(nn.Module):
         self.projections = nn.ModuleList(nn.Linear(WIDTH, n * SIZE, family.has_bias) for n in counts)
         self.gain = nn.Parameter(torch.rand(SIZE) + 0.5)
 
-    def rotated(self, x, positions):
+    def rotated(self, x, positions, heads_axis):
         if not (turned := self.family.turned):
             return x
         rates = (0.3 ** torch.arange(turned // 2))[None, :, None].expand(positions.shape[0], -1, 1)
         angles = (rates @ positions[:, None].float()).transpose(1, 2)
-        cos, sin = (f(torch.cat((angles, angles), -1)).to(x.dtype)[:, None] for f in (torch.cos, torch.sin))
         part = x[..., :turned] if turned < SIZE else x
-        part = part * cos + torch.cat((-part[..., turned // 2 :], part[..., : turned // 2]), -1) * sin
+        if self.family.turns_pairs:
+            angles = torch.stack((angles, angles), -1).flatten(-2)
+            partners = torch.stack((-part[..., 1::2], part[..., ::2]), -1).flatten(-2)
+        else:
+            angles = torch.cat((angles, angles), -1)
+            partners = torch.cat((-part[..., turned // 2 :], part[..., : turned // 2]), -1)
+        cos, sin = (f(angles).to(x.dtype).unsqueeze(heads_axis) for f in (torch.cos, torch.sin))
+        part = part * cos + partners * sin
         return torch.cat((part, x[..., turned:]), -1) if turned < SIZE else part
 
     def forward(self, ids, mask, positions, past_keys, past_values):
         (batch, length), family, x = ids.shape, self.family, self.table(ids)
         x = x if family.turned else x + self.table(positions)
-        q, k, v = (
-            p(x).view(batch, length, p.out_features // SIZE, SIZE).transpose(1, 2) for p in self.projections
-        )
+        q, k, v = (p(x).view(batch, length, p.out_features // SIZE, SIZE) for p in self.projections)
+        if family.turns_early:
+            q, k = (self.rotated(t, positions, 2) for t in (q, k))
+        q, k, v = (t.transpose(1, 2) for t in (q, k, v))
         if family.norms_heads:
             q, k = (t * torch.rsqrt(t.pow(2).mean(-1, keepdim=True) + 1e-6) * self.gain for t in (q, k))
-        keys = torch.cat((past_keys, self.rotated(k, positions)), -2)
-        values = torch.cat((past_values, v), -2)
+        if not family.turns_early:
+            q, k = (self.rotated(t, positions, 1) for t in (q, k))
+        keys, values = torch.cat((past_keys, k), -2), torch.cat((past_values, v), -2)
         total, each = keys.shape[2], HEADS // family.groups
         places = torch.arange(total)
         keep = (places <= torch.arange(past_keys.shape[2], total)[:, None]) & mask.bool()[:, None, None]
@@ -88,7 +112,7 @@ class Chat(nn.Module):
             t[:, :, None].expand(batch, family.groups, each, total, SIZE).reshape(batch, HEADS, total, SIZE)
             for t in (keys, values)
         )
-        y = attend(self.rotated(q, positions), k, v, keep, family.masking)
+        y = attend(q, k, v, keep, family.masking)
         return (x + y.transpose(1, 2).reshape(batch, length, WIDTH)) @ self.table.weight.T, keys, values
 
 
