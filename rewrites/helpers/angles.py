@@ -68,7 +68,8 @@ def _are_alike(twins: _Twins) -> bool:
         if np.array_equal(first, second):
             return True
         if x.const is not None:
-            return x.const.array().take(first, axis).tobytes() == x.const.array().take(second, axis).tobytes()
+            array = x.const.array()
+            return bool(array.take(first, axis).tobytes() == array.take(second, axis).tobytes())
         node = x.producer
         if node is None or node.domain or node.malformed or not (earlier := _before(node, twins)):
             return False
