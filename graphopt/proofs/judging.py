@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from graphopt.graph.dtypes import FLOATS, INTEGERS, NATIVE, Array, DType
-from graphopt.graph.ir import Model, Port, Value
+from graphopt.graph.ir import Model, Node, Port, Value
 from graphopt.graph.records import BROADCASTING, UNARY
 from graphopt.graph.signatures import versions
 from graphopt.parity.releases import installed
@@ -106,6 +106,8 @@ class Pair:
             return self._failure(error, feed)
         if found := self._difference(feed, want, got):
             nodes = [*self.left.graph.walk(), *self.right.graph.walk()]
+            if any(_may_saturate(node, feed) for node in nodes):
+                return None
             if (phrase := installed().explain_difference(nodes, feed)) is None:
                 return found
             self.suspected_fault = phrase
@@ -211,3 +213,12 @@ def _text(value: Value | None, depth: int = 0) -> str:
         for k, a in node.attrs.items()
     ]
     return f"{node.qualified}({', '.join([*(_text(v, depth + 1) for v in node.inputs), *attrs])})"
+
+
+def _may_saturate(node: Node, feed: Feed) -> bool:
+    """Without VNNI, x86 adds two products of uint8 and int8 in 16 bits. Weights up to 64 always fit."""
+    a, b = node.input(0), node.input(1)
+    if node.qualified != "MatMulInteger" or not (a and b) or (a.dtype, b.dtype) != (DType.UINT8, DType.INT8):
+        return False
+    weights = b.const.array() if b.const else feed.get(b.name)
+    return weights is None or bool((abs(weights.astype(np.int16)) > 64).any())

@@ -34,7 +34,8 @@ CASES = [
     ("a = Mul(x, hundred) y = ReduceLogSumExp<axes=[3]>(a)", 17, "tract"),
     ("a = Mul(x, hundred) b = Cast<to=7>(a) c = Mod(b, four) y = Cast<to=1>(c)", 18, "tract"),
     ("a = Transpose<perm=[0, 1, 3, 2]>(x) b = Concat<axis=2>(a, a) y = Trilu(b)", 18, "opencv"),
-    ("a = Log(x) b = Greater(a, hundred) y = Cast<to=1>(b)", 18, "openvino"),
+    # Whether OpenVINO gets this wrong depends on the processor.
+    ("a = Log(x) b = Greater(a, hundred) y = Cast<to=1>(b)", 18, ""),
     (
         "y = AveragePool<kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], ceil_mode=1, count_include_pad=1>(x)",
         18,
