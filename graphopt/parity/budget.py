@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from graphopt.errors import UsageError
-from graphopt.graph.dtypes import Array
+from graphopt.graph.dtypes import Array, DType
 from graphopt.runtimes.settings import Feed
 
 #: Rows are measured about this many elements at a time.
@@ -111,7 +111,7 @@ def has_numbers(results: Sequence[Feed]) -> bool:
 
 
 def _tensors(outputs: Feed) -> dict[str, Array]:
-    """With the tensors of a sequence under names of their own, and the length of that."""
+    """With the tensors of a sequence under names of their own, and its length. bfloat16 is widened."""
     found: dict[str, Array] = {}
     for name, x in outputs.items():
         if isinstance(x, list) and all(isinstance(item, np.ndarray) for item in x):
@@ -119,7 +119,7 @@ def _tensors(outputs: Feed) -> dict[str, Array]:
             found[f"{name}[:]"] = np.zeros((len(x), 0), bool)
         elif isinstance(x, np.ndarray):
             found[name] = x
-    return found
+    return {name: x.astype(np.float32) if x.dtype == DType.BFLOAT16.numpy else x for name, x in found.items()}
 
 
 def _is_float(x: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from models import f32, rand
@@ -97,3 +98,10 @@ def test_factoring_in_panels_gives_the_cholesky_factor(width):
     wanted = np.linalg.cholesky(products[::-1, ::-1])[::-1, ::-1]
     rounding._factor(products)
     np.testing.assert_allclose(products, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("metric", ["l2", "kl", "top1"])
+def test_a_bfloat16_output_counts_like_any_float(metric):
+    pair = f32([[1, 2, 4]]), f32([[4, 2, 1]])
+    wide, narrow = ([[{"y": x.astype(dtype)}] for x in pair] for dtype in (np.float32, ml_dtypes.bfloat16))
+    assert Budget(1, metric).error(*narrow) == Budget(1, metric).error(*wide) != Error(0, 0)
