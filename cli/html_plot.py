@@ -1,14 +1,18 @@
 """Error and value range along a graph, drawn as SVG."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from graphopt.cli.terminal import printable
 from graphopt.graph.dtypes import LARGEST, DType
-from graphopt.parity.verdict import TracePoint
+
+if TYPE_CHECKING:  # a rewrite without a check does not import the check
+    from graphopt.parity.verdict import TracePoint
 
 _LEFT, _WIDTH, _PANEL, _GAP = 64, 960, 110, 34
 #: Past this many nodes, neighbours share a column and the worst of them stands for it.
@@ -26,7 +30,7 @@ class _Axis:
     high: int
 
     @staticmethod
-    def fitted(top: float, values: Sequence[float], limits: tuple[int, int]) -> "_Axis":
+    def fitted(top: float, values: Sequence[float], limits: tuple[int, int]) -> _Axis:
         powers = [min(max(math.log10(v), limits[0]), limits[1]) for v in values if 0 < v < math.inf]
         low = math.ceil(min(powers, default=-7)) - 1
         return _Axis(top, low, max(math.ceil(max(powers, default=-5)), low + 2))

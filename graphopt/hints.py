@@ -27,7 +27,9 @@ def fused_at(opset: int, model: Model, log: Log, selection: Selection) -> tuple[
         return {}, False
     try:
         convert_opset(trial := model.clone(), opset)
-        fired = apply_rules(trial, selection.chosen).fired
+        # A filled-in mask only prepares for `attention`.
+        asking = [r for r in selection.chosen if r.name in log.later or r.name == "attention"]
+        fired = apply_rules(trial, asking).fired
     except GraphoptError:
         return {}, False
     fused = {name: fired[name] for name in sorted(log.later) if fired[name]}

@@ -98,7 +98,7 @@ class Selection:
 
 @cache
 def topic_rules(topic: str) -> tuple[Rule, ...]:
-    return tuple(read_rules(FOLDER / f"{topic}.rules"))
+    return tuple(read_rules(FOLDER / f"{topic}.rules", defer=True))
 
 
 def is_users(rewrite: Rewrite) -> bool:

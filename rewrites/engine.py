@@ -12,10 +12,8 @@ from graphopt.graph.signatures import versions
 from graphopt.rewrites.draft import Draft
 from graphopt.rewrites.editor import Constraints, Editor, Log
 from graphopt.rewrites.language.interpreter import holds, value_of
-from graphopt.rewrites.language.syntax import Bindings, Constant, Literal, Operator, Pattern, Rule, roots
+from graphopt.rewrites.language.syntax import CONSTANT, Bindings, Rule, starts
 from graphopt.rewrites.match import NODES, Matcher
-
-_CONSTANT = "<constant>"
 
 
 class RuleIndex:
@@ -25,34 +23,19 @@ class RuleIndex:
         self._by_op: dict[str, list[tuple[Rule, int, list[frozenset[str]]]]] = {}
         self._cache: dict[tuple[str, frozenset[str]], list[tuple[Rule, int]]] = {}
         for rule in rules:
-            for root in roots(rule.pattern):
-                if isinstance(root, Operator):
-                    needs = [kinds for operand in root.inputs if (kinds := _kinds(operand))]
-                    for op in root.ops:
-                        self._by_op.setdefault(op, []).append((rule, root.output or 0, needs))
+            for ops, output, needs in getattr(rule, "starts", None) or starts(rule.pattern):
+                for op in ops:
+                    self._by_op.setdefault(op, []).append((rule, output, needs))
 
     def candidates(self, node: Node) -> list[tuple[Rule, int]]:
         """The rules that may match, in the order of their files, each with the output that it replaces."""
         if (op := node.qualified) not in self._by_op:
             return []
-        kinds = frozenset([v.producer.qualified if v.producer else _CONSTANT for v in node.inputs if v])
+        kinds = frozenset([v.producer.qualified if v.producer else CONSTANT for v in node.inputs if v])
         if (found := self._cache.get((op, kinds))) is None:
             fitting = ((r, k) for r, k, needs in self._by_op[op] if all(kinds & need for need in needs))
             found = self._cache[op, kinds] = [*dict.fromkeys(fitting)]
         return found
-
-
-def _kinds(pattern: Pattern) -> frozenset[str]:
-    """What must produce an input for it to match; nothing if anything may."""
-    found: set[str] = set()
-    for root in roots(pattern):
-        if isinstance(root, Operator):
-            found |= root.ops
-        elif isinstance(root, Constant) or (isinstance(root, Literal) and root.value is not None):
-            found.add(_CONSTANT)
-        else:
-            return frozenset()
-    return frozenset(found)
 
 
 def try_rule(editor: Editor, rule: Rule, node: Node, output: int, fire: bool = True) -> bool:

@@ -32,17 +32,21 @@ def simplify(
         chosen.run(editor)
     phases = [(rewrite, phase) for rewrite in selection.chosen if (phase := phase_of(rewrite)) in SWEEPS]
     current, last = SWEEPS[0], max((phase for _, phase in phases), default=SWEEPS[0])
+    idle = set[Rewrite]()  # these have found nothing to do in the graph as it is
     for sweep in range(MAX_SWEEPS):
         active = [rewrite for rewrite, phase in phases if phase <= current]
+        offered = selection.offered if current is last else ()
         before, editor.postponed = len(log.places), False
-        log.later.clear()
-        log.declined.clear()
-        _sweep(editor, active, selection.offered if current is last else ())
+        if not idle or _may_fire(editor, [rewrite for rewrite in active if rewrite not in idle], offered):
+            log.later.clear()
+            log.declined.clear()
+            _sweep(editor, active, offered)
         swept = len(log.places)
         for rewrite in active:
-            if isinstance(rewrite, ModelPass):
+            if isinstance(rewrite, ModelPass) and (len(log.places) > before or rewrite not in idle):
                 rewrite.run(editor)
         editor.created.clear()
+        idle = {*active} if len(log.places) == before else set()
         if current is last and len(log.places) == before:
             return log
         # One sweep does all that its rules can, unless a pass after it or a refusal left more to do.
@@ -67,6 +71,24 @@ def apply_rules(model: Model, rules: Sequence[Rewrite]) -> Log:
     return editor.log
 
 
+def _may_fire(editor: Editor, rewrites: Sequence[Rewrite], offered: Sequence[Rule]) -> bool:
+    """Whether a sweep has work for these, in a graph that is inferred. Asking is far quicker than a sweep."""
+    if any(isinstance(rewrite, NodePass) for rewrite in rewrites):
+        return True
+    index, offers = RuleIndex(r for r in rewrites if isinstance(r, Rule)), RuleIndex(offered)
+    for node in [*editor.model.graph.walk()]:
+        if try_rules(editor, index, node, fire=False):
+            return True
+        _note_offers(editor, offers, node)
+    return False
+
+
+def _note_offers(editor: Editor, offers: RuleIndex, node: Node) -> None:
+    for rule, output in offers.candidates(node):
+        if rule.name not in editor.log.declined and try_rule(editor, rule, node, output, fire=False):
+            editor.log.declined.add(rule.name)
+
+
 def _sweep(editor: Editor, active: Sequence[Rewrite], offered: Sequence[Rule]) -> None:
     """Visit every node in dependency order. What a rewrite adds goes on a worklist, and is visited next."""
     index, offers = RuleIndex(r for r in active if isinstance(r, Rule)), RuleIndex(offered)
@@ -79,11 +101,8 @@ def _sweep(editor: Editor, active: Sequence[Rewrite], offered: Sequence[Rule]) -
         for ops, at_node in passes:
             if (not ops or (node.op in ops and not node.domain)) and at_node(sweep, node):
                 return
-        if try_rules(editor, index, node):
-            return
-        for rule, output in offers.candidates(node):
-            if rule.name not in log.declined and try_rule(editor, rule, node, output, fire=False):
-                log.declined.add(rule.name)
+        if not try_rules(editor, index, node) and offered:
+            _note_offers(editor, offers, node)
 
     def visit(node: Node) -> None:
         rewrite(node)

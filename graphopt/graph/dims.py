@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Iterable
+from functools import lru_cache
 from itertools import count
 from typing import TypeAlias
 from weakref import WeakValueDictionary
@@ -54,18 +55,10 @@ class Sym:
         return str(self.atom.args[0]) if self.atom and self.atom.op == "named" else None
 
     def __add__(self, other: Dim) -> Dim:
-        terms = dict(self.terms)
-        for monomial, factor in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return from_terms(terms)
+        return _sum(self, other)
 
     def __mul__(self, other: Dim) -> Dim:
-        terms: Terms = {}
-        for left, a in self.terms.items():
-            for right, b in terms_of(other).items():
-                monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
-                terms[monomial] = terms.get(monomial, 0) + a * b
-        return from_terms(terms)
+        return _product(self, other)
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -110,6 +103,25 @@ def from_terms(terms: Terms) -> Dim:
     if (found := _syms.get(key)) is None:
         found = _syms[key] = Sym(terms)
     return found
+
+
+# A model asks for the same few sums and products again and again.
+@lru_cache(maxsize=1024, typed=True)
+def _sum(first: Sym, second: Dim) -> Dim:
+    terms = dict(first.terms)
+    for monomial, factor in terms_of(second).items():
+        terms[monomial] = terms.get(monomial, 0) + factor
+    return from_terms(terms)
+
+
+@lru_cache(maxsize=1024, typed=True)
+def _product(first: Sym, second: Dim) -> Dim:
+    terms: Terms = {}
+    for left, a in first.terms.items():
+        for right, b in terms_of(second).items():
+            monomial = tuple(sorted(left + right, key=lambda atom: atom.serial))
+            terms[monomial] = terms.get(monomial, 0) + a * b
+    return from_terms(terms)
 
 
 def symbol(op: str, *args: Hashable, low: float = 0) -> Dim:

@@ -49,7 +49,7 @@ class Deferred:
 class Tensor:
     """An immutable constant. Bytes are little-endian and packed as in ONNX's `raw_data`."""
 
-    __slots__ = ("_array", "_digest", "data", "dtype", "shape", "source")
+    __slots__ = ("_array", "_digest", "_head", "data", "dtype", "shape", "source")
 
     def __init__(
         self,
@@ -63,6 +63,7 @@ class Tensor:
         self.source = source
         self._array = data if isinstance(data, np.ndarray) else None
         self._digest: bytes | None = None
+        self._head: bytes | None = None
 
     @staticmethod
     def of(values: Any, dtype: DType | None = None) -> Tensor:
@@ -129,4 +130,6 @@ class Tensor:
 
     def head(self) -> bytes:
         """The first bytes, which tell most tensors apart without reading them."""
-        return next(self.chunks(256), b"")[:256]
+        if self._head is None:
+            self._head = next(self.chunks(256), b"")[:256]
+        return self._head

@@ -4,11 +4,13 @@ import ast
 import os
 import re
 import warnings
+from functools import partial
 from pathlib import Path
 
 from graphopt.errors import RuleError
 from graphopt.graph.records import NAMED
 from graphopt.graph.signatures import versions
+from graphopt.rewrites.language.deferred import DeferredRule, Text
 from graphopt.rewrites.language.entries import Entry, entries, parse_expression
 from graphopt.rewrites.language.examples import read_example
 from graphopt.rewrites.language.expressions import Scope, may_hold
@@ -39,7 +41,8 @@ from graphopt.rewrites.language.vocabulary import (
 MAX_FILE_BYTES = 1 << 20
 
 
-def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
+def read_rules(path: str | os.PathLike[str], defer: bool = False) -> list[Rule]:
+    """`defer` is for files that are known to be right: it leaves each rule unread until it is needed."""
     path = Path(path)
     try:
         with path.open(encoding="utf-8-sig") as file:
@@ -50,10 +53,10 @@ def read_rules(path: str | os.PathLike[str]) -> list[Rule]:
         raise RuleError(f"cannot read {path}: it is not UTF-8 text; save it as UTF-8") from None
     if len(text) > MAX_FILE_BYTES:
         raise RuleError(f"cannot read {path}: a rule file holds at most {MAX_FILE_BYTES:,} characters")
-    return parse_rules(text, str(path), path.stem)
+    return parse_rules(text, str(path), path.stem, defer)
 
 
-def parse_rules(text: str, filename: str = "<rules>", topic: str = "user") -> list[Rule]:
+def parse_rules(text: str, filename: str = "<rules>", topic: str = "user", defer: bool = False) -> list[Rule]:
     """A rule with a wrong type keeps the message in `fault`. A file is refused if no rule in it can fire."""
     rules: dict[str, Rule] = {}
     subpatterns: dict[str, SubPattern] = {}
@@ -64,13 +67,13 @@ def parse_rules(text: str, filename: str = "<rules>", topic: str = "user") -> li
                 if name in (rules if entry.is_rule else (*subpatterns, *FORMS)):
                     raise RuleSyntaxError(f"{name} is defined twice", line, 1)
                 if entry.is_rule:
-                    rules[name] = _rule(entry, subpatterns, topic, filename, text)
+                    rules[name] = (_deferred if defer else _rule)(entry, subpatterns, topic, filename, text)
                 else:
                     subpatterns[name] = _subpattern(entry)
     except RuleSyntaxError as error:
         raise RuleError(_located(error, filename, text)) from None
     found = [*rules.values()]
-    if found and all(rule.is_dead for rule in found):
+    if found and not defer and all(rule.is_dead for rule in found):
         raise RuleError(found[0].fault)
     return found
 
@@ -112,9 +115,25 @@ def _subpattern(entry: Entry) -> SubPattern:
     return SubPattern(parameters, parse_expression(head.text, head.line), guards, _operator_variables(entry))
 
 
+def _deferred(entry: Entry, subpatterns: dict[str, SubPattern], topic: str, filename: str, text: str) -> Rule:
+    head = entry.parts[0]
+    left = ast.parse(f"({head.text.partition('=>')[0]})", mode="eval").body
+    return DeferredRule.of(
+        partial(_rule, entry, dict(subpatterns), topic, filename, text),
+        name=entry.header["name"],
+        topic=topic,
+        tags=_tags(entry),
+        location=f"{filename}:{head.line}",
+        starts=Text(left, subpatterns, _operator_variables(entry), {}).starts(),
+    )
+
+
+def _tags(entry: Entry) -> frozenset[str]:
+    return frozenset((entry.header["tags"] or "").replace(",", " ").split())
+
+
 def _rule(entry: Entry, subpatterns: dict[str, SubPattern], topic: str, filename: str, text: str) -> Rule:
-    head, header = entry.parts[0], entry.header
-    tags = frozenset((header["tags"] or "").replace(",", " ").split())
+    head, header, tags = entry.parts[0], entry.header, _tags(entry)
     if unknown := sorted(tags - {*TAGS, DEFAULT}):
         hint = suggestion(unknown[0], TAGS) or f"; the tags are {', '.join(TAGS)}"
         raise RuleSyntaxError(f"unknown tag {unknown[0]}{hint}", head.line, header.start("tags") + 1)

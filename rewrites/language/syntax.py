@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from graphopt.graph.dtypes import DType
 from graphopt.rewrites.language.terms import Term
@@ -133,7 +133,7 @@ def children(pattern: Pattern) -> tuple[Pattern, ...]:
         return *pattern.inputs, *pattern.keywords.values()
     if isinstance(pattern, Either):
         return pattern.options
-    return () if isinstance(pattern, Literal | Variadic) or pattern.inner is None else (pattern.inner,)
+    return () if isinstance(pattern, (Literal, Variadic)) or pattern.inner is None else (pattern.inner,)
 
 
 def parts(pattern: Pattern) -> list[Pattern]:
@@ -148,6 +148,40 @@ def roots(pattern: Pattern) -> list[Pattern]:
     """The alternatives that a pattern offers for its outermost value."""
     if isinstance(pattern, Either):
         return [root for option in pattern.options for root in roots(option)]
-    if isinstance(pattern, Name | Guarded) and pattern.inner is not None:
+    if isinstance(pattern, (Name, Guarded)) and pattern.inner is not None:
         return roots(pattern.inner)
     return [pattern]
+
+
+#: What produces a constant input, in place of an operator.
+CONSTANT = "<constant>"
+
+
+class Start(NamedTuple):
+    """One way in which a left side begins."""
+
+    ops: frozenset[str]
+    output: int
+    #: For some of the inputs, what must produce each.
+    needs: list[frozenset[str]]
+
+
+def starts(pattern: Pattern) -> list[Start]:
+    return [
+        Start(root.ops, root.output or 0, [kinds for operand in root.inputs if (kinds := _kinds(operand))])
+        for root in roots(pattern)
+        if isinstance(root, Operator)
+    ]
+
+
+def _kinds(pattern: Pattern) -> frozenset[str]:
+    """What must produce an input for it to match; nothing if anything may."""
+    found: set[str] = set()
+    for root in roots(pattern):
+        if isinstance(root, Operator):
+            found |= root.ops
+        elif isinstance(root, Constant) or (isinstance(root, Literal) and root.value is not None):
+            found.add(CONSTANT)
+        else:
+            return frozenset()
+    return frozenset(found)

@@ -14,7 +14,7 @@ from graphopt.rewrites.phases import Phase
 #: A smaller matrix is not worth a node.
 _LEAST_BYTES = 1 << 14
 #: Two matrices are compared this many bytes at a time.
-_BLOCK = 1 << 23
+_BLOCK = 1 << 22
 #: Each matrix is compared with at most so many tables of its transposed shape.
 _TRIES = 4
 
@@ -78,8 +78,8 @@ def _block(tensor: Tensor, rows: slice, columns: slice) -> Array:
     if not isinstance(place := tensor.data, FileRange):
         return np.ascontiguousarray(tensor.array()[rows, columns]).view(bits)
     width = tensor.shape[1]
-    found = np.zeros((rows.stop - rows.start, columns.stop - columns.start), bits)
-    with place.path.open("rb") as file:
+    found = np.empty((rows.stop - rows.start, columns.stop - columns.start), bits)
+    with place.path.open("rb", buffering=0) as file:
         for k, row in enumerate(found.reshape(1, -1) if found.shape[1] == width else found):
             file.seek(place.offset + ((rows.start + k) * width + columns.start) * bits.itemsize)
             file.readinto(row.data)
