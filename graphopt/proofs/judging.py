@@ -216,9 +216,12 @@ def _text(value: Value | None, depth: int = 0) -> str:
 
 
 def _may_saturate(node: Node, feed: Feed) -> bool:
-    """Without VNNI, x86 adds two products of uint8 and int8 in 16 bits. Weights up to 64 always fit."""
-    a, b = node.input(0), node.input(1)
-    if node.qualified != "MatMulInteger" or not (a and b) or (a.dtype, b.dtype) != (DType.UINT8, DType.INT8):
+    """Without VNNI, x86 adds each two neighbouring products of uint8 and int8 in 16 bits, and saturates."""
+    if node.qualified != "MatMulInteger":
         return False
-    weights = b.const.array() if b.const else feed.get(b.name)
-    return weights is None or bool((abs(weights.astype(np.int16)) > 64).any())
+    a, b = (v.const.array() if v.const else feed.get(v.name) for v in filter(None, node.inputs[:2]))
+    if a is None or b is None or a.dtype != np.uint8 or b.dtype != np.int8:
+        return False
+    a, b = a.astype(np.int64), (b if b.ndim > 1 else b[:, None]).astype(np.int64)
+    pairs = (a[..., k : k + 2] @ b[..., k : k + 2, :] for k in range(0, a.shape[-1], 2))
+    return any((abs(sums) >= 2**15).any() for sums in pairs)
