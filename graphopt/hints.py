@@ -8,13 +8,15 @@ from graphopt.rewrites.language.syntax import DEFAULT, OPT_IN, TAGS
 from graphopt.rewrites.opsets import convert_opset, loadable_opset
 from graphopt.rewrites.simplify import apply_rules
 
+#: These take several sweeps to draw in their neighbours, so the copy need not be smaller yet.
+_SLOW_TO_GAIN = ("Attention", "RotaryEmbedding")
+
 
 def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
     """Name the latest opset that a rule asked for, if a copy of the model moves there and gets smaller."""
     for opset in sorted({*log.later.values()}, reverse=True):
-        fused, shrinks = fused_at(opset, model, log, selection)
-        # An Attention takes several sweeps to draw in its neighbours, so the copy need not be smaller yet.
-        if fused and (shrinks or "attention" in fused):
+        fused, gains = fused_at(opset, model, log, selection)
+        if fused and gains:
             places = sum(fused.values())
             where = f"{places} place{'s' * (places > 1)}: {', '.join(fused)}"
             return [f"--opset {opset} would fuse more, in {where}."]
@@ -22,19 +24,21 @@ def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
 
 
 def fused_at(opset: int, model: Model, log: Log, selection: Selection) -> tuple[dict[str, int], bool]:
-    """How often each rule that asked for a later opset fires in a copy at this one, and if it shrinks."""
+    """How often each rule that asked for a later opset fires in a copy at this one, and if that gains."""
     if loadable_opset(model, opset)[0] != opset or model.functions:
         return {}, False
     try:
         convert_opset(trial := model.clone(), opset)
-        # A filled-in mask only prepares for `attention`.
+        # Some rules only prepare for `attention`, which has then not asked yet.
         asking = [r for r in selection.chosen if r.name in log.later or r.name == "attention"]
         fired = apply_rules(trial, asking).fired
     except GraphoptError:
         return {}, False
     fused = {name: fired[name] for name in sorted(log.later) if fired[name]}
     is_needed = any(log.later[name] == opset for name in fused)
-    return fused if is_needed else {}, trial.operator_counts().total() < model.operator_counts().total()
+    before, after = model.operator_counts(), trial.operator_counts()
+    gains = after.total() < before.total() or any(after[op] > before[op] for op in _SLOW_TO_GAIN)
+    return fused if is_needed else {}, gains
 
 
 def hints(log: Log, selection: Selection) -> list[str]:

@@ -106,10 +106,12 @@ def _before(node: Node, twins: _Twins) -> _Twins | None:
 def _before_repeats(source: Value, axis: int, twins: _Twins) -> _Twins | None:
     """The axis of the pairs is this one of `source`, once or several times in a row."""
     size, whole = shape_of(source)[axis], shape_of(twins.tensor)[twins.axis]
-    if size == whole or (2 * size == whole and not isinstance(size, int)):
-        return _Twins(source, axis, twins.places * (size == whole))
-    is_static = isinstance(size, int) and isinstance(whole, int) and size > 0
-    return _Twins(source, axis, twins.places % size) if is_static else None
+    if size == whole:
+        return _Twins(source, axis, twins.places)
+    if isinstance(size, int) and isinstance(whole, int) and size > 0:
+        return _Twins(source, axis, twins.places % size)
+    # Both halves of a dynamic axis are the whole of `source`.
+    return _Twins(source, axis, np.zeros_like(twins.places)) if 2 * size == whole else None
 
 
 def _before_view(source: Value, twins: _Twins) -> _Twins | None:

@@ -91,7 +91,7 @@ def _raised(draft: Draft, mask: Value, bias: Value | None, dtype: DType, gives_n
         return draft.add("Where", node.inputs[0], *(draft.add("Max", v, above) for v in node.inputs[1:]))
     if not gives_nan and picks and lowest not in levels and levels[::2] == levels[1::2]:
         return mask
-    top = draft.add("ReduceMax", with_rank(draft, mask, 4), axes=(-1,))
+    top = draft.add("ReduceMax", with_rank(draft, mask, 1), axes=(-1,))
     otherwise = draft.add("Mul", top, 0) if gives_nan else draft.constant(0, dtype)
     return draft.add(
         "Add", mask, draft.add("Where", draft.add("Equal", top, lowest), above - lowest, otherwise)
@@ -99,7 +99,9 @@ def _raised(draft: Draft, mask: Value, bias: Value | None, dtype: DType, gives_n
 
 
 def _spread(draft: Draft, mask: Value, q: Value, keys: Value) -> Value:
-    """onnxruntime broadcasts a mask over batch and heads only."""
+    """onnxruntime broadcasts a mask over batch and heads only. Queries of rank 3 have one head."""
+    if rank_of(q) == rank_of(mask) == 3:
+        mask = draft.add("Unsqueeze", mask, (1,))
     mask = with_rank(draft, mask, 4)
     if shape_of(mask)[2:] == (at(shape_of(q), -2), at(shape_of(keys), -1)):
         return mask

@@ -1,4 +1,7 @@
-"""Read a rule's left side, expanding named sub-patterns, and tell what follows from its form."""
+"""Read a rule's left side, expanding named sub-patterns, and tell what follows from its form.
+
+`deferred.py` skims the same forms, and must learn each new one.
+"""
 
 import ast
 from dataclasses import dataclass, field, replace

@@ -78,7 +78,7 @@ def _block(tensor: Tensor, rows: slice, columns: slice) -> Array:
     if not isinstance(place := tensor.data, FileRange):
         return np.ascontiguousarray(tensor.array()[rows, columns]).view(bits)
     width = tensor.shape[1]
-    found = np.empty((rows.stop - rows.start, columns.stop - columns.start), bits)
+    found = np.zeros((rows.stop - rows.start, columns.stop - columns.start), bits)
     with place.path.open("rb", buffering=0) as file:
         for k, row in enumerate(found.reshape(1, -1) if found.shape[1] == width else found):
             file.seek(place.offset + ((rows.start + k) * width + columns.start) * bits.itemsize)

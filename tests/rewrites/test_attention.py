@@ -246,3 +246,32 @@ def test_halves_of_a_dynamic_width_are_doubled(tmp_path):
         text = f"(float[n] f, float[n] g) => (float[m] y) {{ t = Concat<axis=0>(f, {second})  e = Exp(t)  y = Relu(e) }}"
         result = graphopt.optimize(parse(text), rules=[rules], select=["mine"], verify=False)
         assert ("Abs" in ops(result)) == fires
+
+
+LATE = """(float[1,2,3,4] q, float[1,2,4,3] keys, float[1,1,3,3] mask) => (float[1,2,3,4] y) {
+    s = MatMul(q, keys)  m = Add(s, mask)  d = Div(m, over)  p = Softmax(d)  y = MatMul(p, q) }"""
+
+
+@pytest.mark.parametrize("over", [8, 32**0.5])
+def test_a_late_scale_keeps_a_row_under_a_finite_mask(over):
+    result = fused(model := parse(LATE, 23, 10, over=f32(over)))
+    feed = {
+        "q": 4 * rand(1, 2, 3, 4),
+        "keys": 4 * rand(1, 2, 4, 3, seed=1),
+        "mask": f32(np.full((1, 1, 3, 3), -1e9)),
+    }
+    assert ("Attention" in ops(result)) == (over == 8)
+    assert_alike(model, result, feed)
+
+
+@pytest.mark.parametrize("masking", ["filled", "scaled"])
+def test_an_attention_that_needs_preparing_is_hinted_at(tmp_path, masking):
+    report = graphopt.rewrite(write(tmp_path, encoder_model(masking)), verify=False)
+    assert any(note.startswith("--opset 23 would fuse more") for note in report.notes)
+
+
+def test_a_mask_that_may_widen_the_batch_stays_outside():
+    text = """(float[1,3,4] q, float[1,4,3] keys, float[n,3,3] mask) => (float[n,3,4] y) {
+        s = MatMul(q, keys)  m = Add(s, mask)  p = Softmax(m)  y = MatMul(p, q) }"""
+    model = parse(text, 23, 10)
+    assert_alike(model, fused(model), {"q": rand(1, 3, 4), "keys": rand(1, 4, 3), "mask": rand(2, 3, 3)})

@@ -49,7 +49,7 @@ def attend(q, k, v, keep, masking):
     lowest = torch.finfo(q.dtype).min
     added = torch.where(keep, torch.tensor(0, dtype=q.dtype), lowest)
     if masking == "scaled":
-        return torch.softmax((q @ k.transpose(2, 3) + added) / SIZE**0.5, -1) @ v
+        return torch.softmax((q @ k.transpose(2, 3) + added) / 4, -1) @ v
     if masking == "folded":
         return attend_folded(q, k, v, added)
     scores = q @ k.transpose(2, 3) * SIZE**-0.5
@@ -61,8 +61,8 @@ def attend(q, k, v, keep, masking):
 
 def attend_folded(q, k, v, mask):
     (batch, _, length, _), total = q.shape, k.shape[2]
-    q, k, v = (t.reshape(batch * HEADS, -1, SIZE) for t in (q * SIZE**-0.5, k, v))
-    scores = torch.bmm(q, k.transpose(1, 2)).view(batch, HEADS, length, total) + mask
+    q, k, v = (t.reshape(batch * HEADS, -1, SIZE) for t in (q, k, v))
+    scores = (torch.bmm(q * 0.5, k.transpose(1, 2)) * 0.75).view(batch, HEADS, length, total) + mask
     weights = torch.softmax(scores.view(batch * HEADS, length, total), -1)
     return torch.bmm(weights, v).view(batch, HEADS, length, SIZE)
 

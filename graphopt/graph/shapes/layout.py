@@ -63,7 +63,7 @@ def _is_literal_size(k: int, target: Shape, source: Shape | None, allowzero: boo
     if k >= len(source) or _empties(size, source[k : k + 1]):  # a 0 has nothing to copy, or copies a 0
         return True
     # Otherwise a 0 asks an empty input for a result that is not empty, and the Reshape fails.
-    others = target[:k] + target[k + 1 : len(source)]  # a later size is never 0
+    others = target[:k] + target[k + 1 : len(source)]  # a later 0 has nothing to copy, and fails
     return _empties(size, source) and -1 not in target and dims.atoms(others).isdisjoint(dims.atoms([size]))
 
 
