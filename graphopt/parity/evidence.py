@@ -7,7 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from graphopt.graph.dims import Sym
 from graphopt.graph.dtypes import FLOATS, INTEGERS
+from graphopt.graph.inference import declared_shape
 from graphopt.graph.ir import Node, Port, Value
 from graphopt.parity.formats import checks_for
 from graphopt.parity.inputs import Inputs, Trial
@@ -317,8 +319,9 @@ def _takes(feed: Feed, given: Feed) -> bool:
 
 def _count_of_sizes(feed: Feed, ports: Sequence[Port]) -> int:
     """How many sizes the named dimensions take in this set. Each should take one."""
-    shapes = ((port.shape or (), getattr(feed.get(port.name), "shape", ())) for port in ports)
-    return len({pair for both in shapes for pair in zip(*both, strict=False) if isinstance(pair[0], str)})
+    shapes = ((declared_shape(port) or (), getattr(feed.get(port.name), "shape", ())) for port in ports)
+    pairs = (pair for both in shapes for pair in zip(*both, strict=False))
+    return len({(dim, size) for dim, size in pairs if isinstance(dim, Sym) and dim.name})
 
 
 def _not_run(sizes: Sizes) -> str:

@@ -10,7 +10,8 @@ from models import f32, i64, parse, rand, session, write
 from needs import has_onnxruntime
 
 import graphopt
-from graphopt.parity.evidence import Evidence
+from graphopt.graph.ir import Port
+from graphopt.parity.evidence import Evidence, _count_of_sizes
 from graphopt.parity.inputs import Inputs
 from graphopt.parity.regions import checker
 from graphopt.runtimes import ort_executor, stepper
@@ -257,3 +258,10 @@ def test_the_search_keeps_inputs_that_share_a_size_in_step(tmp_path, monkeypatch
     pair = {op: parse(text.format(op=op), **constants) for op in ("Softmax", "Hardmax")}
     assert graphopt.verify(*(write(tmp_path, m, f"{op}.onnx") for op, m in pair.items())).status != "mismatch"
     assert len(feeds) > 100 and all(feed["x"].shape == feed["z"].shape for feed in feeds)
+
+
+@pytest.mark.parametrize(("name", "is_shared"), [("n", True), ("?", False), ("None", False), (None, False)])
+def test_only_a_real_name_ties_two_sizes_together(name, is_shared):
+    ports = [Port(each, shape=(name,)) for each in "xz"]
+    alike, apart = (_count_of_sizes({"x": rand(2), "z": rand(n)}, ports) for n in (2, 3))
+    assert (apart > alike) == is_shared
