@@ -13,7 +13,7 @@ _SLOW_TO_GAIN = ("Attention", "RotaryEmbedding")
 
 
 def opset_hint(model: Model, log: Log, selection: Selection) -> list[str]:
-    """Name the latest opset that a rule asked for, if a copy of the model moves there and gets smaller."""
+    """Name the latest opset that a rule asked for, if a copy of the model moves there and gains."""
     for opset in sorted({*log.later.values()}, reverse=True):
         fused, gains = fused_at(opset, model, log, selection)
         if fused and gains:

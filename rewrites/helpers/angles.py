@@ -14,10 +14,10 @@ from graphopt.graph.shapes.facts import (
     attribute,
     axis_of,
     numbers,
-    only,
     rank_of,
     require,
     shape_of,
+    static_size,
 )
 from graphopt.graph.shapes.layout import slice_axes
 from graphopt.rewrites.draft import Draft
@@ -39,12 +39,8 @@ class _Twins(NamedTuple):
     places: Array
 
 
-def _size(x: Value, axis: int) -> int:
-    return only(numbers([at(shape_of(x), axis)]))
-
-
 def _columns(x: Value) -> Array:
-    width = _size(x, -1)
+    width = static_size(x, -1)
     require(width % 2 == 0 and width <= _WIDEST)
     return np.arange(width)
 
@@ -134,18 +130,18 @@ def _along_one_axis(x: Value, start: int, places: Array) -> _Twins | None:
     if len(differing) > 1 or not places.size or places.min() < 0:
         return None
     axis = start + differing[0]
-    require(places[differing[0]].max() < _size(x, axis))
+    require(places[differing[0]].max() < static_size(x, axis))
     return _Twins(x, axis, places[differing[0]])
 
 
 def angle_table(draft: Draft, table: Value, x: Value) -> Value:
     """The first half of a table that all heads of `x` share, with a row for each position of each batch."""
-    return _angles(draft, table, x, _size(x, 3) // 2, 1)
+    return _angles(draft, table, x, static_size(x, 3) // 2, 1)
 
 
 def paired_angle_table(draft: Draft, table: Value, x: Value) -> Value:
     """Like `angle_table`, with the even columns in place of the first half."""
-    return _angles(draft, table, x, _size(x, 3), 2)
+    return _angles(draft, table, x, static_size(x, 3), 2)
 
 
 def _angles(draft: Draft, table: Value, x: Value, end: int, step: int) -> Value:

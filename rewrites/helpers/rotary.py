@@ -8,10 +8,10 @@ from graphopt.graph.shapes.facts import (
     at,
     axis_of,
     numbers,
-    only,
     rank_of,
     require,
     shape_of,
+    static_size,
 )
 from graphopt.graph.shapes.layout import slice_axes, slice_range
 from graphopt.rewrites.draft import Draft
@@ -28,7 +28,7 @@ class _Part(NamedTuple):
 
 
 def _width(x: Value) -> int:
-    return only(numbers(shape_of(x)[-1:]))
+    return static_size(x, -1)
 
 
 def _cut(x: Value) -> _Part | None:

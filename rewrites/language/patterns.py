@@ -176,7 +176,8 @@ def drops_operand(left: list[Pattern], right: list[Term]) -> bool:
     """
     # A name that only a helper reads does not pass its shape on to the result.
     kept = {t.name for term in right for t in subterms(term, in_helpers=False) if isinstance(t, Variable)}
-    for part in (left := [*dict.fromkeys(left)]):  # a sub-pattern's argument is there once for each mention
+    left = [*dict.fromkeys(left)]  # a sub-pattern's argument is there once for each mention
+    for part in left:
         if isinstance(part, Name) and part.name in kept and part.inner is not None:
             kept |= {inner.name for inner in parts(part.inner) if isinstance(inner, Name) and inner.name}
     growing = (part for part in left if isinstance(part, Operator) and part.ops & _GROWING)

@@ -63,6 +63,10 @@ def numbers(sizes: Iterable[Dim]) -> tuple[int, ...]:
     return known
 
 
+def static_size(value: Value | None, axis: int) -> int:
+    return numbers([at(shape_of(value), axis)])[0]
+
+
 def elements_of(value: Value | None) -> Shape:
     """The flattened contents of a small integer tensor."""
     if value is None:
